@@ -1,0 +1,230 @@
+"""Every private name of torch that memfit uses, so that a new release has one place to break."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from memfit.errors import MemfitError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    in_forward_mode: Callable[[], bool] = _C._is_fwd_grad_enabled
+    """False inside a custom `Function` and in inference mode."""
+    next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+    backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+    graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    without_dispatch_modes = _C._DisableTorchDispatch
+    without_torch_function = _C.DisableTorchFunction
+    without_autocast = _C._DisableAutocast
+    set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+    _use_count = _C._storage_Use_Count
+    _top_hooks = _C._autograd._top_saved_tensors_default_hooks
+    _exclude_key = _C._SetExcludeDispatchKeyGuard
+    _frames = _C._dynamo.eval_frame
+    _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    _VIEW_KEY, _PYTHON_KEY = _C.DispatchKey.ADInplaceOrView, _C.DispatchKey.Python
+    _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
+except (AttributeError, ImportError) as error:
+    raise MemfitError(
+        f"torch {torch.__version__} lacks a part that memfit needs ({error}). "
+        "memfit works with torch 2.11 to 2.14."
+    ) from error
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep `torch.compile` out of a function, without the cost of importing the compiler."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    return function
+
+
+def runs_while_compiling(function: Function) -> Function:
+    """Have `torch.compile` call a function as it traces, and leave it out of the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that leaves compiled regions compiled. Mark its handler `never_compiled`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+# Tensors and storages
+
+
+def address_of(storage: UntypedStorage) -> int:
+    """Tells living storages apart, also the empty ones."""
+    return int(storage._cdata)
+
+
+def has_tensors(storage: UntypedStorage) -> bool:
+    """Whether anything but this Python object refers to the storage."""
+    return bool(_use_count(storage._cdata) > 1)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether a storage, sizes and strides say all there is to say about a tensor."""
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
+        return False
+    if tensor.is_quantized or tensor._is_zerotensor():
+        return False
+    return type(tensor) is Tensor or not _C._dispatch_keys(tensor).has(_PYTHON_KEY)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """An empty tensor that shares this one's version counter and holds none of its memory."""
+    with without_dispatch_modes(), without_torch_function(), _exclude_key(_VIEW_KEY, False):
+        witness = tensor.detach()
+        witness.data = _nothing(tensor.device)
+    return witness
+
+
+@functools.cache
+def _nothing(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+# Autograd's graph
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_expected(node: Any, position: int) -> tuple[tuple[int, ...], torch.dtype] | None:
+    """The shape and dtype that the engine gives one of a node's incoming gradients."""
+    metadata = node._input_metadata[position]
+    return None if metadata.is_nested_tensor else (tuple(metadata.shape), metadata.dtype)
+
+
+def gradient_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def is_generated(node: Any) -> bool:
+    """Whether a node is one of torch's stateless derivative formulas."""
+    name = type(node).__name__
+    built_in = getattr(_C._functions, name, None) is type(node)
+    return built_in and (name[-1].isdigit() or name == "CopyBackwards")
+
+
+@functools.lru_cache(maxsize=4096)
+def _saved_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    names = dir(kind)
+    slots = [name.removeprefix("_raw_saved_") for name in names if name.startswith("_raw_saved_")]
+    saved = [name.removeprefix("_saved_") for name in names if name.startswith("_saved_")]
+    return tuple(slots), tuple(name for name in saved if name not in slots)
+
+
+def packed_in(node: Any, slot: str) -> list[Any]:
+    """What one slot of a node holds: a pack hook's results, or tensors where no hook ran."""
+    try:
+        raw = getattr(node, f"_raw_saved_{slot}")
+        packed = [each.data for each in (raw if isinstance(raw, tuple | list) else [raw]) if each]
+    except RuntimeError:  # a backward pass has freed it
+        return []
+    return [each for each in packed if each is not None]
+
+
+def all_packed(node: Any) -> list[Any]:
+    kind: type = type(node)
+    return [each for slot in _saved_names(kind)[0] for each in packed_in(node, slot)]
+
+
+def setting_of(node: Any, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+def all_settings(node: Any) -> list[Any]:
+    """What a node has saved apart from tensors."""
+    kind: type = type(node)
+    return [setting_of(node, name) for name in _saved_names(kind)[1]]
+
+
+# The state of this thread
+
+
+def saved_tensor_hooks_are_set() -> bool:
+    return _top_hooks(True) is not None
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, export or a tracer is at work, or saved-tensor hooks are forbidden."""
+    return bool(
+        _C._are_functorch_transforms_active()
+        or _C._get_tracing_state()
+        or not _C._autograd._saved_tensors_hooks_is_enabled()
+        or any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+"""The code of the frame that each call of a module has, with the module as `self`."""
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """The copy that `nn.DataParallel` would make if the module were not optimized."""
+    replica: torch.nn.Module = type(module)._replicate_for_data_parallel(module)
+    return replica
+
+
+REPLICATE = "_replicate_for_data_parallel"
+
+
+# Allocator events
+
+
+@contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """The signed sizes of this thread's allocator events, in a list that is filled on exit.
+
+    This is the legacy profiler: unlike the current one, it leaves a trace that is being taken on
+    another thread whole.
+    """
+    from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+    sizes: list[int] = []
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        yield sizes
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]

@@ -1,0 +1,52 @@
+"""Peak memory and paired timing of whole steps."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from memfit import _torch
+
+Run = Callable[[], object]
+
+
+def peak_bytes(run: Run, device: torch.device) -> int:
+    """The most bytes that `run` has from PyTorch's allocator at once.
+
+    Kernel workspaces and new gradients count. `run` must not free what was there before it.
+    This resets an accelerator's peak statistics, so it is for tools and not for training loops.
+    """
+    gc.collect()
+    if device.type == "cpu":
+        with _torch.cpu_allocations() as sizes:
+            run()
+        return max(accumulate(sizes, initial=0))
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    run()
+    return int(module.max_memory_allocated(device) - before)
+
+
+def seconds(run: Run, device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    run()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def time_ratio(plain: Run, other: Run, rounds: int, device: torch.device) -> float:
+    """The median of `other`'s time over `plain`'s, taken in turns so that drift cancels."""
+    pairs = [(seconds(plain, device), seconds(other, device)) for _ in range(rounds)]
+    return statistics.median(second / first for first, second in pairs)

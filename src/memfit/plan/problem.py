@@ -1,0 +1,100 @@
+"""A training step as sizes and costs, and a plan for it.
+
+Values, ops and nodes refer to one another by their positions in the `Problem`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    """A smaller stand-in for a value."""
+
+    nbytes: int
+    exact: bool
+    """Whether it decodes to the value itself. If not, it serves backward but no replay."""
+    encode_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    workspace: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """One storage at one write count. A value that no op outputs is pinned: it is always kept."""
+
+    nbytes: int
+    released: int
+    """The first op that runs after the forward pass has let go of it or is overwriting it."""
+    copy_seconds: float = 0.0
+    """What keeping it costs, if it has to be copied before it is overwritten."""
+    code: Code | None = None
+    keepable: bool = True
+    survives: bool = False
+    """Whether it is at hand after the forward pass, whatever the plan says."""
+    held: bool = False
+    """Whether the caller holds it all through backward, so that dropping it frees nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One op of the forward pass. One that can't be replayed lists no inputs and no outputs."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    seconds: float
+    workspace: int = 0
+    overwrites: tuple[int, ...] = ()
+    """The inputs whose storages become outputs."""
+    before: int = 0
+    """Bytes that the forward pass itself holds just before this op."""
+    after: int = 0
+    """The same with this op's results."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One node of the backward pass. Its byte counts are gradients and workspaces alone."""
+
+    needs: tuple[int, ...]
+    seconds: float
+    approach: int = 0
+    """The most bytes between the end of the node before and the start of this one."""
+    waiting: int = 0
+    """Bytes while its needs are being rebuilt."""
+    running: int = 0
+    """The most bytes while it runs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Ops and nodes stand in the order in which they run."""
+
+    values: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    nodes: tuple[Node, ...]
+    returned: int = 0
+    """Bytes that the forward pass itself holds as it returns."""
+    ballast: int = 0
+    """Bytes that the caller holds all through backward, apart from `held` values."""
+    overhead_seconds: float = 0.0
+    """What recording the step costs under any plan."""
+
+    @property
+    def plain_seconds(self) -> float:
+        return sum(op.seconds for op in self.ops) + sum(node.seconds for node in self.nodes)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What comes out of the forward pass. All else that backward needs is rebuilt."""
+
+    kept: frozenset[int] = frozenset()
+    coded: frozenset[int] = frozenset()
+    drops: Mapping[int, int] = field(default_factory=dict)
+    """How often a value is rebuilt and dropped again before it is held to its last use.
+
+    The default is never. Higher counts give multi-level recomputation.
+    """

@@ -1,0 +1,189 @@
+"""The one piece of logic that turns a plan into the steps of a backward pass.
+
+Before each node runs, whatever it needs and is not at hand gets rebuilt, by replaying the missing
+ancestors in their forward order. A rebuilt value is either dropped once that node has run or held
+on, as the plan says. Everything is freed at its last use, and an in-place op takes over its
+input's storage when that is the last use.
+
+`trace` writes these steps down. The search adds up their bytes and seconds, and the store carries
+them out, so the two can't drift apart.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
+
+APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
+"""Kinds of event. LEND decodes an inexact code, for the next RUN alone."""
+IMPOSSIBLE, TOO_LONG = -1, -2
+"""What `trace` returns for a count if a pinned value is missing, or if it runs out of room."""
+
+
+@compiled
+def _append(events: Array, count: int, kind: int, subject: int, extra: int) -> None:
+    event = events[count]
+    event.kind, event.subject, event.extra, event.gained, event.lost = kind, subject, extra, 0, 0
+
+
+@compiled
+def trace(
+    tables: Tables,
+    scratch: Scratch,
+    forms: Array,
+    drops: Array,
+    order: Array,
+    lasting: Array,
+    refill: Array,
+) -> tuple[int, int, float]:
+    """Fill `scratch.events` and `scratch.frees`; return their counts and the seconds added.
+
+    `forms` is what is at hand at the start, `order` the nodes that run, and `lasting` flags the
+    values at hand that must not be freed. `refill` is empty, or gives for each value a form to
+    bring it into before the first node.
+    """
+    values, ops, nodes, edges = tables.values, tables.ops, tables.nodes, tables.edges
+    states, events, frees = scratch.states, scratch.events, scratch.frees
+    marks, queue, temporaries = scratch.marks, scratch.queue, scratch.temporaries
+    for v in range(len(values)):
+        state = states[v]
+        state.born = 0 if forms[v] == WHOLE else -1
+        state.code_born = 0 if forms[v] == CODE else -1
+        state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
+    for index in range(len(marks)):
+        marks[index] = -2
+    count, freed, seconds = np.int64(0), np.int64(0), 0.0
+    room = min(len(events), len(frees) - 2 * len(values))
+
+    for step in range(-1 if len(refill) else 0, len(order)):
+        refilling = step < 0
+        node = nodes[order[max(step, 0)]]
+        if max(count, freed) + node.end - node.needs + 2 >= room:
+            return TOO_LONG, 0, 0.0
+        arriving = node.waiting if len(refill) and step == 0 else node.approach
+        _append(events, count, APPROACH, -1, arriving)
+        count += 1
+
+        # Gather the ops to replay. `queue[:sorted_to]` is settled and descends; the rest waits.
+        queued, sorted_to, dropped = 0, 0, 0
+        position, end = (0, len(values)) if refilling else (node.needs, node.end)
+        for_node = True
+        while True:
+            for edge in range(position, end):
+                v = edge if refilling and for_node else edges[edge]
+                state = states[v]
+                if state.born >= 0 or (refilling and for_node and refill[v] == ABSENT):
+                    continue
+                if state.code_born >= 0 and (for_node or values[v].exact):
+                    continue
+                producer = values[v].producer
+                if producer == PINNED:
+                    return IMPOSSIBLE, 0, 0.0
+                if marks[producer] != step:
+                    marks[producer] = step
+                    place = queued
+                    while place > sorted_to and queue[place - 1] < producer:
+                        queue[place] = queue[place - 1]
+                        place -= 1
+                    queue[place] = producer
+                    queued += 1
+            if sorted_to == queued:
+                break
+            position, end = ops[queue[sorted_to]].inputs, ops[queue[sorted_to]].overwrites
+            for_node = False
+            sorted_to += 1
+
+        # Replay them, and last of all run the node. Both first decode what they read.
+        lent = 0
+        for place in range(queued - 1, -1 if refilling else -2, -1):
+            running = place < 0
+            op = ops[queue[max(place, 0)] if queued else 0]
+            position, end = (node.needs, node.end) if running else (op.inputs, op.overwrites)
+            if max(count, freed + dropped) + end - position + op.end - op.outputs + 2 >= room:
+                return TOO_LONG, 0, 0.0
+            for edge in range(position, end):
+                v = edges[edge]
+                state, value = states[v], values[v]
+                lend = running and state.code_born >= 0 and not value.exact
+                if state.born >= 0 and not lend:
+                    continue
+                kind = LEND if lend else DECODE
+                _append(events, count, kind, v, node.waiting + value.code_workspace)
+                seconds += value.decode_seconds
+                state.code_last = count
+                if lend:
+                    events[count].gained += value.bytes
+                    lent += value.bytes
+                else:
+                    state.born, state.last = count, count
+                    state.builds += 0 if refilling else 1
+                    if refilling or state.builds <= drops[v]:
+                        temporaries[dropped] = v
+                        dropped += 1
+                count += 1
+            for edge in range(position, end):
+                state = states[edges[edge]]
+                if not (running and state.code_born >= 0 and not values[edges[edge]].exact):
+                    state.last = count
+            if running:
+                _append(events, count, RUN, order[step], node.running)
+                events[count].lost += lent
+                count += 1
+                continue
+
+            replayed = count
+            _append(events, count, REPLAY, queue[place], node.waiting + op.workspace)
+            seconds += op.seconds
+            count += 1
+            for edge in range(op.overwrites, op.outputs):
+                states[edges[edge]].overwritten = replayed
+            for edge in range(op.outputs, op.end):
+                v = edges[edge]
+                state = states[v]
+                if state.born >= 0:
+                    events[replayed].extra += values[v].bytes
+                    continue
+                state.born, state.last = replayed, replayed
+                state.builds += 0 if refilling else 1
+                if refill[v] != WHOLE if refilling else state.builds <= drops[v]:
+                    temporaries[dropped] = v
+                    dropped += 1
+                if refilling and refill[v] == CODE and state.code_born < 0:
+                    _append(events, count, ENCODE, v, node.waiting + values[v].code_workspace)
+                    state.last, state.code_born, state.code_last = count, count, count
+                    count += 1
+
+        for index in range(dropped):
+            freed = _free_whole(values, states, events, frees, freed, temporaries[index])
+
+    for v in range(len(values)):
+        state = states[v]
+        state.used = state.code_last > 0 or (state.born == 0 and state.last > 0)
+        if lasting[v] and forms[v] != ABSENT:
+            events[0].gained += values[v].bytes if forms[v] == WHOLE else values[v].code_bytes
+            state.born = -1 if forms[v] == WHOLE else state.born
+            state.code_born = -1
+        # What a plan keeps in vain is not counted: the plan is trimmed before it is followed.
+        if state.born > 0 or (state.born == 0 and (state.used or values[v].forced)):
+            freed = _free_whole(values, states, events, frees, freed, v)
+        if state.code_born > 0 or (state.code_born == 0 and (state.used or values[v].forced)):
+            events[state.code_born].gained += values[v].code_bytes
+            events[state.code_last].lost += values[v].code_bytes
+            frees[freed].event, frees[freed].value, frees[freed].form = state.code_last, v, CODE
+            freed += 1
+    return count, freed, seconds
+
+
+@compiled
+def _free_whole(
+    values: Array, states: Array, events: Array, frees: Array, freed: int, v: int
+) -> int:
+    state, size = states[v], values[v].bytes
+    events[state.born].gained += size
+    events[state.last].lost += size
+    if state.overwritten == state.last:
+        events[state.last].extra -= size
+    frees[freed].event, frees[freed].value, frees[freed].form = state.last, v, WHOLE
+    state.born = -1
+    return freed + 1

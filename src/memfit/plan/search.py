@@ -1,0 +1,97 @@
+"""Finding a plan: the best of many starts, improved by annealing.
+
+Effort is counted in simulations and never by the clock, so equal problems get equal plans.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from memfit.plan import starts
+from memfit.plan.anneal import anneal
+from memfit.plan.goal import Goal, rank
+from memfit.plan.problem import Node, Op, Plan, Problem, Value
+from memfit.plan.simulator import Choice, Simulator
+
+EFFORT = 10**8
+"""Simulations times the ops and nodes in each: a few seconds."""
+MOVES_PER_VALUE = 300
+WARM_EFFORT = 0.25
+"""The share of the effort for a search that is given a plan for a problem much like its own."""
+
+
+def search(
+    simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan] = ()
+) -> Plan:
+    """The fastest plan within both limits, first call included, or else the smallest one found.
+
+    A budget of 0 thus asks for the smallest. `hints` are plans to start from, besides the usual.
+    """
+    problem = simulator.problem
+    everything = simulator.choose(simulator.needed)
+    plain = simulator.run(everything, first_call=True)
+    spare = (max_slowdown - 1) * simulator.plain_seconds - problem.overhead_seconds
+    goal = Goal(float(budget), max(spare, plain.seconds), simulator.plain_seconds)
+    if plain.peak <= budget or not simulator.free.any():
+        return simulator.plan_of(everything)
+
+    def rank_of(choice: Choice) -> float:
+        outcome = simulator.run(choice, first_call=goal.first_call)
+        return rank(goal, outcome.peak, outcome.seconds)
+
+    size = len(problem.ops) + len(problem.nodes)
+    moves = min(EFFORT // size, MOVES_PER_VALUE * int(simulator.free.sum()))
+    moves = int(moves * WARM_EFFORT) if hints else moves
+    known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
+    best = min(itertools.chain(known, starts.segmented(simulator)), key=rank_of)
+    floor = budget or 0.5 * simulator.run(best).peak
+    best = min(best, starts.greedy(simulator, goal, floor, moves // 5), key=rank_of)
+    best = anneal(simulator, goal, best, moves, seed=0)
+
+    # A first call seldom needs more than the later ones, and covering it doubles the work.
+    if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
+        goal = goal._replace(first_call=True)
+        best = anneal(simulator, goal, min(best, *known, key=rank_of), moves // 4, seed=1)
+    return simulator.plan_of(best)
+
+
+def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
+    """The plan with the least peak within the slowdown.
+
+    People take its peak as their next budget, often in a new process, where measured seconds come
+    out a little different. So the search first goes by costs that repeat: the bytes that ops touch.
+    """
+    if max_slowdown >= 2.5:
+        plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown)
+        if simulator.slowdown(simulator.run(simulator.choice_of(plan)).seconds) <= max_slowdown:
+            return plan
+    return search(simulator, 0, max_slowdown)
+
+
+def _costed_by_bytes(problem: Problem) -> Problem:
+    def touched(values: tuple[int, ...]) -> float:
+        return 2.0**16 + sum(problem.values[value].nbytes for value in values)
+
+    def recost(value: Value) -> Value:
+        cost = value.nbytes / 2
+        code = value.code and replace(value.code, encode_seconds=cost, decode_seconds=cost)
+        return replace(value, copy_seconds=4 * cost * (value.copy_seconds > 0), code=code)
+
+    ops = tuple(replace(op, seconds=touched(op.inputs + op.outputs)) for op in problem.ops)
+    # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
+    each = sum(op.seconds for op in ops) / len(problem.nodes) / 2
+    nodes = tuple(replace(node, seconds=each) for node in problem.nodes)
+    values = tuple(map(recost, problem.values))
+    return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0)
+
+
+@functools.cache
+def warm_up() -> None:
+    """Compile the search now, so that the compiler's memory does not land in a training step."""
+    ops = (Op((), (0,), 1.0), Op((0,), (1,), 1.0))
+    nodes = (Node((1,), 1.0), Node((0,), 1.0))
+    simulator = Simulator(Problem((Value(8, 2), Value(8, 2)), ops, nodes))
+    simulator.steps(search(simulator, 0, 3.0), (), (), (0, 1))

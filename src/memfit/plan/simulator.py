@@ -1,0 +1,147 @@
+"""Plans in, figures and steps out: the Python face of the compiled schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from memfit.plan.memory import simulate_with_first_call
+from memfit.plan.problem import Plan, Problem
+from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
+from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, allocate, tabulate
+
+SEARCH_PASSES = 8
+"""The search gives up on a plan that replays the forward pass much more often than this."""
+
+
+class Outcome(NamedTuple):
+    peak: float
+    excess: float
+    seconds: float
+    """Added to a plain step, apart from the problem's overhead."""
+
+
+class Choice(NamedTuple):
+    """A plan as arrays, with an entry for each value."""
+
+    forms: Array
+    drops: Array
+
+    def copy(self) -> Choice:
+        return Choice(self.forms.copy(), self.drops.copy())
+
+
+@dataclass(slots=True)
+class Step:
+    """One event of the schedule, and what is freed after it."""
+
+    kind: int
+    subject: int
+    frees: list[int] = field(default_factory=list)
+    code_frees: list[int] = field(default_factory=list)
+
+
+class Simulator:
+    """Simulates plans for one problem. Not for two threads at once, apart from `steps`."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.tables = tabulate(problem)
+        self.scratch = allocate(self.tables, SEARCH_PASSES)
+        self.order = np.arange(len(problem.nodes), dtype=np.int32)
+        self.held = np.array([value.held for value in problem.values], np.bool_)
+        self.plain_seconds = max(problem.plain_seconds, 1e-9)
+        values = self.tables.values
+        always_coded = (values["producer"] == PINNED) & (values["code_bytes"] > 0)
+        self.forced_forms = np.where(always_coded, CODE, values["forced"] * WHOLE).astype(np.int8)
+        self.free = ~values["forced"] & values["keepable"]
+        """The values whose form a plan may choose."""
+        self.needed = np.zeros(len(values), np.bool_)
+        self.needed[[value for node in problem.nodes for value in node.needs]] = True
+
+    def choose(self, kept: Array, coded: Array | None = None) -> Choice:
+        """The nearest allowed choice to these two masks. Keeping wins over coding."""
+        forms = self.forced_forms.copy()
+        if coded is not None:
+            forms[self.free & coded & (self.tables.values["code_bytes"] > 0)] = CODE
+        forms[self.free & kept] = WHOLE
+        return Choice(forms, np.zeros(len(forms), np.int8))
+
+    def choice_of(self, plan: Plan) -> Choice:
+        choice = self.choose(self._mask(plan.kept), self._mask(plan.coded))
+        choice.drops[list(plan.drops)] = np.minimum(list(plan.drops.values()), 127)
+        return choice
+
+    def plan_of(self, choice: Choice) -> Plan:
+        """The plan that a choice stands for, less what it would keep in vain."""
+        self.run(choice)
+        forms = choice.forms * (self.scratch.states["used"] | self.tables.values["forced"])
+        return Plan(
+            kept=frozenset(np.flatnonzero(forms == WHOLE).tolist()),
+            coded=frozenset(np.flatnonzero(forms == CODE).tolist()),
+            drops={v: count for v, count in enumerate(choice.drops.tolist()) if count},
+        )
+
+    def run(self, choice: Choice, floor: float = 0.0, first_call: bool = False) -> Outcome:
+        """With `first_call` the peak also covers a call that kept nothing and refills the plan."""
+        arguments = self.tables, self.scratch, *choice, self.order, self.held
+        return Outcome(*simulate_with_first_call(*arguments, float(floor), first_call))
+
+    def slowdown(self, seconds: float) -> float:
+        return 1 + (seconds + self.problem.overhead_seconds) / self.plain_seconds
+
+    def steps(
+        self,
+        plan: Plan,
+        whole: Collection[int],
+        coded: Collection[int],
+        order: Sequence[int],
+        lasting: Collection[int] = (),
+    ) -> list[list[Step]] | None:
+        """For each node in `order`, the steps up to its run, given what is at hand.
+
+        What the plan keeps and is not at hand gets refilled first. None means that a value is
+        missing that nothing can rebuild.
+        """
+        wanted, drops = self.choice_of(plan)
+        at_hand = np.zeros_like(wanted)
+        at_hand[list(coded)], at_hand[list(whole)] = CODE, WHOLE
+        missing = np.where((at_hand == ABSENT) & self.free, wanted, ABSENT).astype(np.int8)
+        fixed = drops, np.array(order, np.int32), self._mask(lasting)
+        passes = 2
+        while True:
+            scratch = allocate(self.tables, passes)
+            count, freed, _ = trace(self.tables, scratch, at_hand | missing, *fixed, missing[:0])
+            refill = missing * scratch.states["used"]
+            if count >= 0 and refill.any():
+                count, freed, _ = trace(self.tables, scratch, at_hand, *fixed, refill)
+            if count == IMPOSSIBLE and missing.any():
+                missing[:] = ABSENT
+            elif count == IMPOSSIBLE:
+                return None
+            elif count == TOO_LONG:
+                passes *= 4
+            else:
+                unused = ~scratch.states["used"] & ~self.tables.values["forced"] & ~fixed[2]
+                return _group(scratch.events[:count], scratch.frees[:freed], at_hand * unused)
+
+    def _mask(self, members: Collection[int]) -> Array:
+        mask = np.zeros(len(self.held), np.bool_)
+        mask[list(members)] = True
+        return mask
+
+
+def _group(events: Array, frees: Array, unused: Array) -> list[list[Step]]:
+    steps = list(map(Step, events["kind"].tolist(), events["subject"].tolist()))
+    at_once = [(0, value, unused[value]) for value in np.flatnonzero(unused).tolist()]
+    for event, value, form in frees.tolist() + at_once:
+        (steps[event].frees if form == WHOLE else steps[event].code_frees).append(value)
+    groups: list[list[Step]] = [[]]
+    for step in steps:
+        groups[-1].append(step)
+        if step.kind == RUN:
+            groups.append([])
+    return groups[:-1]

@@ -1,0 +1,119 @@
+"""A `Problem` as the flat arrays that compiled code reads, and that code's scratch space."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from memfit.plan.problem import Code, Problem
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ABSENT, WHOLE, CODE = 0, 1, 2
+"""The forms in which a value can be at hand."""
+PINNED = -1
+"""The producer of a value that has none."""
+
+
+def compiled(function: Function) -> Function:
+    """Compile with Numba, and keep the result on disk where there is a folder to write to."""
+    try:
+        return cast(Function, numba.njit(cache=True)(function))
+    except RuntimeError:
+        return cast(Function, numba.njit(function))
+
+
+def _record(**fields: str) -> np.dtype[Any]:
+    named = [(name, kind) for kind, names in fields.items() for name in names.split()]
+    return np.dtype(named, align=True)
+
+
+_VALUE = _record(
+    i8="bytes code_bytes code_workspace",
+    f8="copy_seconds encode_seconds decode_seconds",
+    i4="producer released",
+    b1="exact keepable forced",
+)
+# The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
+_OP = _record(i8="workspace before during", f8="seconds", i4="inputs overwrites outputs end")
+_NODE = _record(i8="approach waiting running", i4="needs end")
+_STATE = _record(i4="born last overwritten code_born code_last builds", b1="used")
+_EVENT = _record(i8="gained lost extra", i4="kind subject")
+_FREE = _record(i4="event value form")
+
+
+class Tables(NamedTuple):
+    values: Array
+    ops: Array
+    """One more than the problem has: the last stands for the return from the forward pass."""
+    nodes: Array
+    edges: Array
+    ballast: int
+
+
+class Scratch(NamedTuple):
+    states: Array
+    events: Array
+    frees: Array
+    marks: Array
+    queue: Array
+    temporaries: Array
+    added: Array
+    passing: Array
+
+
+def tabulate(problem: Problem) -> Tables:
+    edges: list[int] = []
+
+    def bounds(*groups: tuple[int, ...]) -> list[int]:
+        starts = [len(edges)]
+        for group in groups:
+            edges.extend(group)
+            starts.append(len(edges))
+        return starts
+
+    producers = [PINNED] * len(problem.values)
+    ops = []
+    for index, op in enumerate(problem.ops):
+        for output in op.outputs:
+            producers[output] = index
+        spans = bounds(op.inputs, op.overwrites, op.outputs)
+        ops.append((op.workspace, op.before, op.after + op.workspace, op.seconds, *spans))
+    ops.append((0, problem.returned, problem.returned, 0.0, *bounds((), (), ())))
+    nodes = [(n.approach, n.waiting, n.running, *bounds(n.needs)) for n in problem.nodes]
+
+    values = []
+    for value, producer in zip(problem.values, producers, strict=True):
+        code = value.code or Code(0, exact=False)
+        sizes = value.nbytes, code.nbytes, code.workspace
+        costs = value.copy_seconds, code.encode_seconds, code.decode_seconds
+        flags = code.exact, value.keepable, value.survives or producer == PINNED
+        values.append((*sizes, *costs, producer, value.released, *flags))
+    return Tables(
+        np.array(values, _VALUE),
+        np.array(ops, _OP),
+        np.array(nodes, _NODE),
+        np.array(edges, np.int32),
+        problem.ballast,
+    )
+
+
+def allocate(tables: Tables, passes: int) -> Scratch:
+    """Room for a backward pass that replays the forward pass about `passes` times over."""
+    values, ops = len(tables.values), len(tables.ops)
+    room = passes * (ops + values) + 2 * len(tables.nodes) + len(tables.edges) + 8
+    return Scratch(
+        states=np.zeros(values, _STATE),
+        events=np.zeros(room, _EVENT),
+        frees=np.zeros(room + 2 * values, _FREE),
+        marks=np.zeros(ops, np.int32),
+        queue=np.zeros(ops, np.int32),
+        temporaries=np.zeros(values, np.int32),
+        added=np.zeros(ops + 2, np.int64),
+        passing=np.zeros(ops + 2, np.int64),
+    )

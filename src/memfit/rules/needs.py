@@ -1,0 +1,149 @@
+"""The saving rules.
+
+A slot rule says of one slot of one autograd node that backward reads only its shape, or only which
+side of a limit each element is on. A value rule knows from the op that made a tensor that an exact
+code can hold it, whoever saves it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import torch
+
+from memfit import _torch
+from memfit.rules.codec import Codec
+from memfit.rules.masks import DropoutMask, Gate
+from memfit.rules.windows import WindowPositions
+from memfit.tape.effects import effects_of
+from memfit.tape.layout import Layout
+from memfit.tape.tape import Tape
+from memfit.tape.values import Op, Value
+
+RULE_NAMES = ("conv", "linear", "batch_norm", "relu", "max_pool", "avg_pool", "dropout")
+
+Need = Literal["whole", "shape"] | Codec
+SlotRule = Callable[[Any, Layout], Need]
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _shape(node: Any, saved: Layout) -> Need:
+    return "shape"
+
+
+def _only_for(position: int) -> SlotRule:
+    """For a factor of a product, which is read only for the gradient of the other factor."""
+    return lambda node, saved: "shape" if node.next_functions[position][0] is None else "whole"
+
+
+def _batch_norm_input(node: Any, saved: Layout) -> Need:
+    return "whole" if _torch.setting_of(node, "training") else _only_for(1)(node, saved)
+
+
+@functools.lru_cache(maxsize=256)
+def _sound_gate(dtype: torch.dtype, low: float, high: float | None, nan_is_open: bool) -> Need:
+    gate = Gate(dtype, low, high, nan_is_open)
+    return gate if gate.is_sound else "whole"
+
+
+def _gate(low: str | None = None, high: str | None = None, nan_is_open: bool = True) -> SlotRule:
+    """`low` and `high` name the node's settings. Without them the gate opens above zero."""
+
+    def rule(node: Any, saved: Layout) -> Need:
+        if saved.dtype not in _FLOATS or saved.negative or saved.device.type not in ("cpu", "cuda"):
+            return "whole"
+        lower = float(_torch.setting_of(node, low)) if low else 0.0
+        upper = float(_torch.setting_of(node, high)) if high else None
+        return _sound_gate(saved.dtype, lower, upper, nan_is_open)
+
+    return rule
+
+
+_SLOT_RULES: dict[str, tuple[str, dict[str, SlotRule]]] = {
+    f"{node}Backward{overload}": (rule, slots)
+    for rule, nodes, overload, slots in [
+        ("conv", "Convolution", 0, {"input": _only_for(1), "weight": _only_for(0)}),
+        ("linear", "Linear", 0, {"input": _only_for(1), "weight": _only_for(0)}),
+        ("linear", "Mm Bmm", 0, {"self": _only_for(1), "mat2": _only_for(0)}),
+        ("linear", "Addmm", 0, {"mat1": _only_for(2), "mat2": _only_for(1)}),
+        ("batch_norm", "NativeBatchNorm CudnnBatchNorm", 0, {"input": _batch_norm_input}),
+        ("relu", "Relu", 0, {"result": _gate()}),
+        ("relu", "LeakyRelu", 0, {"self": _gate(nan_is_open=False)}),
+        ("relu", "LeakyRelu", 1, {"result": _gate(nan_is_open=False)}),
+        ("relu", "Hardtanh", 0, {"self": _gate("min_val", "max_val")}),
+        ("relu", "Threshold", 0, {"self": _gate("threshold")}),
+        ("relu", "Threshold", 1, {"self": _gate("threshold")}),
+        ("max_pool", "MaxPool2DWithIndices MaxPool3DWithIndices", 0, {"self": _shape}),
+        ("max_pool", "AdaptiveMaxPool2D AdaptiveMaxPool3D", 0, {"self": _shape}),
+        ("avg_pool", "AvgPool2D AvgPool3D", 0, {"self": _shape}),
+        ("avg_pool", "AdaptiveAvgPool2D AdaptiveAvgPool3D", 0, {"self": _shape}),
+    ]
+    for node in nodes.split()
+}
+
+
+def needs_of(node: Any, rules: Collection[str]) -> dict[str, SlotRule]:
+    """The rule for each slot of a node that has one."""
+    rule, slots = _SLOT_RULES.get(type(node).__name__, ("", {}))
+    return slots if rule in rules and _torch.is_generated(node) else {}
+
+
+def exact_codec(tape: Tape, value: Value, rules: Collection[str]) -> Codec | None:
+    """An exact codec for a value, if the op that made it vouches for one."""
+    if value.op is None or tape.ops[value.op].args is None:
+        return None
+    op = tape.ops[value.op]
+    if "dropout" in rules and (dtype := _mask_dtype(tape, op, value)):
+        return DropoutMask(dtype)
+    if "max_pool" in rules and (1, value.index) in op.created:
+        return _window_positions(op)
+    return None
+
+
+def _mask_dtype(tape: Tape, op: Op, value: Value) -> torch.dtype | None:
+    """The dtype of a value that is a dropout mask: Bernoulli draws, perhaps scaled."""
+    name, args = effects_of(op.func).name, op.args or ()
+    if name == "native_dropout" and (1, value.index) in op.created:
+        return torch.bool
+    if name not in ("bernoulli_", "div_") or not args:
+        return None
+    layout: Layout = args[0].layout
+    if layout.nbytes != value.nbytes or not layout.is_dense or layout.negative:
+        return None
+    if name == "bernoulli_":
+        return layout.dtype if layout.dtype in _FLOATS else None
+    draws = tape.values[args[0].value]
+    if draws.op is None or op.kwargs or not (isinstance(args[1], float) and args[1] > 0):
+        return None
+    drawn_as = _mask_dtype(tape, tape.ops[draws.op], draws)
+    return drawn_as if drawn_as == layout.dtype else None
+
+
+def _window_positions(op: Op) -> Codec | None:
+    effects, args = effects_of(op.func), op.args or ()
+    adaptive = effects.name in ("adaptive_max_pool2d", "adaptive_max_pool3d")
+    if not adaptive and effects.name not in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
+        return None
+    dims = 2 if "2d" in effects.name else 3
+    layout = op.layouts[1]
+    plane, pooled = tuple(args[0].layout.size[-dims:]), layout.size[-dims:]
+
+    def setting(name: str, default: list[int]) -> list[int]:
+        given = effects.argument(name, args, op.kwargs) or default
+        return list(given) * (dims // len(given))
+
+    if adaptive:
+        pairs = list(zip(plane, pooled, strict=True))
+        starts: tuple[Any, ...] = tuple(
+            tuple(place * size // count for place in range(count)) for size, count in pairs
+        )
+        taps = tuple(range(min(-(-size // max(count, 1)) + 1, size)) for size, count in pairs)
+    else:
+        kernel, dilation = setting("kernel_size", []), setting("dilation", [1])
+        along = zip(setting("padding", [0]), setting("stride", kernel), pooled, strict=True)
+        starts = tuple(range(-pad, count * step - pad, step) for pad, step, count in along)
+        taps = tuple(range(0, k * step, step) for k, step in zip(kernel, dilation, strict=True))
+    codec = WindowPositions(layout, plane, starts, taps)
+    return codec if codec.window < 2**15 else None

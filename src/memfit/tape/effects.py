@@ -1,0 +1,117 @@
+"""What an op does besides returning results, from its schema and from what schemas leave out."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memfit import _torch
+
+
+class Role(enum.Enum):
+    """What an op does with one tensor argument."""
+
+    READ = enum.auto()
+    SHAPE = enum.auto()
+    """Looks at its layout alone."""
+    UPDATE = enum.auto()
+    FILL = enum.auto()
+    """Writes to it without reading what it held."""
+    TRACK = enum.auto()
+    """Updates it, with no effect on the results."""
+    STATISTIC = enum.auto()
+    """Reads it, and other calls update it without counting a version."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
+_RESIZES = _names("resize_ resize_as_ _resize_output_")
+_BLANKS = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_LIKES = _names(
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
+    "new_empty new_empty_strided new_zeros new_ones new_full"
+)
+_FILLS = _names("fill_ zero_ copy_")
+# These keep state of their own, or take pointers that only hold for one run.
+_STATEFUL = _names("_cudnn_rnn miopen_rnn _cudnn_init_dropout_state _lstm_mps record_stream")
+# These race on repeated indices or add in no fixed order, wherever they run in parallel.
+_RACING = _names(
+    "index_put _index_put_impl _unsafe_index_put put index_copy max_unpool2d max_unpool3d"
+)
+_RACING_OFF_CPU = _RACING | _names(
+    "index_add index_reduce scatter scatter_add scatter_reduce cumsum bincount histc "
+    "median nanmedian kthvalue _embedding_bag"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Effects:
+    name: str
+    is_aten: bool
+    is_view: bool
+    """Whether it touches no data."""
+    reshapes_in_place: bool
+    is_blank: bool
+    is_random: bool
+    can_rerun: bool
+    positions: dict[str, int]
+    roles: dict[int | str, Role]
+    """By position and by name, for the arguments that are not simply read."""
+
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An argument by name, or None if it was left at its default."""
+        position = self.positions.get(name, len(args))
+        return args[position] if position < len(args) else kwargs.get(name)
+
+    def roles_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Role]:
+        if not self.is_aten or "running_mean" not in self.positions or "backward" in self.name:
+            return self.roles
+        if "training" in self.positions:
+            role = Role.TRACK if self.argument("training", args, kwargs) else Role.STATISTIC
+        else:
+            role = Role.STATISTIC if "_no_" in self.name else Role.TRACK
+        places = self.positions["running_mean"], self.positions["running_var"]
+        return self.roles | dict.fromkeys(places, role)
+
+    def repeats_on(self, device: torch.device) -> bool:
+        name = self.name.removesuffix("_")
+        if device.type == "cpu":
+            races = name in _RACING and torch.get_num_threads() > 1
+        else:
+            races = name in _RACING_OFF_CPU
+        return not races or torch.are_deterministic_algorithms_enabled()
+
+
+@functools.cache
+def effects_of(func: Any) -> Effects:
+    schema = _torch.schema_of(func)
+    namespace, name = schema.name.split("::")
+    is_aten = namespace == "aten"
+    is_random = torch.Tag.nondeterministic_seeded in func.tags
+    reshapes = torch.Tag.inplace_view in func.tags and name not in _RESIZES
+    roles: dict[int | str, Role] = {}
+    for position, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            fills = is_random or argument.kwarg_only or name in _FILLS
+            roles[position] = roles[argument.name] = Role.FILL if fills else Role.UPDATE
+    if is_aten and name in _LIKES:
+        roles[0] = Role.SHAPE
+    is_view = is_aten and (func.is_view or reshapes or name in _VIEWS) and name != "lift_fresh"
+    return Effects(
+        name=name if is_aten else schema.name,
+        is_aten=is_aten,
+        is_view=is_view,
+        reshapes_in_place=reshapes,
+        is_blank=is_aten and name in _BLANKS,
+        is_random=is_random,
+        can_rerun=is_aten and name not in _STATEFUL | _RESIZES | {"lift_fresh"},
+        positions={argument.name: place for place, argument in enumerate(schema.arguments)},
+        roles=roles,
+    )

@@ -1,0 +1,36 @@
+"""What the Python stack says about the op that is running. Unlike hooks, this changes no model."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from torch import Tensor, nn
+
+from memfit import _torch
+from memfit.tape.replay import returned_tensors
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules that are being called, from the innermost out."""
+    return [frame.f_locals["self"] for frame in _callers() if frame.f_code is _torch.MODULE_CALL]
+
+
+def handed_to_custom_function() -> list[Tensor]:
+    """The tensors given to the running `Function.forward`, which a raw kernel may write to."""
+    for frame in _callers():
+        if frame.f_code is _torch.MODULE_CALL:
+            break
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
+            names, rest, _, found = inspect.getargvalues(frame)
+            return returned_tensors([found.get(name) for name in (*names, rest or "")])
+    return []

@@ -1,0 +1,80 @@
+"""Running a random op so that it can be run again with the same numbers."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from memfit.tape.effects import Effects
+
+_lock = threading.RLock()
+
+
+def draws(effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of the op takes random numbers. Attention without dropout does not."""
+    if effects.is_random and "dropout_p" in effects.positions:
+        return bool(effects.argument("dropout_p", args, kwargs))
+    return effects.is_random
+
+
+def default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return torch.cuda.default_generators[index]
+    return torch.default_generator if device.type == "cpu" else None
+
+
+def run_recorded(
+    func: Any,
+    effects: Effects,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    generator: torch.Generator,
+) -> tuple[Any, torch.Generator]:
+    """Run the op as usual. Returns its result and a copy of the generator from before."""
+    with _lock:
+        before = generator.clone_state()
+        if "generator" not in effects.positions:
+            return func(*args, **kwargs), before
+        # On a private generator, no other thread can draw between the copy and the op.
+        private = before.clone_state()
+        result = _run_with(func, effects, args, kwargs, private)
+        generator.set_state(private.get_state())
+        return result, before
+
+
+def run_again(
+    func: Any,
+    effects: Effects,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    before: torch.Generator,
+) -> Any:
+    """Run the op with the numbers that it had, and leave every generator as it is."""
+    if "generator" in effects.positions:
+        return _run_with(func, effects, args, kwargs, before.clone_state())
+    generator = default_generator(before.device)
+    assert generator is not None
+    with _lock:
+        now = generator.clone_state()
+        generator.set_state(before.get_state())
+        try:
+            return func(*args, **kwargs)
+        finally:
+            generator.set_state(now.get_state())
+
+
+def _run_with(
+    func: Any,
+    effects: Effects,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    generator: torch.Generator,
+) -> Any:
+    position = effects.positions["generator"]
+    if position < len(args):
+        return func(*args[:position], generator, *args[position + 1 :], **kwargs)
+    return func(*args, **{**kwargs, "generator": generator})

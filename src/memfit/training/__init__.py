@@ -1,0 +1,6 @@
+"""Fitting a training step into a budget."""
+
+from memfit.training.api import optimize, report, restore
+from memfit.training.reports import Report
+
+__all__ = ["Report", "optimize", "report", "restore"]

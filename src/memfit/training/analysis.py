@@ -1,0 +1,70 @@
+"""What is learnt from one call and holds for every call with the same tape. It has no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from memfit import _torch
+from memfit.measure.bench import Bench
+from memfit.tape.layout import Layout
+from memfit.training import problems
+from memfit.training.call import Call
+from memfit.training.costs import Costs
+from memfit.training.gradients import loads
+from memfit.training.graph import Graph
+from memfit.training.stages import nodes_of, stages_of
+
+
+class SavedTensor(NamedTuple):
+    module: str
+    op: str
+    layout: Layout
+    value: int
+    shape_only: bool
+    pin: str | None
+
+
+class Analysis:
+    def __init__(self, call: Call, graph: Graph, ending: Hashable) -> None:
+        tape = call.tape
+        self.calls = tuple(op.call for op in tape.ops)
+        self.results = tuple(op.result for op in tape.ops)
+        self.ending = ending
+        self._outline = len(tape.values), [(op.func, op.inputs, op.outputs) for op in tape.ops]
+        self._modules = [saved.module for saved in call.saves]
+
+        with Bench() as bench:
+            costs = Costs(call, bench)
+            stages = stages_of(call, graph, loads(graph, costs))
+            nodes, self.groups = nodes_of(stages, shapes_too=False)
+            self.problem = problems.costed_problem(call, costs, nodes)
+        self.plain = problems.plain_problem(call, self.problem, nodes_of(stages, True)[0])
+        self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
+
+        self.survivors = {b.value.index: problems.size_of(b) for b in call.survivors}
+        self.roots = {_value_of(call, root) for root in graph.roots}
+        """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
+        names = {saved: stage.name for stage in stages for saved in stage.saves}
+        self.saved = [
+            SavedTensor(s.module, name, s.layout, value.index, s.need == "shape", value.pin)
+            for s, name in sorted(names.items(), key=lambda item: item[0].index)
+            for value in [s.buffer.value]
+        ]
+        made = [buffer for buffer in tape.buffers if buffer.born is not None]
+        self.device = max(made, key=problems.size_of).device if made else torch.device("cpu")
+
+    def has_the_ops_of(self, other: Analysis) -> bool:
+        """Whether the two differ in sizes alone, so that a plan for one is a start for the other."""
+        return self._outline == other._outline
+
+    def module_of(self, save: int) -> str:
+        return self._modules[save] if save < len(self._modules) else ""
+
+
+def _value_of(call: Call, tensor: Tensor) -> int | None:
+    buffer = call.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+    return buffer.value.index if buffer else None

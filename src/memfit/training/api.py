@@ -1,0 +1,114 @@
+"""`optimize`, `restore` and `report`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+
+from memfit.errors import MemfitError
+from memfit.plan.search import warm_up
+from memfit.training import wrappers
+from memfit.training.reports import Report
+from memfit.training.settings import Settings
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+
+@overload
+def optimize(
+    target: Target,
+    *,
+    budget: int | float | str | None = None,
+    max_slowdown: float | None = None,
+    recompute: bool = True,
+    strict: bool = True,
+    rules: Iterable[str] | None = None,
+) -> Target: ...
+
+
+@overload
+def optimize(
+    target: None = None,
+    *,
+    budget: int | float | str | None = None,
+    max_slowdown: float | None = None,
+    recompute: bool = True,
+    strict: bool = True,
+    rules: Iterable[str] | None = None,
+) -> Callable[[Target], Target]: ...
+
+
+def optimize(
+    target: Any = None,
+    *,
+    budget: int | float | str | None = None,
+    max_slowdown: float | None = None,
+    recompute: bool = True,
+    strict: bool = True,
+    rules: Iterable[str] | None = None,
+) -> Any:
+    """Make each call of `target` and its backward pass fit a budget, with the same numbers.
+
+    Args:
+        target: A module, which is changed in place and returned, or any other callable, for which
+            a wrapper is returned. Without one, the result is a decorator.
+        budget: The most that a call and its backward pass may allocate: bytes, a size such as
+            "6GiB", a share of the plain peak such as 0.25 or "25%", "min", or "auto" for what is
+            free. Without one, memory is made as small as `max_slowdown` allows.
+        max_slowdown: Step time over the plain one. By default 1.1, or 3 with a budget.
+        recompute: False replays nothing, and only stops saving what backward does not need.
+        strict: False warns and uses the smallest plan where none fits, instead of raising
+            `BudgetError`.
+        rules: The names of the saving rules to use. By default, all.
+    """
+    settings = Settings.checked(budget, max_slowdown, recompute, strict, rules)
+
+    def apply(target: Any) -> Any:
+        _check(target, "optimize")
+        if isinstance(target, torch.jit.ScriptModule):
+            raise TypeError("A TorchScript module can't be optimized. Pass the eager module.")
+        warm_up()
+        if isinstance(target, nn.Module):
+            wrappers.wrap_module(target, settings)
+            return target
+        return wrappers.wrap_function(wrappers.unwrap_function(target), settings)
+
+    return apply if target is None else apply(target)
+
+
+def restore(target: Target) -> Target:
+    """Undo `optimize`. Returns the module, or the original function."""
+    _check(target, "restore")
+    if isinstance(target, nn.Module):
+        wrappers.unwrap_module(target)
+        return target
+    original: Any = wrappers.unwrap_function(target)
+    return original  # type: ignore[no-any-return]
+
+
+def report(target: Callable[..., Any]) -> Report:
+    """The plan of the last call of an optimized module or function."""
+    _check(target, "report")
+    is_module = isinstance(target, nn.Module)
+    found = wrappers.forward_of(target) if is_module else getattr(target, wrappers.MARK, None)
+    if found is None:
+        name = getattr(target, "__name__", type(target).__name__)
+        raise NotOptimizedError(f"{name} is not optimized. Pass what memfit.optimize returned.")
+    result: Report = found.runner.report()
+    return result
+
+
+class NotOptimizedError(MemfitError, ValueError):
+    pass
+
+
+def _check(target: object, verb: str) -> None:
+    if isinstance(target, type) or not callable(target):
+        given = f"the class {target.__name__}" if isinstance(target, type) else f"{target!r:.60}"
+        raise TypeError(
+            f"memfit.{verb} takes a module or a function, not {given}. "
+            'For example: memfit.optimize(model, budget="6GiB").'
+        )

@@ -1,0 +1,94 @@
+"""The part of autograd's graph that one call has built, in the order in which it will run."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from memfit import _torch
+
+
+def tensors_in(thing: Any, depth: int = 6) -> Iterator[Tensor]:
+    """The tensors in nested containers and dataclasses."""
+    if isinstance(thing, Tensor):
+        yield thing
+        return
+    items: Iterable[Any] = ()
+    if isinstance(thing, Mapping):
+        items = thing.values()
+    elif isinstance(thing, list | tuple):
+        items = thing
+    elif dataclasses.is_dataclass(thing) and not isinstance(thing, nn.Module):
+        items = [getattr(thing, field.name, None) for field in dataclasses.fields(thing)]
+    for item in items if depth else ():
+        yield from tensors_in(item, depth - 1)
+
+
+def differentiable_outputs(output: Any) -> list[Tensor]:
+    found = [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+    if not found:  # perhaps an object such as a distribution
+        attributes = getattr(output, "__dict__", {})
+        found = [tensor for tensor in tensors_in(attributes) if tensor.grad_fn is not None]
+    return list({id(tensor): tensor for tensor in found}.values())
+
+
+def is_accumulator(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+class Graph:
+    def __init__(self, outputs: list[Tensor], sequence_numbers: range) -> None:
+        self._sequence_numbers = sequence_numbers
+        outputs = [output for output in outputs if self.is_ours(output.grad_fn)]
+        losses = [output for output in outputs if output.numel() == 1]
+        behind_a_loss = self._dependencies(losses)
+        self.roots = losses + [
+            output
+            for output in outputs
+            if output.numel() != 1 and output.grad_fn not in behind_a_loss
+        ]
+        """Where backward is taken to start. Logits that come with their loss are not among them."""
+        self.order = self._engine_order()
+
+    def is_ours(self, node: Any) -> bool:
+        if node is None:
+            return False
+        return is_accumulator(node) or _torch.sequence_number(node) in self._sequence_numbers
+
+    def _successors(self, node: Any) -> list[Any]:
+        return [successor for successor, _ in node.next_functions if self.is_ours(successor)]
+
+    def _dependencies(self, roots: list[Tensor]) -> Counter[Any]:
+        """For each node that the roots lead to, how many edges end in it."""
+        counts: Counter[Any] = Counter({root.grad_fn: 0 for root in roots})
+        pending = list(counts)
+        while pending:
+            for successor in self._successors(pending.pop()):
+                if successor not in counts:
+                    pending.append(successor)
+                counts[successor] += 1
+        return counts
+
+    def _engine_order(self) -> list[Any]:
+        """Of the nodes that are ready the engine takes the latest, and accumulators before all."""
+        waiting, arrivals = self._dependencies(self.roots), itertools.count()
+
+        def entry(node: Any) -> tuple[int, int, Any]:
+            return -_torch.sequence_number(node), next(arrivals), node
+
+        ready = sorted(entry(node) for node, count in waiting.items() if count == 0)
+        order = []
+        while ready:
+            node = heapq.heappop(ready)[2]
+            order.append(node)
+            for successor in self._successors(node):
+                waiting[successor] -= 1
+                if waiting[successor] == 0:
+                    heapq.heappush(ready, entry(successor))
+        return order

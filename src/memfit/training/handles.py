@@ -1,0 +1,99 @@
+"""What autograd gets in place of each tensor that it saves."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, UntypedStorage, nn
+
+from memfit import _torch
+from memfit.errors import OverwrittenError
+from memfit.rules import Need
+from memfit.tape.layout import Layout
+from memfit.tape.values import Buffer
+
+
+class Witness(NamedTuple):
+    """Tells whether a tensor has been written to. Under hooks, autograd no longer checks."""
+
+    tensor: Tensor
+    version: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Witness:
+        lasts_anyway = isinstance(tensor, nn.Parameter)
+        witness = tensor if lasts_anyway else _torch.version_witness(tensor)
+        return Witness(witness, _torch.version_of(tensor))
+
+    @property
+    def moved(self) -> bool:
+        return _torch.version_of(self.tensor) != self.version
+
+    def check_saved(self, layout: Layout | Tensor) -> None:
+        if self.moved:
+            size = layout.size if isinstance(layout, Layout) else layout.shape
+            raise OverwrittenError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: [{layout.dtype} {list(size)}] is at version "
+                f"{_torch.version_of(self.tensor)}; expected version {self.version} instead. "
+                "Write to a copy, or write after the backward pass."
+            )
+
+
+@dataclass(slots=True, eq=False)
+class Saved:
+    """A tensor that was made in the call and saved for backward.
+
+    It stands for whatever its buffer holds last, as it would in plain PyTorch.
+    """
+
+    index: int
+    buffer: Buffer
+    layout: Layout
+    offset: int
+    witness: Witness
+    sequence: int
+    """The number that autograd's next node was to get."""
+    module: str
+    need: Need = "whole"
+    handle: weakref.ref[Handle] = field(init=False)
+
+
+class Server(Protocol):
+    def serve(self, handle: Handle) -> Tensor: ...
+
+
+class Handle:
+    """Handles own their call's store, so that it goes when autograd drops the last of them."""
+
+    __slots__ = ("__weakref__", "ready", "saved", "server")
+
+    def __init__(self, saved: Saved, server: Server) -> None:
+        self.saved, self.server = saved, server
+        self.ready: UntypedStorage | None = None
+        saved.handle = weakref.ref(self)
+
+
+class Untouched:
+    """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
+
+    __slots__ = ("witness",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        # A tensor that held its own node would never be freed.
+        with _torch.without_dispatch_modes() if _torch.is_ordinary(tensor) else nullcontext():
+            self.witness = Witness(
+                tensor if tensor.is_leaf else tensor.detach(), _torch.version_of(tensor)
+            )
+
+
+@_torch.never_compiled
+def unpack(packed: Handle | Untouched) -> Tensor:
+    if isinstance(packed, Handle):
+        packed.saved.witness.check_saved(packed.saved.layout)
+        return packed.server.serve(packed)
+    packed.witness.check_saved(packed.witness.tensor)
+    return packed.witness.tensor

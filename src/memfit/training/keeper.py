@@ -1,0 +1,205 @@
+"""What is held on to during the forward pass.
+
+With a plan, that is what the plan keeps, for as long as the ops are the planned ones. Without one
+it is only what can't be rebuilt. A value is encoded when its last outside reference has died, since
+only then is it known who has saved it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from memfit import _torch
+from memfit.rules import needs_of
+from memfit.tape.effects import Role
+from memfit.tape.layout import Layout, stand_ins_are_free
+from memfit.tape.record import Argument, Recorder
+from memfit.tape.replay import replaying
+from memfit.tape.values import Buffer, Op, Value
+from memfit.training.call import Call
+from memfit.training.handles import Handle, Saved, Server, Untouched, Witness
+from memfit.training.planning import Decision
+
+TINY = 16
+"""A pinned input this many times smaller than an op's result is copied, to replay that op."""
+CROWDED = 64
+"""With more buffers than this to watch, those that can only stay whole are let be."""
+
+
+class Keeper:
+    def __init__(
+        self, call: Call, server: Server, guide: Decision | None, locate: Callable[[], str]
+    ) -> None:
+        self.call, self.tape, self.shelf = call, call.tape, call.shelf
+        self.server, self.locate = server, locate
+        self.guide = guide
+        """The decision that is being followed, until the call strays from it."""
+        self.strayed_at: int | None = None
+        self._watched: dict[Buffer, UntypedStorage] = {}
+        self._crowd = CROWDED
+        self._copies: dict[int, Value] = {}
+
+    def pack(self, tensor: Tensor, recorder: Recorder) -> Handle | Untouched:
+        if not _torch.is_ordinary(tensor):
+            return Untouched(tensor)
+        storage = tensor.untyped_storage()
+        known = self.tape.find(storage)
+        if known is None or known.born is None:
+            return Untouched(tensor)
+        buffer, index = recorder.inspect(tensor, storage), len(self.call.saves)
+        saved = Saved(
+            index,
+            buffer,
+            Layout.of(tensor),
+            int(tensor.storage_offset()),
+            Witness.of(tensor),
+            _torch.next_sequence_number(),
+            self.guide.analysis.module_of(index) if self.guide else self.locate(),
+        )
+        self.call.add(saved)
+        if buffer.value.pin:
+            self._hold(buffer, storage, watch=True)
+        return Handle(saved, self.server)
+
+    # What the recorder reports
+
+    def node_made(self, node: Any) -> None:
+        for slot, rule in needs_of(node, self.call.rules).items():
+            for packed in _torch.packed_in(node, slot):
+                if isinstance(packed, Handle) and packed.server is self.server:
+                    packed.saved.need = rule(node, packed.saved.layout)
+
+    def op_starts(self, op: Op) -> None:
+        if self.guide:
+            expected = self.guide.analysis.calls
+            if len(self.tape.ops) >= len(expected) or expected[len(self.tape.ops)] != op.call:
+                self.abandon_plan()
+        if self._watched:
+            self._settle()
+
+    def op_ends(self, op: Op) -> None:
+        if self.guide and self.guide.analysis.results[len(self.tape.ops)] != op.result:
+            self.abandon_plan()
+
+    def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        value = buffer.value
+        if value.pin:
+            if any(self.call.live_saves(buffer)):
+                self._hold(buffer, storage, watch=True)
+        elif self.guide:
+            plan = self.guide.plan
+            if value.index in plan.kept or value.index in plan.coded:
+                self._hold(buffer, storage, watch=value.index in plan.coded)
+
+    def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool) -> None:
+        value, shelf = buffer.value, self.shelf
+        watched = self._watched.pop(buffer, None) is not None
+        if value.index in shelf.sources:
+            del shelf.sources[value.index]
+            value.is_source = False
+        elif shelf.whole.pop(value.index, None) is None:
+            return
+        wanted = value.index in self.call.anchored if value.pin else not watched
+        if intact and wanted:
+            shelf.whole[value.index] = storage.clone()
+            if not any(witness.moved for witness in shelf.witnesses.get(value.index, {}).values()):
+                shelf.witnesses.pop(value.index, None)
+
+    def secure(self, read: Argument, result_bytes: int) -> Value | None:
+        """Holding what plain PyTorch would free could cost more than replays save, so don't."""
+        value, size = read.value, read.buffer.nbytes
+        if read.role is Role.STATISTIC and size <= TINY * read.layout.nbytes:
+            return self._copy(read)
+        # Through NumPy, a tensor can change between one read and the next.
+        steady = value.is_source or read.storage.resizable()
+        if value.is_untouched:
+            self.shelf.sources[value.index] = read.storage
+        elif not (steady and value.index in self.shelf.whole):
+            return self._copy(read, reuse=steady) if size * TINY <= result_bytes else None
+        self.call.anchored.add(value.index)
+        base = _torch.base_of(read.tensor)
+        owner = read.tensor if base is None else base
+        witnesses = self.shelf.witnesses.setdefault(value.index, {})
+        if id(owner) not in witnesses:
+            witnesses[id(owner)] = Witness.of(owner)
+        return value
+
+    # The end of the forward pass
+
+    def finish(self) -> None:
+        """Note what outlives the call. Others may write to it, so it serves its own savers only."""
+        with replaying():
+            self._settle()
+        call, shelf = self.call, self.shelf
+        for buffer, storage in self.tape.living():
+            value, survives = buffer.value, _torch.has_tensors(storage)
+            if buffer.born is None or (storage.resizable() and not survives):
+                continue
+            if survives:
+                call.survivors.append(buffer)
+            if call.is_needed(buffer):
+                shelf.whole[value.index] = storage
+                witnesses = {-1 - saved.index: saved.witness for saved in call.live_saves(buffer)}
+                shelf.witnesses.setdefault(value.index, {}).update(witnesses)
+            elif value.index not in call.anchored:
+                value.keepable = False
+                shelf.whole.pop(value.index, None)
+        self._watched.clear()
+        for saved in call.live_saves():
+            # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
+            if saved.need == "shape" and not stand_ins_are_free(saved.layout.device):
+                others = [other.need for other in call.live_saves(saved.buffer)]
+                saved.need = "whole" if "whole" in others else "shape"
+
+    def abandon_plan(self) -> None:
+        """Go on as if there had never been a plan."""
+        guide, self.guide = self.guide, None
+        if guide is None:
+            return
+        self.strayed_at = len(self.tape.ops)
+        planned = guide.simulator.problem.values
+        for buffer, storage in self.tape.living():
+            if not _torch.has_tensors(storage) and buffer.value.index < len(planned):
+                released = min(planned[buffer.value.index].released, self.strayed_at)
+                self.tape.note_death(buffer, max(released, buffer.last_read + 1))
+        values = self.tape.values
+        for table in (self.shelf.whole, self.shelf.codes):
+            for index in [v for v in table if not values[v].pin and v not in self.call.rescued]:
+                del table[index]
+        self._watched = {buffer: s for buffer, s in self._watched.items() if buffer.value.pin}
+
+    def _hold(self, buffer: Buffer, storage: UntypedStorage, watch: bool) -> None:
+        self.shelf.whole[buffer.value.index] = storage
+        if watch:
+            self._watched[buffer] = storage
+
+    def _copy(self, read: Argument, reuse: bool = True) -> Value:
+        copy = self._copies.get(read.value.index)
+        if copy is None or not reuse:
+            buffer = read.buffer
+            copy = self.tape.add_value(buffer.nbytes, buffer.device, None, "it is a copy")
+            copy.superseded = len(self.tape.ops)
+            self.shelf.whole[copy.index] = read.storage.clone()
+            self.call.anchored.add(copy.index)
+            self._copies[read.value.index] = copy
+        return copy
+
+    def _settle(self) -> None:
+        """Give each watched buffer that the model has let go of its smallest form."""
+        call, watched = self.call, self._watched
+        for buffer in [b for b, storage in watched.items() if not _torch.has_tensors(storage)]:
+            del watched[buffer]
+            self.tape.note_death(buffer)
+            index = buffer.value.index
+            if index in call.anchored:
+                continue
+            if not call.is_needed(buffer) or self.shelf.encode(index, call.codec_of(buffer)):
+                del self.shelf.whole[index]
+        if len(watched) > self._crowd:
+            for buffer in list(watched)[: -CROWDED // 2]:
+                if call.is_needed(buffer) and call.codec_of(buffer) is None:
+                    del watched[buffer]
+            self._crowd = len(watched) + CROWDED

@@ -1,0 +1,33 @@
+"""Names for the modules in a report."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from memfit.tape.frames import running_modules
+
+
+class Locator:
+    """Names the module that is running, by its path from `root`. Make it as the call starts.
+
+    A module outside `root` is named from the outermost running module that contains it.
+    """
+
+    def __init__(self, root: nn.Module | None) -> None:
+        self._root = root
+        self._callers = len(running_modules())
+        self._names: dict[int, str] = {}
+
+    def __call__(self) -> str:
+        if self._root is not None and not self._names:
+            self._learn(self._root, "")
+        name = ""
+        for module in running_modules()[::-1][self._callers :]:
+            if id(module) not in self._names:
+                self._learn(module, type(module).__name__)
+            name = self._names[id(module)]
+        return name
+
+    def _learn(self, root: nn.Module, prefix: str) -> None:
+        for name, module in root.named_modules(prefix=prefix):
+            self._names.setdefault(id(module), name)

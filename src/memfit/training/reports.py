@@ -1,0 +1,83 @@
+"""What became of a call's saved tensors."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from memfit.training.analysis import SavedTensor
+from memfit.training.planning import Decision
+from memfit.training.settings import LEAST_BYTES
+from memfit.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Row:
+    """One tensor that one op saved. Weights and inputs cost nothing and have no row."""
+
+    module: str
+    op: str
+    shape: tuple[int, ...]
+    bytes: int
+    """Its size in plain PyTorch. Two ops that save one tensor each list it."""
+    form: str
+    """One of "kept", "shape", "code", "recomputed" and "pinned"."""
+    reason: str = ""
+    """Why it is pinned."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    plain_bytes: int
+    planned_bytes: int
+    minimum_bytes: int
+    slowdown: float
+    plans_made: int
+    rows: tuple[Row, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [asdict(row) | {"shape": list(row.shape)} for row in self.rows]
+        return vars(self) | {"rows": rows}
+
+    def __repr__(self) -> str:
+        share = self.planned_bytes / max(self.plain_bytes, 1)
+        return (
+            f"plain {format_bytes(self.plain_bytes)}, "
+            f"planned {format_bytes(self.planned_bytes)} ({share:.0%}), "
+            f"minimum {format_bytes(self.minimum_bytes)}, "
+            f"estimated slowdown {self.slowdown:.2f}, plans made: {self.plans_made}"
+        )
+
+    def __str__(self) -> str:
+        table = [("module", "op", "shape", "bytes", "form")]
+        for row in self.rows:
+            shape = "x".join(map(str, row.shape)) or "scalar"
+            form = f"{row.form}: {row.reason}" if row.reason else row.form
+            table.append((row.module or "-", row.op, shape, format_bytes(row.bytes), form))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        return "\n".join([*lines, "", repr(self)])
+
+
+def report_of(decision: Decision, refilled: bool, plans_made: int) -> Report:
+    return Report(
+        decision.plain_bytes,
+        decision.first_peak_bytes if refilled else decision.peak_bytes,
+        min(decision.minimum_bytes, max(decision.first_peak_bytes, LEAST_BYTES)),
+        decision.slowdown,
+        plans_made,
+        tuple(_row(saved, decision) for saved in decision.analysis.saved),
+    )
+
+
+def _row(saved: SavedTensor, decision: Decision) -> Row:
+    reason = ""
+    if saved.shape_only:
+        form = "shape"
+    elif saved.value in decision.plan.coded:
+        form = "code"
+    elif saved.pin and decision.settings.recompute:
+        form, reason = "pinned", saved.pin
+    else:
+        form = "kept" if saved.value in decision.plan.kept else "recomputed"
+    return Row(saved.module, saved.op, tuple(saved.layout.size), saved.layout.nbytes, form, reason)

@@ -1,0 +1,159 @@
+"""Serving saved tensors to the backward pass.
+
+The store follows a schedule made for the order in which nodes are expected to run. When another
+node asks, it has the schedule made again from what is at hand, so the order changes no value.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+
+from torch import Tensor, UntypedStorage
+
+from memfit import _torch
+from memfit.errors import MemfitError
+from memfit.plan import Node, Plan
+from memfit.plan.ancestry import irreplaceable
+from memfit.plan.simulator import Simulator, Step
+from memfit.tape.layout import stand_in
+from memfit.tape.replay import replaying
+from memfit.training.call import Call
+from memfit.training.handles import Handle
+from memfit.training.planning import Decision
+from memfit.training.problems import bare_problem
+from memfit.training.shelf import UncodableError
+
+
+class Store:
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.recording = True
+        self._lock = threading.RLock()
+        self._decide: Callable[[frozenset[int]], Decision] | None = None
+        self._survivors: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._decision: Decision | None = None
+        self._plan = Plan()
+        self._pass = -2
+        self._upcoming: list[tuple[int, list[Step]]] = []
+        self._lent: list[weakref.ref[Handle]] = []
+
+    def open(
+        self,
+        decide: Callable[[frozenset[int]], Decision],
+        survivors: dict[int, weakref.ref[UntypedStorage]],
+    ) -> None:
+        """When backward starts, `decide` is told which of `survivors` the caller has let go of."""
+        self._decide, self._survivors = decide, survivors
+
+    def serve(self, handle: Handle) -> Tensor:
+        saved = handle.saved
+        # While the tape runs, it must not take these ops for the model's.
+        quiet = _torch.without_dispatch_modes() if self.recording else nullcontext()
+        with self._lock, quiet, replaying():
+            storage = handle.ready
+            if storage is None and saved.need == "shape":
+                return stand_in(saved.layout)
+            if storage is None:
+                storage = self._advance(handle) if self._decide else self._rescue(handle)
+            return saved.layout.view(storage, saved.offset)
+
+    def _advance(self, handle: Handle) -> UntypedStorage:
+        """Bring the shelf up to this handle's node, and give all its handles their storages."""
+        decision = self._decision or self._start()
+        groups = decision.analysis.groups
+        node = decision.analysis.node_of[handle.saved.index]
+        self._take_back()
+        while True:
+            expected = self._upcoming and self._upcoming[-1][0] == node
+            if not expected or self._pass != _torch.backward_pass_id():
+                self._schedule(decision, node)
+            upcoming, self._upcoming = self._upcoming, []  # void until the steps have all run
+            needs = decision.simulator.problem.nodes[node].needs
+            try:
+                served = self.call.shelf.carry_out(upcoming.pop()[1], needs, self.call.codec_for)
+            except UncodableError as error:
+                kept, coded = self._plan.kept | {error.value}, self._plan.coded - {error.value}
+                self._plan = replace(self._plan, kept=kept, coded=coded)
+                continue
+            self._upcoming = upcoming
+            break
+        for each in self._handles(groups[node]):
+            each.ready = served[each.saved.buffer.value.index]
+        if _torch.graph_is_retained():
+            self._lent = [self.call.saves[index].handle for index in groups[node]]
+        return served[handle.saved.buffer.value.index]
+
+    def _start(self) -> Decision:
+        assert self._decide is not None
+        dropped = frozenset(
+            value
+            for value, reference in self._survivors.items()
+            if (storage := reference()) is None or not _torch.has_tensors(storage)
+        )
+        self._decision = self._decide(dropped)
+        self._plan = self._decision.plan
+        return self._decision
+
+    def _take_back(self) -> None:
+        """Autograd frees a node's handles once it has run, unless the graph is retained."""
+        for reference in self._lent:
+            if handle := reference():
+                handle.ready = None
+        self._lent = []
+
+    def _schedule(self, decision: Decision, first: int) -> None:
+        shelf, problem = self.call.shelf, decision.simulator.problem
+        waiting = [
+            node
+            for node, group in enumerate(decision.analysis.groups)
+            if any(handle.ready is None for handle in self._handles(group))
+        ]
+        order = [node for node in waiting if node >= first]
+        # Nodes that were passed over, or that may run again, must stay servable.
+        later = waiting if _torch.graph_is_retained() else waiting[: -len(order)]
+        needs = [value for node in later for value in problem.nodes[node].needs]
+        lasting = irreplaceable(problem, needs, shelf.whole.keys(), shelf.codes.keys())
+        steps = decision.steps(self._plan, shelf.whole.keys(), shelf.codes.keys(), order, lasting)
+        self._upcoming = list(zip(order, _possible(steps), strict=True))[::-1]
+        self._pass = _torch.backward_pass_id()
+
+    def _handles(self, group: tuple[int, ...]) -> Iterator[Handle]:
+        for index in group:
+            if handle := self.call.saves[index].handle():
+                yield handle
+
+    def _rescue(self, handle: Handle) -> UntypedStorage:
+        """Serve a backward pass that runs before there is a plan, such as a gradient penalty's.
+
+        Everything saved so far is rebuilt at once and kept from then on.
+        """
+        call, shelf = self.call, self.call.shelf
+        value = handle.saved.buffer.value.index
+        if value not in shelf.whole and value not in shelf.codes:
+            missing = []
+            for buffer in {saved.buffer for saved in call.live_saves() if saved.need != "shape"}:
+                index = buffer.value.index
+                call.rescued.add(index)
+                if buffer.storage and (storage := buffer.storage()) is not None:
+                    shelf.whole[index] = storage
+                elif index not in shelf.whole and index not in shelf.codes:
+                    missing.append(index)
+            needs = tuple(sorted(missing))
+            simulator = Simulator(bare_problem(call, Node(needs, 0.0)))
+            at_hand = shelf.whole.keys() | shelf.codes.keys()
+            steps = simulator.steps(Plan(), shelf.whole.keys(), shelf.codes.keys(), [0], at_hand)
+            shelf.whole |= shelf.carry_out(_possible(steps)[0], needs, call.codec_for)
+        return shelf.whole[value] if value in shelf.whole else shelf.decode(value)
+
+
+def _possible(steps: list[list[Step]] | None) -> list[list[Step]]:
+    if steps is None:
+        raise MemfitError(
+            "Backward asks again for a tensor that was freed after its last use. "
+            "Pass retain_graph=True to the earlier backward pass."
+        )
+    return steps
