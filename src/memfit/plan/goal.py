@@ -13,7 +13,7 @@ TIME_PRICE = 0.03
 
 
 class Goal(NamedTuple):
-    """The fastest plan within `budget`, or failing that the smallest. So 0 asks for the smallest."""
+    """The fastest plan within `budget`, or else the smallest. So 0 asks for the smallest."""
 
     budget: float
     spare_seconds: float

@@ -11,8 +11,6 @@ them out, so the two can't drift apart.
 
 from __future__ import annotations
 
-import numpy as np
-
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
 
 APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
@@ -41,7 +39,8 @@ def trace(
 
     `forms` is what is at hand at the start, `order` the nodes that run, and `lasting` flags the
     values at hand that must not be freed. `refill` is empty, or gives for each value a form to
-    bring it into before the first node.
+    bring it into before the first node. A free of the form ABSENT is a result that a replay makes
+    besides the ones wanted, and that is discarded.
     """
     values, ops, nodes, edges = tables.values, tables.ops, tables.nodes, tables.edges
     states, events, frees = scratch.states, scratch.events, scratch.frees
@@ -53,7 +52,9 @@ def trace(
         state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
     for index in range(len(marks)):
         marks[index] = -2
-    count, freed, seconds = np.int64(0), np.int64(0), 0.0
+    # Not literals, for each of which Numba would compile the helpers once more.
+    count = freed = len(order) * 0
+    seconds = 0.0
     room = min(len(events), len(frees) - 2 * len(values))
 
     for step in range(-1 if len(refill) else 0, len(order)):
@@ -143,6 +144,8 @@ def trace(
                 state = states[v]
                 if state.born >= 0:
                     events[replayed].extra += values[v].bytes
+                    frees[freed].event, frees[freed].value, frees[freed].form = replayed, v, ABSENT
+                    freed += 1
                     continue
                 state.born, state.last = replayed, replayed
                 state.builds += 0 if refilling else 1

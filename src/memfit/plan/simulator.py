@@ -42,6 +42,7 @@ class Step:
     subject: int
     frees: list[int] = field(default_factory=list)
     code_frees: list[int] = field(default_factory=list)
+    discards: list[int] = field(default_factory=list)
 
 
 class Simulator:
@@ -138,7 +139,8 @@ def _group(events: Array, frees: Array, unused: Array) -> list[list[Step]]:
     steps = list(map(Step, events["kind"].tolist(), events["subject"].tolist()))
     at_once = [(0, value, unused[value]) for value in np.flatnonzero(unused).tolist()]
     for event, value, form in frees.tolist() + at_once:
-        (steps[event].frees if form == WHOLE else steps[event].code_frees).append(value)
+        step = steps[event]
+        {WHOLE: step.frees, CODE: step.code_frees, ABSENT: step.discards}[form].append(value)
     groups: list[list[Step]] = [[]]
     for step in steps:
         groups[-1].append(step)

@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 
 class Codec(ABC):
-    """Turns a whole storage into a smaller tensor of bytes, and back. Equal codecs compare equal."""
+    """Turns a whole storage into fewer bytes, and back. Codecs that do the same compare equal."""
 
     exact: ClassVar[bool]
     """Whether decoding gives the same bits, and not just ones that backward treats the same."""

@@ -61,25 +61,27 @@ def _gate(low: str | None = None, high: str | None = None, nan_is_open: bool = T
     return rule
 
 
-_SLOT_RULES: dict[str, tuple[str, dict[str, SlotRule]]] = {
+# The rule's name, the nodes that it covers, their overload's number, and a rule for each slot.
+_TABLE: list[tuple[str, str, int, dict[str, SlotRule]]] = [
+    ("conv", "Convolution", 0, {"input": _only_for(1), "weight": _only_for(0)}),
+    ("linear", "Linear", 0, {"input": _only_for(1), "weight": _only_for(0)}),
+    ("linear", "Mm Bmm", 0, {"self": _only_for(1), "mat2": _only_for(0)}),
+    ("linear", "Addmm", 0, {"mat1": _only_for(2), "mat2": _only_for(1)}),
+    ("batch_norm", "NativeBatchNorm CudnnBatchNorm", 0, {"input": _batch_norm_input}),
+    ("relu", "Relu", 0, {"result": _gate()}),
+    ("relu", "LeakyRelu", 0, {"self": _gate(nan_is_open=False)}),
+    ("relu", "LeakyRelu", 1, {"result": _gate(nan_is_open=False)}),
+    ("relu", "Hardtanh", 0, {"self": _gate("min_val", "max_val")}),
+    ("relu", "Threshold", 0, {"self": _gate("threshold")}),
+    ("relu", "Threshold", 1, {"self": _gate("threshold")}),
+    ("max_pool", "MaxPool2DWithIndices MaxPool3DWithIndices", 0, {"self": _shape}),
+    ("max_pool", "AdaptiveMaxPool2D AdaptiveMaxPool3D", 0, {"self": _shape}),
+    ("avg_pool", "AvgPool2D AvgPool3D", 0, {"self": _shape}),
+    ("avg_pool", "AdaptiveAvgPool2D AdaptiveAvgPool3D", 0, {"self": _shape}),
+]
+_SLOT_RULES = {
     f"{node}Backward{overload}": (rule, slots)
-    for rule, nodes, overload, slots in [
-        ("conv", "Convolution", 0, {"input": _only_for(1), "weight": _only_for(0)}),
-        ("linear", "Linear", 0, {"input": _only_for(1), "weight": _only_for(0)}),
-        ("linear", "Mm Bmm", 0, {"self": _only_for(1), "mat2": _only_for(0)}),
-        ("linear", "Addmm", 0, {"mat1": _only_for(2), "mat2": _only_for(1)}),
-        ("batch_norm", "NativeBatchNorm CudnnBatchNorm", 0, {"input": _batch_norm_input}),
-        ("relu", "Relu", 0, {"result": _gate()}),
-        ("relu", "LeakyRelu", 0, {"self": _gate(nan_is_open=False)}),
-        ("relu", "LeakyRelu", 1, {"result": _gate(nan_is_open=False)}),
-        ("relu", "Hardtanh", 0, {"self": _gate("min_val", "max_val")}),
-        ("relu", "Threshold", 0, {"self": _gate("threshold")}),
-        ("relu", "Threshold", 1, {"self": _gate("threshold")}),
-        ("max_pool", "MaxPool2DWithIndices MaxPool3DWithIndices", 0, {"self": _shape}),
-        ("max_pool", "AdaptiveMaxPool2D AdaptiveMaxPool3D", 0, {"self": _shape}),
-        ("avg_pool", "AvgPool2D AvgPool3D", 0, {"self": _shape}),
-        ("avg_pool", "AdaptiveAvgPool2D AdaptiveAvgPool3D", 0, {"self": _shape}),
-    ]
+    for rule, nodes, overload, slots in _TABLE
     for node in nodes.split()
 }
 

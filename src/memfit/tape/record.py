@@ -104,8 +104,9 @@ class Recorder(_torch.DispatchMode):
         kwargs: dict[str, Any],
         pin: str | None,
     ) -> Any:
+        arguments: list[Argument] = []
         if effects.name == "lift_fresh":  # `torch.tensor` shows its finished result
-            arguments, ordinary = [], _torch.is_ordinary(args[0])
+            ordinary = _torch.is_ordinary(args[0])
         else:
             arguments, ordinary = self._arguments(effects, args, kwargs)
         grad_enabled = torch.is_grad_enabled()
@@ -156,7 +157,8 @@ class Recorder(_torch.DispatchMode):
         """The ordinary tensors among the arguments, and whether those are all the tensors."""
         roles = effects.roles_for(args, kwargs)
         arguments, ordinary = [], True
-        for place, arg in (*enumerate(args), *kwargs.items()):
+        places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for place, arg in places:
             for tensor in arg if isinstance(arg, list | tuple) else (arg,):
                 if not isinstance(tensor, Tensor):
                     continue

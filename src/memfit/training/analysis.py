@@ -58,7 +58,7 @@ class Analysis:
         self.device = max(made, key=problems.size_of).device if made else torch.device("cpu")
 
     def has_the_ops_of(self, other: Analysis) -> bool:
-        """Whether the two differ in sizes alone, so that a plan for one is a start for the other."""
+        """Whether the two differ in sizes alone, so that one's plan is a start for the other."""
         return self._outline == other._outline
 
     def module_of(self, save: int) -> str:

@@ -92,8 +92,9 @@ def restore(target: Target) -> Target:
 def report(target: Callable[..., Any]) -> Report:
     """The plan of the last call of an optimized module or function."""
     _check(target, "report")
-    is_module = isinstance(target, nn.Module)
-    found = wrappers.forward_of(target) if is_module else getattr(target, wrappers.MARK, None)
+    found = getattr(target, wrappers.MARK, None)
+    if isinstance(target, nn.Module):
+        found = wrappers.forward_of(target)
     if found is None:
         name = getattr(target, "__name__", type(target).__name__)
         raise NotOptimizedError(f"{name} is not optimized. Pass what memfit.optimize returned.")

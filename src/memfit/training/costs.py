@@ -117,7 +117,7 @@ class Costs:
         # Other nodes may have state, and other people's hooks may do anything.
         if _torch.is_generated(node) and not is_accumulator(node) and all(layouts):
             settings = _hashable(_torch.all_settings(node))
-            key = type(node), tuple(incoming), layouts, expected, settings
+            key = type(node).__name__, tuple(incoming), layouts, expected, settings
             effect = self._try(key, lambda: self._run(node, incoming, packed, expected, device))
             if effect:
                 return effect

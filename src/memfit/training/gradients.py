@@ -96,17 +96,17 @@ class _Engine:
             return Load(waiting, self.peak, self.live, 0.0)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
-        effect = self.costs.node(node, [gradient and gradient.layout for gradient in incoming])
+        effect = self.costs.node(node, [each.layout if each else None for each in incoming])
         new = [_Block(nbytes) for nbytes in effect.new_blocks]
         outgoing = []
-        for flow, edge in zip(effect.flows, node.next_functions, strict=True):
+        for flow, (successor, position) in zip(effect.flows, node.next_functions, strict=True):
             if flow is None:
                 continue
             source = incoming[flow.block] if flow.block < len(incoming) else None
             block = source.block if source else new[flow.block - len(incoming)]
             passed_on = source if flow.is_same else None
             gradient = passed_on or _Gradient(flow.layout, block, flow.is_view)
-            outgoing.append((self.hold(gradient), *edge))
+            outgoing.append((self.hold(gradient), successor, position))
         running = self.live + effect.cost.workspace
         for gradient in inbox.values():
             self.release(gradient)

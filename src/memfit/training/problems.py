@@ -20,7 +20,7 @@ def bare_problem(call: Call, node: plan.Node) -> plan.Problem:
     values = []
     for value in call.tape.values:
         codec = call.shelf.codes.get(value.index, (None,))[0]
-        values.append(plan.Value(0, 0, code=codec and plan.Code(1, codec.exact)))
+        values.append(plan.Value(0, 0, code=plan.Code(1, codec.exact) if codec else None))
     ops = tuple(_bare_op(call, op) for op in call.tape.ops)
     return plan.Problem(tuple(values), ops, (node,))
 
@@ -31,8 +31,8 @@ def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> pl
     ops = []
     for index, op in enumerate(call.tape.ops):
         seconds, workspace = costs.op(op)
-        measured = {"workspace": workspace, "before": before[index], "after": after[index]}
-        ops.append(replace(_bare_op(call, op), seconds=seconds, **measured))
+        costed = replace(_bare_op(call, op), seconds=seconds, workspace=workspace)
+        ops.append(replace(costed, before=before[index], after=after[index]))
     overhead = RECORDING_SECONDS * len(ops) + SAVING_SECONDS * len(call.saves)
     return plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)
 
@@ -103,7 +103,7 @@ def _values(call: Call, costs: Costs) -> tuple[plan.Value, ...]:
             continue
         codec = call.codec_of(buffer) if buffer and not is_whole else None
         copying = 0.0 if buffer or value.pin else costs.copy_seconds(value.nbytes, value.device)
-        code = codec and costs.code(codec, value)
+        code = costs.code(codec, value) if codec else None
         survives = is_whole and not value.pin
         values.append(plan.Value(size_of(value), released, copying, code, value.keepable, survives))
     return tuple(values)

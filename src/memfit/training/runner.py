@@ -70,7 +70,6 @@ class Runner:
         # Autograd keeps the hook for as long as the graph, and the store must not last that long.
         pack = partial(_pack, weakref.ref(keeper), weakref.ref(recorder))
         first_node = _torch.next_sequence_number()
-        output = None
         try:
             try:
                 _thread.is_recording = True
@@ -84,7 +83,6 @@ class Runner:
             with self._lock, _torch.without_torch_function():
                 self._conclude(store, keeper, guide, inputs, output, nodes)
         except BaseException:
-            output = None  # the traceback holds this frame
             keeper.abandon_plan()
             raise
         finally:
@@ -141,7 +139,6 @@ class Runner:
             keeper.abandon_plan()
             planner = self._planner_for(call, ending, lambda: Graph(outputs, nodes))
         _remember(self._by_inputs, inputs, planner)
-        del outputs, output
 
         decision = planner.expected
         if not decision.fits:

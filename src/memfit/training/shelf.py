@@ -53,7 +53,7 @@ class Shelf:
         served: dict[int, UntypedStorage] = {}
         for step in steps:
             if step.kind == schedule.REPLAY:
-                self._replay(self.tape.ops[step.subject], step.frees)
+                self._replay(self.tape.ops[step.subject], step)
             elif step.kind == schedule.DECODE:
                 self.whole[step.subject] = self.decode(step.subject)
             elif step.kind == schedule.LEND:
@@ -71,15 +71,16 @@ class Shelf:
                 self.codes.pop(value, None)
         return served
 
-    def _replay(self, op: Op, last_uses: list[int]) -> None:
+    def _replay(self, op: Op, step: Step) -> None:
         storages = {value: self._checked(value, op) for value in op.inputs}
         for old, _ in op.written:
-            if old in last_uses:
+            if old in step.frees:
                 del self.whole[old]
             else:
                 storages[old] = storages[old].clone()
         for value, storage in replay(op, storages).items():
-            self.whole.setdefault(value, storage)
+            if value not in step.discards:
+                self.whole[value] = storage
 
     def _checked(self, value: int, op: Op) -> UntypedStorage:
         storage = self.sources[value] if value in self.sources else self.whole[value]

@@ -105,14 +105,15 @@ def unwrap_module(module: nn.Module) -> None:
     forward = forward_of(module)
     if forward is None:
         return
+    replaced = forward.replaced
     if vars(module).get("forward") is not forward:
         raise MemfitError(
             f"Something has replaced {type(module).__name__}.forward since it was optimized. "
             "Undo that first, then call memfit.restore."
         )
     del vars(module)["forward"], vars(module)[_torch.REPLICATE]
-    if forward.replaced is not None:
-        vars(module)["forward"] = forward.replaced
+    if replaced is not None:
+        vars(module)["forward"] = replaced
 
 
 class Mark(NamedTuple):
@@ -136,10 +137,12 @@ def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[
 
 
 def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    mark = getattr(wrapper, MARK, None)
-    if mark is None or getattr(wrapper, "__wrapped__", None) is not mark.function:
+    mark: Mark | None = getattr(wrapper, MARK, None)
+    if mark is None:
         return wrapper
-    function: Callable[..., Any] = mark.function
+    function = mark.function
+    if getattr(wrapper, "__wrapped__", None) is not function:
+        return wrapper
     owner = getattr(wrapper, "__self__", None)
     return function if owner is None else MethodType(function, owner)
 

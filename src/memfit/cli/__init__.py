@@ -1,0 +1,5 @@
+"""The `memfit` command."""
+
+from memfit.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,154 @@
+"""Models by name, each with a random batch to run it on."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.util
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.cli.usage import UsageError, first_line
+from memfit.models import DenseNet
+
+IMAGES = (16, 3, 224, 224)
+_KINDS = (
+    "MODEL is densenet-bc-100 (or another depth), a torchvision name such as resnet50, "
+    "timm:NAME, hf:NAME, or file.py:factory."
+)
+
+
+@dataclass
+class Subject:
+    model: nn.Module
+    usual_shape: tuple[int, ...] = IMAGES
+    vocabulary: int | None = None
+    """For a model that takes tokens, how many kinds there are."""
+    keywords: tuple[str, ...] = ()
+    """The arguments that get the batch, if it is not the first positional one."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def batch(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        if self.vocabulary:
+            return torch.randint(self.vocabulary, shape, device=device)
+        dtypes = (p.dtype for p in self.model.parameters() if p.is_floating_point())
+        return torch.randn(shape, device=device, dtype=next(dtypes, None))
+
+    def __call__(self, batch: Tensor) -> Any:
+        if self.keywords:
+            return self.model(**dict.fromkeys(self.keywords, batch), **self.options)
+        return self.model(batch)
+
+
+def load(name: str) -> Subject:
+    """Weights are random, since they change neither memory nor time."""
+    if name.startswith("timm:"):
+        return _from_timm(name.removeprefix("timm:"))
+    if name.startswith("hf:"):
+        return _from_transformers(name.removeprefix("hf:"))
+    path, _, factory = name.rpartition(":")
+    if path.endswith(".py"):
+        return _from_file(Path(path), factory)
+    if name.endswith(".py"):
+        raise UsageError(f"Name the function in {name} that makes the model, as in {name}:build.")
+    if match := re.fullmatch(r"densenet(?:(-bc)-?|-)(\d{1,4})|densenet", name.lower()):
+        return _densenet(int(match[2] or 100), bottleneck=bool(match[1] or not match[2]))
+    return _from_torchvision(name)
+
+
+def _densenet(depth: int, bottleneck: bool) -> Subject:
+    try:
+        model = DenseNet(depth, bottleneck=bottleneck, compression=0.5 if bottleneck else 1.0)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    return Subject(model, (16, 3, 32, 32))
+
+
+def _extra(package: str, reason: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise UsageError(f"{reason} Install it with: pip install {package}") from error
+
+
+def _unknown(name: str, where: str, known: list[str]) -> UsageError:
+    close = difflib.get_close_matches(name.lower(), known)
+    hint = f" Did you mean {' or '.join(close)}?" if close else ""
+    return UsageError(f"There is no model named {name!r}{where}.{hint} {_KINDS}")
+
+
+def _from_torchvision(name: str) -> Subject:
+    reason = f"memfit has no model named {name!r}. {_KINDS} torchvision is not installed."
+    models = _extra("torchvision", reason).models
+    if name.lower() not in models.list_models():
+        raise _unknown(name, "", [*models.list_models(), "densenet-bc-100"])
+    builder = models.get_model_builder(name)
+    if ".detection." in builder.__module__:
+        raise UsageError(
+            f"{name} needs targets to train. Wrap it in a file.py:factory of your own."
+        )
+    options: dict[str, Any] = {}
+    if ".segmentation." in builder.__module__:
+        options["weights_backbone"] = None
+    if name.lower() in ("googlenet", "inception_v3"):
+        options["init_weights"] = True
+    side = 299 if name.lower() == "inception_v3" else 224
+    shape = (2, 3, 16, side, side) if ".video." in builder.__module__ else (16, 3, side, side)
+    return Subject(builder(**options), shape)
+
+
+def _from_timm(name: str) -> Subject:
+    timm = _extra("timm", "timm:NAME needs timm.")
+    if not timm.is_model(name):
+        raise _unknown(name, " in timm", timm.list_models())
+    model = timm.create_model(name)
+    return Subject(model, (16, *model.pretrained_cfg.get("input_size", IMAGES[1:])))
+
+
+def _from_transformers(name: str) -> Subject:
+    transformers = _extra("transformers", "hf:NAME needs transformers.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+        architecture = getattr(transformers, (config.architectures or [""])[0], None)
+        model = architecture(config) if architecture else transformers.AutoModel.from_config(config)
+    except Exception as error:
+        raise UsageError(
+            f"The Hugging Face model {name!r} could not be loaded ({first_line(error)}). "
+            "Give a model's id or folder, such as hf:distilbert/distilgpt2."
+        ) from error
+    options = {"use_cache": False} if hasattr(config, "use_cache") else {}
+    if model.main_input_name != "input_ids":
+        side = getattr(config, "image_size", 224)
+        shape = (16, 3, side, side) if isinstance(side, int) else IMAGES
+        return Subject(model, shape, None, (model.main_input_name,), options)
+    decoder = ("decoder_input_ids",) if config.is_encoder_decoder else ()
+    return Subject(model, (4, 128), config.vocab_size, ("input_ids", *decoder), options)
+
+
+def _from_file(path: Path, factory: str) -> Subject:
+    spec = importlib.util.spec_from_file_location(f"_memfit_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UsageError(f"There is no file {path}. {_KINDS}")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as when the file is run
+    try:
+        spec.loader.exec_module(module)
+        model = getattr(module, factory)()
+    except Exception as error:
+        raise UsageError(
+            f"{path}:{factory} failed ({first_line(error)}). It must be a function or class in "
+            "that file that takes no arguments and returns an nn.Module."
+        ) from error
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{path}:{factory} returned {type(model).__name__}, not an nn.Module.")
+    first = next((m for m in model.modules() if list(m.parameters(recurse=False))), None)
+    if isinstance(first, nn.Embedding):
+        return Subject(model, (4, 128), first.num_embeddings)
+    return Subject(model)
