@@ -1,6 +1,6 @@
 """Fine-tune a pretrained ResNet-18 on Fashion-MNIST under a memory budget.
 
-    python examples/finetune.py --budget 40%
+    python examples/finetune.py --budget 75%
 
 A plain copy of the model trains alongside, to show that every loss is the same bit for bit. Leave
 it out with --no-plain if only the optimized model fits. This needs timm.
@@ -67,7 +67,7 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y:
 
 def main(
     data: Annotated[Path | None, typer.Option(help="A folder with the IDX files.")] = None,
-    budget: str = "50%",
+    budget: str = "75%",
     steps: Annotated[int, typer.Option(min=1)] = 40,
     batch_size: Annotated[int, typer.Option(min=2)] = 32,
     side: Annotated[int, typer.Option(min=32, help="Images are scaled to this size.")] = 128,

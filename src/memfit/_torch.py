@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -221,10 +222,15 @@ def cpu_allocations() -> Iterator[list[int]]:
     config = ProfilerConfig(
         ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
     )
+    # The collector could free someone else's tensors on this thread, and they would count.
+    collecting = gc.isenabled()
     _C._autograd._enable_profiler_legacy(config)
     try:
+        gc.disable()
         yield sizes
     finally:
+        if collecting:
+            gc.enable()
         threads = _C._autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]

@@ -122,6 +122,6 @@ def _loss(output: Any) -> Tensor:
 def _same_gradients(plain: _Step, lean: _Step) -> bool:
     def bits(leaf: Tensor) -> Tensor:
         gradient = leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
-        return gradient.flatten().contiguous().view(torch.uint8)
+        return gradient.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     return all(map(torch.equal, map(bits, plain.leaves), map(bits, lean.leaves)))

@@ -82,7 +82,7 @@ def _costed_by_bytes(problem: Problem) -> Problem:
 
     ops = tuple(replace(op, seconds=touched(op.inputs + op.outputs)) for op in problem.ops)
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
-    each = sum(op.seconds for op in ops) / len(problem.nodes) / 2
+    each = 0.9 * sum(op.seconds for op in ops) / len(problem.nodes)
     nodes = tuple(replace(node, seconds=each) for node in problem.nodes)
     values = tuple(map(recost, problem.values))
     return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0)

@@ -39,6 +39,7 @@ def pack_with_numpy(data: Tensor, test: Test, out: Tensor) -> None:
         span = slice(start, start + length)
         chunk = data[span].float().numpy() if array is None else array[span]
         packed[start // 8 : span.stop // 8] = np.packbits(test(chunk), bitorder="little")
+        del chunk
 
 
 def unpack_with_numpy(code: Tensor, pair: Tensor, out: Tensor) -> None:

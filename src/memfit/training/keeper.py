@@ -37,7 +37,7 @@ class Keeper:
         self.server, self.locate = server, locate
         self.guide = guide
         """The decision that is being followed, until the call strays from it."""
-        self.strayed_at: int | None = None
+        self.ops_followed = 0
         self._watched: dict[Buffer, UntypedStorage] = {}
         self._crowd = CROWDED
         self._copies: dict[int, Value] = {}
@@ -77,6 +77,8 @@ class Keeper:
             expected = self.guide.analysis.calls
             if len(self.tape.ops) >= len(expected) or expected[len(self.tape.ops)] != op.call:
                 self.abandon_plan()
+            else:
+                self.ops_followed += 1
         if self._watched:
             self._settle()
 
@@ -159,11 +161,10 @@ class Keeper:
         guide, self.guide = self.guide, None
         if guide is None:
             return
-        self.strayed_at = len(self.tape.ops)
         planned = guide.simulator.problem.values
         for buffer, storage in self.tape.living():
             if not _torch.has_tensors(storage) and buffer.value.index < len(planned):
-                released = min(planned[buffer.value.index].released, self.strayed_at)
+                released = min(planned[buffer.value.index].released, len(self.tape.ops))
                 self.tape.note_death(buffer, max(released, buffer.last_read + 1))
         values = self.tape.values
         for table in (self.shelf.whole, self.shelf.codes):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Sequence
 from itertools import accumulate
 
 from memfit.measure.available import available_bytes
-from memfit.plan import Plan
+from memfit.plan import Op, Plan
 from memfit.plan.search import search, smallest
 from memfit.plan.simulator import Simulator, Step
 from memfit.training.analysis import Analysis
@@ -61,15 +61,15 @@ class Decision:
         with self._lock:
             return max(self._first_peak(self._smallest), LEAST_BYTES)
 
-    def bytes_up_to(self, op: int) -> int:
-        """About the most that the forward pass takes under this plan before it reaches an op."""
+    def forward_bytes(self, ops: Sequence[Op]) -> int:
+        """About the most that a forward pass takes if it runs these ops under this plan."""
         problem, highest = self.simulator.problem, 0
         added = [0] * (len(problem.ops) + 2)
         for index in self.plan.kept | self.plan.coded:
             value = problem.values[index]
             code = value.code if index in self.plan.coded else None
             added[value.released] += code.nbytes if code else value.nbytes
-        for stored, done in zip(accumulate(added), problem.ops[:op], strict=False):
+        for stored, done in zip(accumulate(added), ops, strict=False):
             highest = max(highest, stored + done.after + done.workspace)
         return highest
 

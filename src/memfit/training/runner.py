@@ -145,7 +145,7 @@ class Runner:
             decision = self._expect(planner, planner.optional)
         self._adopt(planner, decision, keeper.guide)
         if guide and keeper.guide is None:
-            self._warn_of_overshoot(guide, keeper.strayed_at or 0, decision)
+            self._warn_of_overshoot(guide, keeper.ops_followed, decision)
         optional = {
             buffer.value.index: weakref.ref(storage)
             for buffer in call.survivors
@@ -196,8 +196,8 @@ class Runner:
         self.warn_once("budget", f"{message} Going on with the smallest plan.")
 
     def _warn_of_overshoot(self, guide: Decision, ops_followed: int, decision: Decision) -> None:
-        budget = decision.budget_bytes
-        if budget is not None and guide.bytes_up_to(ops_followed) > budget:
+        budget, followed = decision.budget_bytes, decision.simulator.problem.ops[:ops_followed]
+        if budget is not None and guide.forward_bytes(followed) > budget:
             self.warn_once(
                 "path",
                 "a call took a new path after following the plan for another, and may have "

@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from memfit.cli import main
+
+TINY = ["densenet-bc-16", "--input", "4x3x16x16", "--rounds", "1"]
+
+
+@pytest.fixture
+def compare(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["memfit", "compare", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_as_a_module():
+    command = [sys.executable, "-m", "memfit", "compare", *TINY, "--budget", "60%"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "equal" in result.stdout
+    assert "planning" in result.stderr
+
+
+def test_each_case_gets_a_row(compare):
+    _, out, _ = compare(*TINY, "--grad", "each", "--no-recompute", "--json")
+    rows = {row["grad"]: row for row in json.loads(out)["rows"]}
+    assert list(rows) == ["params", "all", "no-conv", "norm", "input", "no_grad"]
+    assert rows.pop("no_grad")["plain_bytes"] < rows["params"]["plain_bytes"]
+    assert all(row["gradients_equal"] for row in rows.values())
+    lean = {name: row["optimized_bytes"] for name, row in rows.items()}
+    assert lean["input"] < lean["no-conv"] < lean["all"] <= rows["all"]["plain_bytes"]
+
+
+def test_a_budget_holds(compare):
+    _, out, _ = compare(*TINY, "--budget", "0.6", "--json")
+    (row,) = json.loads(out)["rows"]
+    assert row["optimized_bytes"] <= 0.6 * row["plain_bytes"] + 64
+
+
+def test_every_kind_of_model_name(compare, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Linear(8, 8), nn.Tanh())"
+    )
+    config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1, vocab_size=64)
+    config.save_pretrained(tmp_path / "gpt")
+    for name, shape in [
+        (f"{tmp_path / 'net.py'}:build", "4x8"),
+        (f"hf:{tmp_path / 'gpt'}", "2x16"),
+        ("timm:test_resnet", "2x3x32x32"),
+        ("squeezenet1_1", "2x3x32x32"),
+    ]:
+        _, out, _ = compare(name, "--input", shape, "--rounds", "1", "--no-recompute", "--json")
+        assert json.loads(out)["rows"][0]["gradients_equal"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        *[
+            ([*TINY, f"--budget={b}"], "6GiB")
+            for b in ("0", "-1", "8", "8.0", "True", "6 bananas", "nan")
+        ],
+        *[
+            ([*TINY, f"--input={s}"], "16x3x224x224")
+            for s in ("", "16x", "0x3", "-1x3", "axb", "1.5x2")
+        ],
+        ([*TINY, "--input", "4x5x16x16"], "--input 16x3x32x32"),
+        ([*TINY, "--input", "99999x99999x99999x99999"], "smaller"),
+        ([*TINY, "--budget", "2KiB"], "The least that does"),
+        ([*TINY, "--grad", "some"], "no-conv"),
+        ([*TINY, "--device", "abacus"], "--device cpu"),
+        ([*TINY, "--max-slowdown", "0.5"], "at least 1.0"),
+        (["resnet5O"], "resnet50"),
+        (["timm:resnet5O"], "resnet50"),
+        (["densenet-bc-99"], "94 or 100"),
+        (["missing.py:build"], "no file missing.py"),
+        (["squeezenet1_1", "--grad", "norm"], "--grad params"),
+    ],
+    ids=str,
+)
+def test_bad_input_gets_one_message(compare, arguments, advice):
+    code, out, err = compare(*arguments, "--json")
+    (message,) = err.splitlines()
+    assert code != 0
+    assert not out
+    assert advice in message
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [("resnet50", "torchvision"), ("timm:resnet50", "timm"), ("hf:gpt2", "transformers")],
+)
+def test_a_missing_extra_gives_the_install_command(compare, monkeypatch, name, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert f"pip install {package}" in compare(name)[2]

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from oracle import measured
+
+from memfit.measure.available import available_bytes
+from memfit.measure.bench import Bench, cost_of
+from memfit.measure.peak import peak_bytes
+
+CPU = torch.device("cpu")
+
+
+def two_temporaries():
+    return torch.cat([torch.ones(1000)] * 2)[:10].sin().add_(1)
+
+
+def test_peak_agrees_with_the_profiler():
+    assert peak_bytes(two_temporaries, CPU) == measured(two_temporaries)[1] == 12_000
+
+
+def test_a_workspace_is_measured_once_and_unseen_by_the_callers_profiler():
+    runs = []
+
+    def measure():
+        runs.append(1)
+        return cost_of(two_temporaries, CPU)
+
+    def under_a_profiler():
+        with Bench() as bench:
+            costs = [bench.once(measure, measure) for _ in range(2)]
+        torch.empty(25)
+        return costs
+
+    (first, second), peak = measured(under_a_profiler)
+    assert (first.workspace, len(runs), peak) == (12_000 - 40, 1, 100)
+    assert first is second
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 8_192_000),
+        (
+            {
+                "proc/self/cgroup": "0::/job/task",
+                "sys/fs/cgroup/job/task/memory.max": "max",
+                "sys/fs/cgroup/job/task/memory.current": "100",
+                "sys/fs/cgroup/job/memory.max": "5000",
+                "sys/fs/cgroup/job/memory.current": "3000",
+                "sys/fs/cgroup/job/memory.stat": "anon 5\ninactive_file 400",
+            },
+            2400,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu:/\n2:memory:/docker/abc",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000",
+            },
+            8000,
+        ),
+        (
+            {
+                "proc/self/limits": "Max data size  unlimited\nMax address space  4096  8192",
+                "proc/self/status": "VmSize:\t 1 kB\nVmData:\t 1 kB",
+            },
+            3072,
+        ),
+    ],
+    ids=["host", "cgroup v2", "cgroup v1", "ulimit"],
+)
+def test_the_tightest_limit_is_what_is_available(tmp_path, files, expected):
+    for name, text in {"proc/meminfo": "MemFree: 1 kB\nMemAvailable:  8000 kB", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert available_bytes(CPU, tmp_path) == expected

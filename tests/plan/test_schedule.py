@@ -1,0 +1,103 @@
+"""The compiled schedule, against an interpreter that knows only what the steps mean."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from problems import chain, plans, problems
+
+from memfit.plan import Op, Plan, schedule
+from memfit.plan.ancestry import irreplaceable
+from memfit.plan.simulator import Simulator
+
+
+def follow(problem, groups, whole, coded):
+    """Carry out steps on sets. Returns the peak bytes and the seconds, and fails on a bad step."""
+    values = problem.values
+    peak, seconds, lent = 0, 0.0, set()
+
+    def note(extra):
+        held = sum(values[v].nbytes for v in [*whole, *lent])
+        return max(peak, held + sum(values[v].code.nbytes for v in coded) + extra)
+
+    for group in groups:
+        node = problem.nodes[group[-1].subject]
+        for step in group:
+            if step.kind == schedule.REPLAY:
+                op = problem.ops[step.subject]
+                assert whole >= set(op.inputs)
+                whole -= set(op.overwrites) & set(step.frees)
+                peak = note(node.waiting + op.workspace + sum(values[v].nbytes for v in op.outputs))
+                whole |= set(op.outputs) - set(step.discards)
+                seconds += op.seconds
+            elif step.kind == schedule.ENCODE:
+                assert step.subject in whole
+                coded.add(step.subject)
+                peak = note(node.waiting)
+            elif step.kind in (schedule.DECODE, schedule.LEND):
+                assert step.subject in coded
+                assert values[step.subject].code.exact == (step.kind == schedule.DECODE)
+                (whole if step.kind == schedule.DECODE else lent).add(step.subject)
+                peak = note(node.waiting)
+                seconds += values[step.subject].code.decode_seconds
+            elif step.kind == schedule.RUN:
+                assert whole | lent >= set(node.needs)
+                peak = note(node.running)
+                lent.clear()
+            else:
+                peak = note(node.approach)
+            whole -= set(step.frees)
+            coded -= set(step.code_frees)
+    return peak, seconds
+
+
+def pinned(problem):
+    return set(range(len(problem.values))).difference(*(op.outputs for op in problem.ops))
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_simulator_and_steps_agree(data):
+    problem = data.draw(problems())
+    simulator = Simulator(problem)
+    plan = simulator.plan_of(simulator.choice_of(data.draw(plans(problem))))
+    whole, coded = set(plan.kept), set(plan.coded)
+    order = range(len(problem.nodes))
+    peak, seconds = follow(problem, simulator.steps(plan, whole, coded, order), whole, coded)
+    assert not whole
+    assert not coded
+
+    outcome = simulator.run(simulator.choice_of(plan))
+    encoding = sum(problem.values[v].code.encode_seconds for v in plan.coded)
+    assert outcome.seconds == pytest.approx(seconds + encoding)
+    # These problems give the forward pass no bytes of its own, so only encoding can peak there.
+    assert outcome.peak >= peak if plan.coded else outcome.peak == peak
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_any_order_is_served_from_the_pinned_values_alone(data):
+    problem = data.draw(problems())
+    order = data.draw(st.permutations(range(len(problem.nodes))))
+    whole, coded = pinned(problem), set()
+    needs = [value for node in problem.nodes for value in node.needs]
+    lasting = irreplaceable(problem, needs, whole, coded)
+    simulator, plan = Simulator(problem), data.draw(plans(problem))
+    for _ in range(2):  # as with a retained graph
+        follow(problem, simulator.steps(plan, whole, coded, order, lasting), whole, coded)
+        assert whole == lasting
+
+
+def test_a_missing_pinned_value_is_reported():
+    problem = chain(3)
+    problem = replace(problem, ops=(Op((), (), 1.0), *problem.ops[1:]))
+    assert Simulator(problem).steps(Plan(), (), (), [0]) is None
+
+
+@pytest.mark.parametrize(("drops", "replays"), [(0, 6), (1, 11), (9, 21)])
+def test_dropping_again_trades_replays_for_memory(drops, replays):
+    simulator = Simulator(chain(6))
+    outcome = simulator.run(simulator.choice_of(Plan(drops=dict.fromkeys(range(6), drops))))
+    assert outcome.seconds == replays
+    assert outcome.peak == {0: 8000, 1: 7000, 9: 3000}[drops]
