@@ -6,10 +6,12 @@ between rounds, so that the walk stays near the edge of what the goal allows.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from memfit.plan.goal import TIME_PRICE, Goal, rank
-from memfit.plan.memory import simulate_with_first_call
+from memfit.plan.memory import simulate
 from memfit.plan.simulator import Choice, Simulator
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
 
@@ -89,7 +91,7 @@ def _walk(
     forms, drops, best_forms, best_drops = choices
     floor, per_second, per_byte, heat, best_peak, best_rank = settings
     values, states = tables.values, scratch.states
-    rebuilt = held.copy()
+    rebuilt = scratch.rebuilt
     energy, peak, seconds = np.inf, np.inf, np.inf
     # Move -1 changes nothing: it takes the measure of the start.
     for move in range(-1, len(picks)):
@@ -131,7 +133,7 @@ def _walk(
         else:
             continue
 
-        new_peak, excess, new_seconds = simulate_with_first_call(
+        new_peak, excess, new_seconds = simulate(
             tables, scratch, forms, drops, order, held, floor, goal.first_call
         )
         overtime = max(new_seconds - goal.spare_seconds, 0.0)
@@ -142,7 +144,7 @@ def _walk(
             best_peak, best_rank = new_peak, new_rank
             for u in range(len(forms)):
                 best_forms[u], best_drops[u] = forms[u], drops[u]
-        if new_energy <= energy - heat * np.log(luck + 1e-300):
+        if new_energy <= energy - heat * math.log(luck + 1e-300):
             energy, peak, seconds = new_energy, new_peak, new_seconds
             for u in range(len(forms)):
                 rebuilt[u] = states[u].builds > 0

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
+import math
 
 from memfit.plan.schedule import RUN, trace
-from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables, compiled
+from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables, compiled, compiled_helper
 
 
-@compiled
+@compiled_helper
 def _forward(
     tables: Tables, scratch: Scratch, forms: Array, floor: float
 ) -> tuple[float, float, float]:
@@ -33,12 +33,12 @@ def _forward(
         stored += added[index]
         total = stored + max(ops[index].during, ops[index].before + passing[index])
         peak = max(peak, total)
-        excess += max(total - floor, 0.0) ** 2
+        excess += (total - floor) * (total - floor) if total > floor else 0.0
     return float(peak), excess, seconds
 
 
-@compiled
-def simulate(
+@compiled_helper
+def _step(
     tables: Tables,
     scratch: Scratch,
     forms: Array,
@@ -55,7 +55,7 @@ def simulate(
     """
     count, _, seconds = trace(tables, scratch, forms, drops, order, lasting, refill)
     if count < 0:
-        return np.inf, np.inf, np.inf
+        return math.inf, math.inf, math.inf
     peak, excess, forward_seconds = _forward(tables, scratch, forms, floor)
     stored, highest = tables.ballast, 0
     for index in range(count):
@@ -65,13 +65,13 @@ def simulate(
         stored -= event.lost
         if event.kind == RUN:
             peak = max(peak, float(highest))
-            excess += max(highest - floor, 0.0) ** 2
+            excess += (highest - floor) * (highest - floor) if highest > floor else 0.0
             highest = 0
-    return peak, excess**0.5, seconds + forward_seconds
+    return peak, math.sqrt(excess), seconds + forward_seconds
 
 
 @compiled
-def simulate_with_first_call(
+def simulate(
     tables: Tables,
     scratch: Scratch,
     forms: Array,
@@ -81,19 +81,16 @@ def simulate_with_first_call(
     floor: float,
     first_call: bool,
 ) -> tuple[float, float, float]:
-    """`simulate` a plan. With `first_call`, count the call that has to refill it as well."""
-    peak, excess, seconds = simulate(
-        tables, scratch, forms, drops, order, lasting, forms[:0], floor
-    )
-    if not first_call or peak == np.inf:
+    """`_step` for a plan. With `first_call`, count the call that has to refill it as well."""
+    peak, excess, seconds = _step(tables, scratch, forms, drops, order, lasting, forms[:0], floor)
+    if not first_call or peak == math.inf:
         return peak, excess, seconds
-    bare, refill = forms.copy(), forms.copy()
+    bare, refill = scratch.bare, scratch.refill
     for v in range(len(forms)):
-        if tables.values[v].forced or not scratch.states[v].used:
-            refill[v] = ABSENT
-        if not tables.values[v].forced:
-            bare[v] = ABSENT
-    first = simulate(tables, scratch, bare, drops, order, lasting, refill, floor)
+        forced = tables.values[v].forced
+        bare[v] = forms[v] if forced else ABSENT
+        refill[v] = forms[v] if scratch.states[v].used and not forced else ABSENT
+    first = _step(tables, scratch, bare, drops, order, lasting, refill, floor)
     for v in range(len(forms)):
         scratch.states[v].used = refill[v] != ABSENT
     return max(peak, first[0]), max(excess, first[1]), seconds

@@ -11,7 +11,17 @@ them out, so the two can't drift apart.
 
 from __future__ import annotations
 
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
+from memfit.plan.tables import (
+    ABSENT,
+    CODE,
+    PINNED,
+    WHOLE,
+    Array,
+    Scratch,
+    Tables,
+    compiled,
+    compiled_helper,
+)
 
 APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
 """Kinds of event. LEND decodes an inexact code, for the next RUN alone."""
@@ -19,7 +29,7 @@ IMPOSSIBLE, TOO_LONG = -1, -2
 """What `trace` returns for a count if a pinned value is missing, or if it runs out of room."""
 
 
-@compiled
+@compiled_helper
 def _append(events: Array, count: int, kind: int, subject: int, extra: int) -> None:
     event = events[count]
     event.kind, event.subject, event.extra, event.gained, event.lost = kind, subject, extra, 0, 0
@@ -178,7 +188,7 @@ def trace(
     return count, freed, seconds
 
 
-@compiled
+@compiled_helper
 def _free_whole(
     values: Array, states: Array, events: Array, frees: Array, freed: int, v: int
 ) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from memfit.plan import starts
@@ -16,11 +16,9 @@ from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
 
-EFFORT = 10**8
-"""Simulations times the ops and nodes in each: a few seconds."""
+EFFORT = 5 * 10**7
+"""Simulations times the ops and nodes in each: a second or two."""
 MOVES_PER_VALUE = 300
-WARM_EFFORT = 0.25
-"""The share of the effort for a search that is given a plan for a problem much like its own."""
 
 
 def search(
@@ -30,32 +28,47 @@ def search(
 
     A budget of 0 thus asks for the smallest. `hints` are plans to start from, besides the usual.
     """
-    problem = simulator.problem
-    everything = simulator.choose(simulator.needed)
-    plain = simulator.run(everything, first_call=True)
-    spare = (max_slowdown - 1) * simulator.plain_seconds - problem.overhead_seconds
-    goal = Goal(float(budget), max(spare, plain.seconds), simulator.plain_seconds)
-    if plain.peak <= budget or not simulator.free.any():
+    goal, everything = _goal(simulator, budget, max_slowdown), simulator.choose(simulator.needed)
+    if simulator.run(everything, first_call=True).peak <= budget or not simulator.free.any():
         return simulator.plan_of(everything)
-
-    def rank_of(choice: Choice) -> float:
-        outcome = simulator.run(choice, first_call=goal.first_call)
-        return rank(goal, outcome.peak, outcome.seconds)
-
-    size = len(problem.ops) + len(problem.nodes)
-    moves = min(EFFORT // size, MOVES_PER_VALUE * int(simulator.free.sum()))
-    moves = int(moves * WARM_EFFORT) if hints else moves
+    simulations = _simulations(simulator)
     known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
-    best = min(itertools.chain(known, starts.segmented(simulator)), key=rank_of)
-    floor = budget or 0.5 * simulator.run(best).peak
-    best = min(best, starts.greedy(simulator, goal, floor, moves // 5), key=rank_of)
+    best = _best(simulator, goal, itertools.chain(known, starts.segmented(simulator)))
+    floor = budget or 0.7 * simulator.run(best).peak
+    tries = (starts.greedy(simulator, goal, s, floor, simulations // 4) for s in (everything, best))
+    best = _best(simulator, goal, [best, *tries])
+    moves = min(simulations, MOVES_PER_VALUE * int(simulator.free.sum()))
     best = anneal(simulator, goal, best, moves, seed=0)
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
         goal = goal._replace(first_call=True)
-        best = anneal(simulator, goal, min(best, *known, key=rank_of), moves // 4, seed=1)
+        best = anneal(simulator, goal, _best(simulator, goal, [best, *known]), moves // 4, seed=1)
     return simulator.plan_of(best)
+
+
+def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan]) -> Plan:
+    """Fit plans for the same ops at other sizes to these limits, in one pass and with no search."""
+    goal = _goal(simulator, budget, max_slowdown)._replace(first_call=True)
+    everything = simulator.choose(simulator.needed)
+    if simulator.run(everything, first_call=True).peak <= budget:
+        return simulator.plan_of(everything)
+    choices = [*map(simulator.choice_of, hints)]
+    eased = starts.relaxed(simulator, goal, _best(simulator, goal, choices))
+    floor = 0.99 * budget or 0.7 * simulator.run(eased).peak
+    tightened = starts.greedy(simulator, goal, eased, floor, _simulations(simulator) // 16)
+    return simulator.plan_of(_best(simulator, goal, [everything, *choices, eased, tightened]))
+
+
+def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan | None:
+    """One of the usual starts that is within both limits, if there is one. This is quick."""
+    goal = _goal(simulator, budget, max_slowdown)
+    known = [simulator.choose(simulator.needed), starts.lossless(simulator)]
+    for choice in itertools.chain(known, starts.segmented(simulator)):
+        outcome = simulator.run(choice, first_call=True)
+        if rank(goal, outcome.peak, outcome.seconds) < 0:
+            return simulator.plan_of(choice)
+    return None
 
 
 def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
@@ -69,6 +82,24 @@ def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
         if simulator.slowdown(simulator.run(simulator.choice_of(plan)).seconds) <= max_slowdown:
             return plan
     return search(simulator, 0, max_slowdown)
+
+
+def _goal(simulator: Simulator, budget: int, max_slowdown: float) -> Goal:
+    unavoidable = simulator.run(simulator.choose(simulator.needed)).seconds
+    spare = (max_slowdown - 1) * simulator.plain_seconds - simulator.problem.overhead_seconds
+    return Goal(float(budget), max(spare, unavoidable), simulator.plain_seconds)
+
+
+def _simulations(simulator: Simulator) -> int:
+    return EFFORT // (len(simulator.problem.ops) + len(simulator.problem.nodes))
+
+
+def _best(simulator: Simulator, goal: Goal, choices: Iterable[Choice]) -> Choice:
+    def rank_of(choice: Choice) -> tuple[float, float]:
+        outcome = simulator.run(choice, first_call=goal.first_call)
+        return rank(goal, outcome.peak, outcome.seconds), outcome.seconds
+
+    return min(choices, key=rank_of)
 
 
 def _costed_by_bytes(problem: Problem) -> Problem:

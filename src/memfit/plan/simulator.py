@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memfit.plan.memory import simulate_with_first_call
+from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, allocate, tabulate
@@ -89,7 +89,7 @@ class Simulator:
     def run(self, choice: Choice, floor: float = 0.0, first_call: bool = False) -> Outcome:
         """With `first_call` the peak also covers a call that kept nothing and refills the plan."""
         arguments = self.tables, self.scratch, *choice, self.order, self.held
-        return Outcome(*simulate_with_first_call(*arguments, float(floor), first_call))
+        return Outcome(*simulate(*arguments, float(floor), first_call))
 
     def slowdown(self, seconds: float) -> float:
         return 1 + (seconds + self.problem.overhead_seconds) / self.plain_seconds

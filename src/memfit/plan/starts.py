@@ -9,18 +9,20 @@ import numpy as np
 
 from memfit.plan.goal import Goal, rank
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, PINNED, Array
+from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array
 
 SMALL = 0.02
 """Values below this share of a typical saved one, such as a norm's statistics, start out kept."""
 
 
-def greedy(simulator: Simulator, goal: Goal, floor: float, simulations: int) -> Choice:
-    """From keeping everything, make the change that saves most per second, again and again."""
-    choice = simulator.choose(simulator.needed)
+def greedy(
+    simulator: Simulator, goal: Goal, start: Choice, floor: float, simulations: int
+) -> Choice:
+    """Drop or code the value that saves most bytes above `floor` per second, again and again."""
+    choice = start.copy()
     now = simulator.run(choice, floor)
     best, best_rank = choice.copy(), rank(goal, now.peak, now.seconds)
-    candidates = np.flatnonzero(simulator.needed & simulator.free).tolist()
+    candidates = np.flatnonzero(simulator.free & (choice.forms != ABSENT)).tolist()
     has_code = simulator.tables.values["code_bytes"] > 0
     changes = [(-np.inf, v, ABSENT) for v in candidates]
     changes += [(-np.inf, v, CODE) for v in candidates if has_code[v]]
@@ -31,7 +33,7 @@ def greedy(simulator: Simulator, goal: Goal, floor: float, simulations: int) -> 
             break
         _, value, form = heapq.heappop(changes)
         before = choice.forms[value]
-        if before == ABSENT:
+        if before in (ABSENT, form):
             continue
         choice.forms[value] = form
         then = simulator.run(choice, floor)
@@ -47,6 +49,32 @@ def greedy(simulator: Simulator, goal: Goal, floor: float, simulations: int) -> 
             if (now_rank := rank(goal, now.peak, now.seconds)) < best_rank:
                 best, best_rank = choice.copy(), now_rank
     return best
+
+
+def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
+    """Keep more values, the dearest first, while the plan fits or takes too long."""
+    choice, values = start.copy(), simulator.tables.values
+    now = simulator.run(choice, first_call=goal.first_call)
+    candidates = np.flatnonzero(simulator.free & simulator.needed & (choice.forms != WHOLE))
+    for value in candidates[np.argsort(-_dearness(simulator)[candidates], kind="stable")].tolist():
+        too_slow = now.seconds > goal.spare_seconds
+        if not too_slow and now.peak > goal.budget:
+            break
+        before = choice.forms[value]
+        choice.forms[value] = CODE if before == ABSENT and values["code_bytes"][value] else WHOLE
+        then = simulator.run(choice, first_call=goal.first_call)
+        if then.seconds < now.seconds and (too_slow or then.peak <= goal.budget):
+            now = then
+        else:
+            choice.forms[value] = before
+    return choice
+
+
+def _dearness(simulator: Simulator) -> Array:
+    """For each value, its op's seconds per byte."""
+    values, ops = simulator.tables.values, simulator.tables.ops
+    per_byte: Array = ops["seconds"][values["producer"]] / (values["bytes"] + 1)
+    return per_byte
 
 
 class Segments:
@@ -67,14 +95,20 @@ class Segments:
         ends = self.last_reads[made] + 1
         self.crossing = running_total(starts, sizes) - running_total(ends, sizes)
         self.saved = running_total(starts, sizes * simulator.needed[made])
+        self._boundaries: dict[int, Array] = {}
 
     def boundaries(self, count: int) -> Array:
         """A mask of the values that cross the cuts between about `count` stretches."""
-        share = self.saved[-1] / count
+        if count not in self._boundaries:
+            self._boundaries[count] = self._cut(self.saved[-1] / count)
+        return self._boundaries[count]
+
+    def _cut(self, share: float) -> Array:
         cuts = [0]
         while self.saved[-1] - self.saved[cuts[-1]] > 1.25 * share:
             ideal = self.saved[cuts[-1]] + share
             low, high = np.searchsorted(self.saved, [ideal - share / 2, ideal + share / 2])
+            low = max(low, cuts[-1] + 1)
             window = slice(low, max(high, low + 1))
             distance = abs(self.saved[window] - ideal) / share
             cuts.append(low + int(np.argmin(self.crossing[window] * (1 + distance / 4))))
@@ -96,18 +130,42 @@ def segmented(simulator: Simulator) -> Iterator[Choice]:
     if not sizes.any():
         return
     small = needed & (values["bytes"] < SMALL * np.average(sizes, weights=sizes))
-    dearness = simulator.tables.ops["seconds"][values["producer"]] / (values["bytes"] + 1)
-    levels = np.quantile(dearness[needed & simulator.free], [0.9, 0.7, 0.5])
-    selections = [small, *(small | (needed & (dearness > level)) for level in levels)]
-    segments = Segments(simulator)
+    dearness = _dearness(simulator)
+    segments, uncoded = Segments(simulator), values["code_bytes"] == 0
+
+    # No stretches: keep what is dear to rebuild, also where backward does not need it itself.
+    by_dearness = np.argsort(np.where(simulator.free, dearness, np.inf), kind="stable")
+    cheaper_bytes = np.cumsum((values["bytes"] * simulator.free)[by_dearness])
+    places = np.searchsorted(cheaper_bytes, np.linspace(0.1, 0.95, 18) * cheaper_bytes[-1])
+    selections = [small | (dearness >= dearness[by_dearness[place]]) for place in places]
+    for selected in selections:
+        for share in np.linspace(0, 0.7, 8):
+            yield simulator.choose((selected | (needed & segments.tail(share))) & uncoded, needed)
+
+    selections = [small, *(needed & selections[place] for place in (16, 13, 10))]
     most = max(2, min(len(sizes) // 2, 8 * len(sizes) ** 0.5))
     for count in sorted({round(count) for count in np.geomspace(1, most, 16)}):
         boundaries = segments.boundaries(count)
         yield simulator.choose(boundaries)
+        if count <= 2 * len(sizes) ** (1 / 3):
+            yield from _nested(simulator, segments, count, len(sizes))
         for share in (0, 0.5 / count, 0.1, 0.25, 0.5):
             spared = boundaries | (needed & segments.tail(share))
             for selected in selections:
-                yield simulator.choose(spared | (selected & (values["code_bytes"] == 0)), needed)
+                yield simulator.choose(spared | (selected & uncoded), needed)
+
+
+def _nested(simulator: Simulator, segments: Segments, count: int, saved: int) -> Iterator[Choice]:
+    """Stretches within stretches: a replay holds only the cuts of the next level down."""
+    for levels in (2, 3, 4):
+        for fan in {2, 3, max(count, 2), 2 * count}:
+            if count * fan ** (levels - 1) > saved:
+                continue
+            choice = simulator.choose(segments.boundaries(count), simulator.needed)
+            choice.drops[:] = levels - 1
+            for level in reversed(range(1, levels)):
+                choice.drops[segments.boundaries(count * fan**level)] = level - 1
+            yield choice
 
 
 def lossless(simulator: Simulator) -> Choice:

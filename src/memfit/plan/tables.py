@@ -19,13 +19,21 @@ ABSENT, WHOLE, CODE = 0, 1, 2
 PINNED = -1
 """The producer of a value that has none."""
 
+# Compiled code allocates nothing, so it can do without Numba's reference counting.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+
 
 def compiled(function: Function) -> Function:
     """Compile with Numba, and keep the result on disk where there is a folder to write to."""
     try:
-        return cast(Function, numba.njit(cache=True)(function))
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:
-        return cast(Function, numba.njit(function))
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def compiled_helper(function: Function) -> Function:
+    """For a function that only compiled code calls. With no entry point it compiles faster."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def _record(**fields: str) -> np.dtype[Any]:
@@ -65,6 +73,9 @@ class Scratch(NamedTuple):
     temporaries: Array
     added: Array
     passing: Array
+    bare: Array
+    refill: Array
+    rebuilt: Array
 
 
 def tabulate(problem: Problem) -> Tables:
@@ -116,4 +127,7 @@ def allocate(tables: Tables, passes: int) -> Scratch:
         temporaries=np.zeros(values, np.int32),
         added=np.zeros(ops + 2, np.int64),
         passing=np.zeros(ops + 2, np.int64),
+        bare=np.zeros(values, np.int8),
+        refill=np.zeros(values, np.int8),
+        rebuilt=np.zeros(values, np.bool_),
     )
