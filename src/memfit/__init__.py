@@ -2,15 +2,19 @@
 
 from memfit import models, plan
 from memfit.errors import BudgetError, MemfitError
-from memfit.training import Report, optimize, report, restore
+from memfit.rules import register_rule
+from memfit.training import Report, drop, keep, optimize, report, restore
 
 __all__ = [
     "BudgetError",
     "MemfitError",
     "Report",
+    "drop",
+    "keep",
     "models",
     "optimize",
     "plan",
+    "register_rule",
     "report",
     "restore",
 ]

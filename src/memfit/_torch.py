@@ -114,6 +114,11 @@ def _nothing(device: torch.device) -> Tensor:
         return torch.empty(0, device=device)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fails loudly, and does not wait for the device."""
+    torch._assert_async(condition, message)
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
@@ -148,6 +153,12 @@ def _saved_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     slots = [name.removeprefix("_raw_saved_") for name in names if name.startswith("_raw_saved_")]
     saved = [name.removeprefix("_saved_") for name in names if name.startswith("_saved_")]
     return tuple(slots), tuple(name for name in saved if name not in slots)
+
+
+def slots_of(name: str) -> tuple[str, ...] | None:
+    """The tensors that the built-in node of this name saves, if there is such a node."""
+    kind = getattr(_C._functions, name, None)
+    return _saved_names(kind)[0] if isinstance(kind, type) else None
 
 
 def packed_in(node: Any, slot: str) -> list[Any]:
@@ -195,6 +206,10 @@ def is_transforming() -> bool:
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 """The code of the frame that each call of a module has, with the module as `self`."""
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_hooks.values())
 
 
 def replicate(module: torch.nn.Module) -> torch.nn.Module:

@@ -3,7 +3,7 @@ import torch
 from oracle import measured
 
 from memfit.measure.available import available_bytes
-from memfit.measure.bench import Bench, cost_of
+from memfit.measure.bench import Bench
 from memfit.measure.peak import peak_bytes
 
 CPU = torch.device("cpu")
@@ -20,11 +20,11 @@ def test_peak_agrees_with_the_profiler():
 def test_a_workspace_is_measured_once_and_unseen_by_the_callers_profiler():
     runs = []
 
-    def measure():
-        runs.append(1)
-        return cost_of(two_temporaries, CPU)
-
     def under_a_profiler():
+        def measure():
+            runs.append(1)
+            return bench.cost(two_temporaries, CPU)
+
         with Bench() as bench:
             costs = [bench.once(measure, measure) for _ in range(2)]
         torch.empty(25)

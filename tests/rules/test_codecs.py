@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from oracle import assert_identical, measured
 
 from memfit.rules import bits
+from memfit.rules.bits import Limits
 from memfit.rules.masks import DropoutMask, Gate
 from memfit.tape.layout import flat
 
@@ -42,11 +43,15 @@ def test_gates_give_the_kernels_gradients(count, dtype):
     data, gradient, aten = awkward(count, dtype), torch.randn(count).to(dtype), torch.ops.aten
     finite = torch.where(data.isnan(), 1, data)
     for codec, x, backward in [
-        (Gate(dtype, 0.0), data, lambda x: aten.threshold_backward(gradient, x, 0)),
-        (Gate(dtype, -1.5), data, lambda x: aten.threshold_backward(gradient, x, -1.5)),
-        (Gate(dtype, 0.0, 6.0), finite, lambda x: aten.hardtanh_backward(gradient, x, 0, 6)),
+        (Gate(dtype, Limits(0.0)), data, lambda x: aten.threshold_backward(gradient, x, 0)),
+        (Gate(dtype, Limits(-1.5)), data, lambda x: aten.threshold_backward(gradient, x, -1.5)),
         (
-            Gate(dtype, 0.0, nan_is_open=False),
+            Gate(dtype, Limits(0.0, 6.0)),
+            finite,
+            lambda x: aten.hardtanh_backward(gradient, x, 0, 6),
+        ),
+        (
+            Gate(dtype, Limits(0.0, nan_passes=False)),
             data,
             lambda x: aten.leaky_relu_backward(gradient, x, 0.1, False),
         ),
@@ -57,12 +62,12 @@ def test_gates_give_the_kernels_gradients(count, dtype):
 
 def test_a_clipped_gate_refuses_nan():
     data = torch.tensor([1.0, torch.nan])
-    assert Gate(torch.float32, 0.0, 6.0).encode(data.untyped_storage()) is None
+    assert Gate(torch.float32, Limits(0.0, 6.0)).encode(data.untyped_storage()) is None
 
 
 def test_limits_that_round_get_no_gate():
-    assert not Gate(torch.bfloat16, 0.1).is_sound
-    assert not Gate(torch.float32, 0.0, torch.inf).is_sound
+    assert not Gate(torch.bfloat16, Limits(0.1)).is_sound
+    assert not Gate(torch.float32, Limits(0.0, torch.inf)).is_sound
 
 
 @given(COUNTS, st.one_of(DTYPES, st.just(torch.bool)), st.floats(0.01, 0.99))
@@ -74,7 +79,7 @@ def test_dropout_masks_come_back_exactly(count, dtype, rate):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_masks_take_one_bit_and_little_on_the_way(dtype):
-    data, codec = torch.randn(2**20).to(dtype), Gate(dtype, 0.0)
+    data, codec = torch.randn(2**20).to(dtype), Gate(dtype, Limits(0.0))
     code, encoding = measured(codec.encode, data.untyped_storage())
     _, decoding = measured(codec.decode, code, data.nbytes)
     assert code.nbytes == data.numel() // 8

@@ -9,7 +9,7 @@ from oracle import assert_identical, forms, held_bytes, op_counts, same_as_plain
 from torch import nn
 
 import memfit
-from memfit.rules import RULE_NAMES
+from memfit.rules import rule_names
 
 
 def frozen(layer):
@@ -75,7 +75,7 @@ def test_rule(d, rule, layer, expected, channels_last):
     plain_held, lean_held = (held_bytes(lambda f=f: outputs.append(f(x))) for f in (plain, lean))
     assert lean_held - outputs[0].nbytes <= 0.1 * (plain_held - outputs[0].nbytes)
 
-    without = memfit.optimize(plain, recompute=False, rules=set(RULE_NAMES) - {rule})
+    without = memfit.optimize(plain, recompute=False, rules=set(rule_names()) - {rule})
     without(x)
     assert set(forms(without)) == {"kept"}
 

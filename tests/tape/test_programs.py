@@ -1,7 +1,6 @@
 """Random programs with views, writes in place and random ops, each under a random plan."""
 
 import random
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from oracle import assert_identical, snapshot
 
 import memfit
 from memfit.plan import Plan
-from memfit.training import planning
 
 SIDE = 16
 
@@ -108,12 +106,12 @@ def train(function, program, backward):
     st.integers(0, 1000),
 )
 def test_any_program_under_any_plan_is_the_same_as_plain(program, backward, recompute, seed):
-    def random_plan(simulator, *_):
-        dice, values = random.Random(seed), range(len(simulator.problem.values))
+    def random_plan(problem):
+        dice, values = random.Random(seed), range(len(problem.values))
         kept, coded, dropped = ([v for v in values if dice.random() < p] for p in (0.25, 0.7, 0.4))
-        plan = Plan(frozenset(kept), frozenset(coded), {v: dice.randint(1, 3) for v in dropped})
-        return simulator.plan_of(simulator.choice_of(plan))
+        return Plan(frozenset(kept), frozenset(coded), {v: dice.randint(1, 3) for v in dropped})
 
-    with mock.patch.object(planning, "search", random_plan):
-        actual = train(memfit.optimize(run, recompute=recompute), program, backward)
+    actual = train(
+        memfit.optimize(run, recompute=recompute, planner=random_plan), program, backward
+    )
     assert_identical(actual, train(run, program, backward))

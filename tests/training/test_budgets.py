@@ -21,7 +21,7 @@ from oracle import (
 from torch import nn
 
 import memfit
-from memfit.training import planning
+from memfit.training import decision
 
 SMALL = {
     "mobilenet-v2": lambda: workloads.vision("mobilenet_v2", 8, side=64),
@@ -55,9 +55,9 @@ def test_real_models(name):
         model, peaks, actual = measured_steps(name, options)
         assert_identical(actual, expected)
         assert max(peaks) <= limit * plain
-        decision = model.forward.runner._last[0]  # a report would also search for the minimum
-        assert decision.plain_bytes == pytest.approx(plain, rel=0.01)
-        assert decision.peak_bytes == pytest.approx(peaks[-1], rel=0.01)
+        report = memfit.report(model)
+        assert report.plain_bytes == pytest.approx(plain, rel=0.01)
+        assert report.planned_bytes == pytest.approx(peaks[-1], rel=0.01)
 
 
 def step_peak(model, x):
@@ -138,7 +138,7 @@ def test_more_slowdown_buys_less_memory():
 def test_auto_follows_free_memory(monkeypatch):
     model, x = memfit.optimize(tower(), budget="auto"), rows()
     for free in (2**30, 5 * 2**20, 3 * 2**20):
-        monkeypatch.setattr(planning, "available_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(decision, "available_bytes", lambda device, free=free: free)
         assert step_peak(model, x) <= free
         assert ("recomputed" in forms(model)) == (free < 2**30)
 
@@ -166,12 +166,31 @@ def test_outputs_count_only_while_the_caller_holds_them():
     assert peaks[True] - peaks[False] == pytest.approx(1024 * 512 * 4, rel=0.05)
 
 
-def test_each_size_is_planned_once_and_stays_within_the_budget():
-    budget = 3 * 2**20
-    model = memfit.optimize(tower(), budget=budget)
-    for size in (512, 1024, 100, 512, 1024, 100):
-        assert step_peak(model, torch.randn(size, 64)) <= budget + 64
-    assert memfit.report(model).plans_made <= 3
+@pytest.mark.parametrize("budget", [3 * 2**20, 0.5])
+def test_new_sizes_reuse_a_plan_and_stay_within_the_budget(budget):
+    plain, model = tower(), memfit.optimize(tower(), budget=budget)
+    for size in (700, 1024, 300, 700, 555, 1300, 901, 1024):
+        x = torch.randn(size, 64)
+        limit = budget if budget > 1 else budget * step_peak(plain, x)
+        assert step_peak(model, x) <= 1.005 * limit
+    assert memfit.report(model).plans_made == 1
+
+
+def test_a_plan_with_nothing_to_do_needs_no_tape():
+    model, taped = memfit.optimize(tower(), budget=1.0), []
+    model[0].register_forward_hook(lambda *_: taped.append(torch._C._len_torch_dispatch_stack()))
+    for size in (1024, 1024, 1024, 512):
+        backprop(model, torch.randn(size, 64))
+    assert taped == [1, 0, 0, 1]
+
+
+def test_too_many_ops_get_a_clear_error(monkeypatch):
+    model = memfit.optimize(tower(), budget="min")
+    with monkeypatch.context() as patch:
+        patch.setattr("memfit.tape.tape.MAX_OPS", 20)
+        with pytest.raises(memfit.MemfitError, match=r"20 ops.*smaller part"):
+            model(rows())
+    assert backprop(model, rows())
 
 
 class Switch(nn.Module):

@@ -6,6 +6,7 @@ and its profiler does not disturb one that the caller has running.
 
 from __future__ import annotations
 
+import statistics
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -36,6 +37,10 @@ class Cost(NamedTuple):
 class Bench:
     """Runs each measurement once, and remembers it for all later calls and models."""
 
+    def __init__(self, quick: bool = False) -> None:
+        """`quick` runs each kernel once only."""
+        self._quick = quick
+
     def __enter__(self) -> Self:
         threads = torch.get_num_threads()
         self._context = threads, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
@@ -56,34 +61,40 @@ class Bench:
             _cache.move_to_end(key)
             return cast(Result, _cache[key])
 
+    def cost(
+        self,
+        run: Callable[[], Result],
+        device: torch.device,
+        examine: Callable[[Result], object] = lambda _: None,
+    ) -> Cost:
+        """Call this from within `once`. `examine` is shown the result of one run."""
+        times, results = [], []
 
-def cost_of(
-    run: Callable[[], Result],
-    device: torch.device,
-    examine: Callable[[Result], object] = lambda _: None,
-) -> Cost:
-    """Call this from within `Bench.once`. `examine` is shown the result of one run."""
-    result, workspace = _on_cpu(run) if device.type == "cpu" else _on_device(run, device)
-    examine(result)
-    del result
-    times = [seconds(run, device)]
-    while sum(times) < LONG_SECONDS and len(times) < 5:
-        times.append(seconds(run, device))
-    return Cost(min(times), workspace)
+        def timed() -> None:
+            times.append(seconds(lambda: results.append(run()), device))
+
+        workspace = _cpu_workspace(timed) if device.type == "cpu" else _bound(timed, device)
+        examine(results.pop())
+        while not self._quick and (
+            len(times) < 2 or (sum(times) < LONG_SECONDS and len(times) < 6)
+        ):
+            times.append(seconds(run, device))
+        # The first run may have set the kernel up.
+        return Cost(statistics.median(times[1:] or times), workspace)
 
 
-def _on_cpu(run: Callable[[], Result]) -> tuple[Result, int]:
+def _cpu_workspace(run: Callable[[], None]) -> int:
     with _torch.cpu_allocations() as sizes:
-        result = run()
-    return result, max(accumulate(sizes, initial=0)) - sum(sizes)
+        run()
+    return max(accumulate(sizes, initial=0)) - sum(sizes)
 
 
-def _on_device(run: Callable[[], Result], device: torch.device) -> tuple[Result, int]:
-    """A bound: all that was freed on the way. The true peak would mean resetting the user's."""
+def _bound(run: Callable[[], None], device: torch.device) -> int:
+    """All that was freed on the way. To get the true peak would mean resetting the user's."""
 
     def freed() -> int:
         return int(torch.accelerator.memory_stats(device).get("allocated_bytes.all.freed", 0))
 
     before = freed()
-    result = run()
-    return result, freed() - before
+    run()
+    return freed() - before

@@ -5,6 +5,7 @@ Values, ops and nodes refer to one another by their positions in the `Problem`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -81,6 +82,8 @@ class Problem:
     """Bytes that the caller holds all through backward, apart from `held` values."""
     overhead_seconds: float = 0.0
     """What recording the step costs under any plan."""
+    budget: int | None = None
+    max_slowdown: float = math.inf
 
     @property
     def plain_seconds(self) -> float:

@@ -86,6 +86,21 @@ class Simulator:
             drops={v: count for v, count in enumerate(choice.drops.tolist()) if count},
         )
 
+    def adopt(self, plan: object) -> Plan:
+        """A plan from elsewhere, checked and trimmed, with room made to simulate it."""
+        if not isinstance(plan, Plan):
+            raise TypeError(f"A planner must return a memfit.plan.Plan, not {type(plan).__name__}.")
+        values = range(len(self.held))
+        if any(v not in values for v in (*plan.kept, *plan.coded, *plan.drops)):
+            raise ValueError(f"A plan must name values by their positions, 0 to {len(values) - 1}.")
+        if any(count < 0 for count in plan.drops.values()):
+            raise ValueError("A plan's drops are counts, and can't be negative.")
+        choice, passes = self.choice_of(plan), SEARCH_PASSES
+        while self.run(choice, first_call=True).peak == np.inf and passes <= len(self.order) + 2:
+            passes *= 4
+            self.scratch = allocate(self.tables, passes)
+        return self.plan_of(choice)
+
     def run(self, choice: Choice, floor: float = 0.0, first_call: bool = False) -> Outcome:
         """With `first_call` the peak also covers a call that kept nothing and refills the plan."""
         arguments = self.tables, self.scratch, *choice, self.order, self.held

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memfit.plan.goal import Goal, rank
+from memfit.plan.problem import Plan, Problem
 from memfit.plan.simulator import Choice, Simulator
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array
 
@@ -172,3 +173,15 @@ def lossless(simulator: Simulator) -> Choice:
     """Replay nothing, and code whatever has a code."""
     needed = simulator.needed
     return simulator.choose(needed & (simulator.tables.values["code_bytes"] == 0), needed)
+
+
+def sqrt_n(problem: Problem) -> Plan:
+    """The classic plan: about √n equal stretches, each but the last replayed once."""
+    simulator = Simulator(problem)
+    segments = Segments(simulator)
+    if not segments.saved[-1]:
+        return Plan()
+    count = max(round((segments.saved[-1] / max(np.median(segments.crossing), 1)) ** 0.5), 1)
+    cuts = segments.boundaries(min(count, len(problem.ops)))
+    last = segments.producers > segments.producers[cuts].max(initial=PINNED)
+    return simulator.plan_of(simulator.choose(cuts | (simulator.needed & last)))

@@ -1,6 +1,7 @@
 """What backward really needs of the tensors that it saves, and smaller forms that hold it."""
 
 from memfit.rules.codec import Codec
-from memfit.rules.needs import RULE_NAMES, Need, exact_codec, needs_of
+from memfit.rules.needs import Need, exact_codec, needs_of, rule_names
+from memfit.rules.registered import register_rule
 
-__all__ = ["RULE_NAMES", "Codec", "Need", "exact_codec", "needs_of"]
+__all__ = ["Codec", "Need", "exact_codec", "needs_of", "register_rule", "rule_names"]

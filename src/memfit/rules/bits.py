@@ -1,19 +1,24 @@
 """One bit an element: packing the answers to a test, and unpacking them to two values.
 
-On the CPU NumPy does this two to three times faster than torch's ops, which other devices use.
-Bit k of byte n stands for element 8n + k. Both work in chunks, to keep temporaries small.
+Bit k of byte n stands for element 8n + k. The CPU uses NumPy, which is two to three times faster
+than torch's ops, and CUDA uses Triton. torch's ops serve everywhere else, and check Triton.
+NumPy and torch work in chunks, to keep temporaries small.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, nan
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from memfit.rules.codec import chunk_length
+from memfit.tape.layout import flat
 
 Test = Callable[[Any], Any]
 """Written with operators alone, so that it takes arrays as well as tensors."""
@@ -22,13 +27,90 @@ _BITS = (np.arange(256)[:, None] >> np.arange(8)) & 1
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def pack(data: Tensor, test: Test, out: Tensor) -> None:
-    (pack_with_numpy if data.is_cpu else pack_with_torch)(data, test, out)
+@dataclass(frozen=True)
+class Limits:
+    """The test of whether an element lies above `low`, and below `high` if there is one."""
+
+    low: float
+    high: float | None = None
+    nan_passes: bool = True
+
+    def __call__(self, x: Any) -> Any:
+        if self.high is not None:
+            return ~((x <= self.low) | (x >= self.high))
+        return ~(x <= self.low) if self.nan_passes else x > self.low
 
 
-def unpack(code: Tensor, pair: Tensor, out: Tensor) -> None:
-    """Fill `out` with `pair[0]` for each clear bit and `pair[1]` for each set one."""
-    (unpack_with_numpy if code.is_cpu else unpack_with_torch)(code, pair, out)
+def packed_bytes(nbytes: int, dtype: torch.dtype) -> int:
+    return -(-(nbytes // dtype.itemsize) // 8)
+
+
+@functools.lru_cache(maxsize=256)
+def constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Remembered, because copying to a device waits for it."""
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype).to(device)
+
+
+def pack(data: Tensor, test: Limits, out: Tensor) -> None:
+    data = data.view(torch.uint8) if data.dtype == torch.bool else data
+    if data.is_cpu:
+        pack_with_numpy(data, test, out)
+    elif data.is_cuda and triton_works(data.device, data.dtype):
+        pack_with_triton(data, test, out)
+    else:
+        pack_with_torch(data, test, out)
+
+
+def unpacked(code: Tensor, pair: Tensor, nbytes: int) -> UntypedStorage:
+    """`pair[0]` for each clear bit and `pair[1]` for each set one."""
+    storage = UntypedStorage(nbytes, device=code.device)
+    pair = pair.view(torch.uint8) if pair.dtype == torch.bool else pair
+    out = flat(storage, pair.dtype)
+    if code.is_cpu:
+        unpack_with_numpy(code, pair, out)
+    elif code.is_cuda and triton_works(code.device, pair.dtype):
+        unpack_with_triton(code, pair, out)
+    else:
+        unpack_with_torch(code, pair, out)
+    return storage
+
+
+@functools.cache
+def triton_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether Triton is there, and gives the bits of torch's ops on awkward data."""
+    awkward = (
+        [0, 1, 6, 7] if dtype == torch.uint8 else [0.0, -0.0, 1e-40, -1e-40, 6, inf, -inf, nan]
+    )
+    data = torch.tensor([*awkward, 2, 5, 3] * 401, device="cpu").to(device, dtype)
+    codes = data.new_zeros((2, packed_bytes(data.nbytes, dtype)), dtype=torch.uint8)
+    results = data.new_zeros((2, len(data)))
+    try:
+        for test in (Limits(0.0), Limits(0.0, nan_passes=False), Limits(0.0, 6.0)):
+            pack_with_torch(data, test, codes[0])
+            pack_with_triton(data, test, codes[1])
+            unpack_with_torch(codes[0], data[-2:], results[0])
+            unpack_with_triton(codes[0], data[-2:], results[1])
+            if not (torch.equal(*codes) and torch.equal(*results)):
+                return False
+    except Exception:  # Triton has no one type for a missing compiler, driver or architecture
+        return False
+    return True
+
+
+def pack_with_triton(data: Tensor, test: Limits, out: Tensor) -> None:
+    from memfit.rules import triton_bits
+
+    wide = torch.float64 if data.dtype == torch.float64 else torch.float32
+    with torch.cuda.device_of(data):
+        triton_bits.pack(data, test, constant((test.low, test.high or 0.0), wide, data.device), out)
+
+
+def unpack_with_triton(code: Tensor, pair: Tensor, out: Tensor) -> None:
+    from memfit.rules import triton_bits
+
+    integer = _INTEGERS[out.element_size()]
+    with torch.cuda.device_of(out):
+        triton_bits.unpack(code, pair.view(integer), out.view(integer))
 
 
 def pack_with_numpy(data: Tensor, test: Test, out: Tensor) -> None:

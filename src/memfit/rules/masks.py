@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -13,60 +11,45 @@ from memfit.rules import bits
 from memfit.rules.codec import Codec
 from memfit.tape.layout import flat
 
-
-def _packed_bytes(nbytes: int, dtype: torch.dtype) -> int:
-    return -(-(nbytes // dtype.itemsize) // 8)
-
-
-def _unpacked(code: Tensor, pair: Tensor, nbytes: int) -> UntypedStorage:
-    storage = UntypedStorage(nbytes, device=code.device)
-    bits.unpack(code, pair, flat(storage, pair.dtype))
-    return storage
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Gate(Codec):
-    """Whether each element lies above `low` and below `high`: all that such a backward asks."""
+    """Whether each element lies within limits: all that such a backward asks."""
 
     exact = False
     dtype: torch.dtype
-    low: float
-    high: float | None = None
-    nan_is_open: bool = True
+    limits: bits.Limits
 
-    @functools.cached_property
-    def _pair(self) -> Tensor:
+    def _pair(self, device: torch.device) -> Tensor:
         """An element that shuts the gate and one that opens it."""
-        inside = abs(self.low) * 2 + 1 if self.high is None else (self.low + self.high) / 2
-        return torch.tensor([self.low, inside], dtype=torch.float64, device="cpu").to(self.dtype)
+        low, high = self.limits.low, self.limits.high
+        inside = abs(low) * 2 + 1 if high is None else (low + high) / 2
+        return bits.constant((low, inside), self.dtype, device)
 
     @property
     def is_sound(self) -> bool:
         """False where rounding could put an element on another side than the kernel does."""
-        limits = [self.low] if self.high is None else [self.low, self.high]
-        rounded = torch.tensor(limits, dtype=torch.float64, device="cpu").to(self.dtype).tolist()
+        limits = self.limits.low, self.limits.high or 0.0
+        rounded = tuple(bits.constant(limits, self.dtype, _CPU).tolist())
         representable = self.dtype.itemsize > 2 or rounded == limits
-        return representable and self._is_open(self._pair).tolist() == [False, True]
-
-    def _is_open(self, x: Any) -> Any:
-        if self.high is not None:
-            return ~((x <= self.low) | (x >= self.high))
-        return ~(x <= self.low) if self.nan_is_open else x > self.low
+        return representable and self.limits(self._pair(_CPU)).tolist() == [False, True]
 
     def code_bytes(self, nbytes: int) -> int:
-        return _packed_bytes(nbytes, self.dtype)
+        return bits.packed_bytes(nbytes, self.dtype)
 
     def encode(self, storage: UntypedStorage) -> Tensor | None:
         data = flat(storage, self.dtype)
         # The CPU's clipped backward shuts at NaN in its vector loop and opens in the remainder.
-        if self.high is not None and data.is_cpu and data.amax().isnan():
+        if self.limits.high is not None and data.is_cpu and data.amax().isnan():
             return None
         code = data.new_empty(self.code_bytes(storage.nbytes()), dtype=torch.uint8)
-        bits.pack(data, self._is_open, code)
+        bits.pack(data, self.limits, code)
         return code
 
     def decode(self, code: Tensor, nbytes: int) -> UntypedStorage:
-        return _unpacked(code, self._pair.to(code.device, non_blocking=True), nbytes)
+        return bits.unpacked(code, self._pair(code.device), nbytes)
 
 
 _HEADER = 16
@@ -80,14 +63,14 @@ class DropoutMask(Codec):
     dtype: torch.dtype
 
     def code_bytes(self, nbytes: int) -> int:
-        return _HEADER + _packed_bytes(nbytes, self.dtype)
+        return _HEADER + bits.packed_bytes(nbytes, self.dtype)
 
     def encode(self, storage: UntypedStorage) -> Tensor:
         data = flat(storage, self.dtype)
         code = data.new_zeros(self.code_bytes(storage.nbytes()), dtype=torch.uint8)
         code[:_HEADER].view(self.dtype)[1] = data.amax()
-        bits.pack(data, lambda x: x != 0, code[_HEADER:])
+        bits.pack(data, bits.Limits(0.0, nan_passes=False), code[_HEADER:])
         return code
 
     def decode(self, code: Tensor, nbytes: int) -> UntypedStorage:
-        return _unpacked(code[_HEADER:], code[:_HEADER].view(self.dtype)[:2], nbytes)
+        return bits.unpacked(code[_HEADER:], code[:_HEADER].view(self.dtype)[:2], nbytes)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from memfit import _torch
+from memfit.rules.bits import Limits
 from memfit.rules.codec import Codec
 from memfit.rules.masks import DropoutMask, Gate
 from memfit.rules.windows import WindowPositions
@@ -21,8 +22,6 @@ from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout
 from memfit.tape.tape import Tape
 from memfit.tape.values import Op, Value
-
-RULE_NAMES = ("conv", "linear", "batch_norm", "relu", "max_pool", "avg_pool", "dropout")
 
 Need = Literal["whole", "shape"] | Codec
 SlotRule = Callable[[Any, Layout], Need]
@@ -43,12 +42,12 @@ def _batch_norm_input(node: Any, saved: Layout) -> Need:
 
 
 @functools.lru_cache(maxsize=256)
-def _sound_gate(dtype: torch.dtype, low: float, high: float | None, nan_is_open: bool) -> Need:
-    gate = Gate(dtype, low, high, nan_is_open)
+def _sound_gate(dtype: torch.dtype, low: float, high: float | None, nan_passes: bool) -> Need:
+    gate = Gate(dtype, Limits(low, high, nan_passes))
     return gate if gate.is_sound else "whole"
 
 
-def _gate(low: str | None = None, high: str | None = None, nan_is_open: bool = True) -> SlotRule:
+def _gate(low: str | None = None, high: str | None = None, nan_passes: bool = True) -> SlotRule:
     """`low` and `high` name the node's settings. Without them the gate opens above zero."""
 
     def rule(node: Any, saved: Layout) -> Need:
@@ -56,7 +55,7 @@ def _gate(low: str | None = None, high: str | None = None, nan_is_open: bool = T
             return "whole"
         lower = float(_torch.setting_of(node, low)) if low else 0.0
         upper = float(_torch.setting_of(node, high)) if high else None
-        return _sound_gate(saved.dtype, lower, upper, nan_is_open)
+        return _sound_gate(saved.dtype, lower, upper, nan_passes)
 
     return rule
 
@@ -69,8 +68,8 @@ _TABLE: list[tuple[str, str, int, dict[str, SlotRule]]] = [
     ("linear", "Addmm", 0, {"mat1": _only_for(2), "mat2": _only_for(1)}),
     ("batch_norm", "NativeBatchNorm CudnnBatchNorm", 0, {"input": _batch_norm_input}),
     ("relu", "Relu", 0, {"result": _gate()}),
-    ("relu", "LeakyRelu", 0, {"self": _gate(nan_is_open=False)}),
-    ("relu", "LeakyRelu", 1, {"result": _gate(nan_is_open=False)}),
+    ("relu", "LeakyRelu", 0, {"self": _gate(nan_passes=False)}),
+    ("relu", "LeakyRelu", 1, {"result": _gate(nan_passes=False)}),
     ("relu", "Hardtanh", 0, {"self": _gate("min_val", "max_val")}),
     ("relu", "Threshold", 0, {"self": _gate("threshold")}),
     ("relu", "Threshold", 1, {"self": _gate("threshold")}),
@@ -79,17 +78,29 @@ _TABLE: list[tuple[str, str, int, dict[str, SlotRule]]] = [
     ("avg_pool", "AvgPool2D AvgPool3D", 0, {"self": _shape}),
     ("avg_pool", "AdaptiveAvgPool2D AdaptiveAvgPool3D", 0, {"self": _shape}),
 ]
-_SLOT_RULES = {
-    f"{node}Backward{overload}": (rule, slots)
-    for rule, nodes, overload, slots in _TABLE
+_names = dict.fromkeys(("conv", "linear", "batch_norm", "relu", "max_pool", "avg_pool", "dropout"))
+_slot_rules: dict[str, dict[str, tuple[str, SlotRule]]] = {
+    f"{node}Backward{overload}": {slot: (name, rule) for slot, rule in slots.items()}
+    for name, nodes, overload, slots in _TABLE
     for node in nodes.split()
 }
 
 
-def needs_of(node: Any, rules: Collection[str]) -> dict[str, SlotRule]:
-    """The rule for each slot of a node that has one."""
-    rule, slots = _SLOT_RULES.get(type(node).__name__, ("", {}))
-    return slots if rule in rules and _torch.is_generated(node) else {}
+def rule_names() -> tuple[str, ...]:
+    return tuple(_names)
+
+
+def add_rule(name: str, node: str, slot: str, rule: SlotRule) -> None:
+    _names[name] = None
+    _slot_rules.setdefault(node, {})[slot] = name, rule
+
+
+def needs_of(node: Any, rules: Collection[str]) -> list[tuple[str, SlotRule]]:
+    """Each slot of a node that one of these rules covers, with that rule."""
+    slots = _slot_rules.get(type(node).__name__)
+    if slots is None or not _torch.is_generated(node):
+        return []
+    return [(slot, rule) for slot, (name, rule) in slots.items() if name in rules]
 
 
 def exact_codec(tape: Tape, value: Value, rules: Collection[str]) -> Codec | None:
@@ -144,6 +155,8 @@ def _window_positions(op: Op) -> Codec | None:
         taps = tuple(range(min(-(-size // max(count, 1)) + 1, size)) for size, count in pairs)
     else:
         kernel, dilation = setting("kernel_size", []), setting("dilation", [1])
+        if layout.device.type != "cpu" and max(dilation) > 1:
+            return None  # a window may hold nothing but padding, and only the CPU can check
         along = zip(setting("padding", [0]), setting("stride", kernel), pooled, strict=True)
         starts = tuple(range(-pad, count * step - pad, step) for pad, step, count in along)
         taps = tuple(range(0, k * step, step) for k, step in zip(kernel, dilation, strict=True))

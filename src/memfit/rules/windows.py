@@ -9,8 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit import _torch
+from memfit.rules import bits
 from memfit.rules.codec import Codec, chunk_length
 from memfit.tape.layout import Layout
+
+_STRAY = "memfit: a max-pool index lies outside its window. Leave max_pool out of `rules`."
 
 
 @dataclass(frozen=True)
@@ -43,20 +47,27 @@ class WindowPositions(Codec):
         reach = 1 + sum(taps[-1] * step for taps, step in zip(self.taps, self._steps, strict=True))
         table = indices.new_full((reach + 2,), self.window, dtype=self._dtype)
         table[offsets + 1] = torch.arange(self.window, dtype=self._dtype, device=table.device)
-        origins -= 1
+        origins = origins - 1
         code = indices.new_empty(indices.shape, dtype=self._dtype)
         for chunk, positions in self._chunks(indices, code):
             places = (chunk - origins).clamp_(0, reach + 1)
             positions.copy_(table.take(places))
-        return code.view(-1).view(torch.uint8) if code.amax() < self.window else None
+            if not chunk.is_cpu:
+                # Looking would mean waiting for the device. The one index outside its window that
+                # kernels are known to give is 0, for a window of -inf, and that decodes.
+                _torch.assert_on_device(((positions < self.window) | (chunk == 0)).all(), _STRAY)
+        if code.is_cpu and code.amax() == self.window:
+            return None
+        return code.view(-1).view(torch.uint8)
 
     def decode(self, code: Tensor, nbytes: int) -> UntypedStorage:
         storage = UntypedStorage(nbytes, device=code.device)
         indices = self.layout.view(storage)
         origins, offsets = self._flat(self.starts), self._flat(self.taps).flatten()
+        offsets = torch.nn.functional.pad(offsets, (0, 1), value=-(2**30))
         for chunk, positions in self._chunks(indices, code.view(self._dtype).view(indices.shape)):
             chunk.copy_(positions)
-            torch.add(offsets.take(chunk), origins, out=chunk)
+            torch.add(offsets.take(chunk), origins, out=chunk).clamp_(min=0)
         return storage
 
     @property
@@ -67,7 +78,8 @@ class WindowPositions(Codec):
         """The index in the input's plane of every combination of these coordinates."""
         total = torch.zeros((), dtype=torch.int64, device=self.layout.device)
         for along, step in zip(coordinates, self._steps, strict=True):
-            total = total[..., None] + torch.tensor(along, device=total.device) * step
+            places = bits.constant(tuple(along), torch.int64, total.device)
+            total = total[..., None] + places * step
         return total
 
     def _chunks(self, indices: Tensor, code: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

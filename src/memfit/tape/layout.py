@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import sys
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(t: Tensor) -> Layout:
-        return Layout(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg())
+        return _shared_layout(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg())
 
     @staticmethod
     def contiguous(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Layout:
@@ -58,6 +59,10 @@ class Layout(NamedTuple):
         if self.conjugate:
             tensor = tensor.conj()
         return _torch.negated_view(tensor) if self.negative else tensor
+
+
+# A tape's many equal objects would make Python's cycle collector the largest cost of recording.
+_shared_layout = functools.lru_cache(maxsize=2**12)(Layout)
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

@@ -6,6 +6,7 @@ been written unseen is pinned: it gets a new value that has no op behind it.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +26,7 @@ from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref, Value
 CUSTOM = "a custom Function or compiled region may write to it"
 UNSEEN = "it is written to outside PyTorch's ops"
 _CPU = torch.device("cpu")
+_shared_ref = functools.lru_cache(maxsize=2**15)(Ref)
 _WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
 
 
@@ -148,7 +150,7 @@ class Recorder(_torch.DispatchMode):
         if tensors and grad_enabled:
             self._last_result = weakref.ref(tensors[0])
         self.listener.op_ends(op)
-        self.tape.ops.append(op)
+        self.tape.append(op)
         return result
 
     def _arguments(
@@ -212,7 +214,7 @@ class Recorder(_torch.DispatchMode):
                 secured = self.listener.secure(argument, result_bytes)
                 pin = None if secured else "it is made from a pinned tensor that is not kept"
                 value = secured.index if secured else value
-            refs.append(Ref(value, argument.layout, int(argument.tensor.storage_offset())))
+            refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
 
         for position, buffer, storage in fresh:
             tape.set_value(buffer, origin, pin).is_blank = effects.is_blank

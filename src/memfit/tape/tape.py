@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import UntypedStorage
 
 from memfit import _torch
+from memfit.errors import MemfitError
 from memfit.tape.values import Buffer, Op, Value
+
+MAX_OPS = 250_000
+"""Views do not count. A language model has about fifty ops a layer."""
 
 
 class Tape:
@@ -18,6 +23,15 @@ class Tape:
         self.values: list[Value] = []
         self.buffers: list[Buffer] = []
         self._living: dict[int, Buffer] = {}
+        self._on_death: Any = self._bury  # bound once, and not for every buffer
+
+    def append(self, op: Op) -> None:
+        if len(self.ops) >= MAX_OPS:
+            raise MemfitError(
+                f"This call has run {MAX_OPS:,} ops, the most that memfit records. Optimize a "
+                "smaller part, such as one stretch of the sequence, and call that repeatedly."
+            )
+        self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:
         return self._living.get(_torch.address_of(storage))
@@ -33,12 +47,7 @@ class Tape:
     def add_buffer(self, storage: UntypedStorage, born: int | None) -> Buffer:
         address = _torch.address_of(storage)
         buffer = Buffer(storage.nbytes(), storage.device, born, last_read=len(self.ops))
-
-        def on_death(_: object) -> None:
-            self._living.pop(address, None)
-            self.note_death(buffer)
-
-        buffer.storage = weakref.ref(storage, on_death)
+        buffer.storage = weakref.KeyedRef(storage, self._on_death, address)
         self._living[address] = buffer
         self.buffers.append(buffer)
         return buffer
@@ -60,6 +69,10 @@ class Tape:
         if buffer.died is None:
             buffer.died = len(self.ops) if before_op is None else before_op
 
+    def _bury(self, reference: weakref.KeyedRef[int, UntypedStorage]) -> None:
+        if buffer := self._living.pop(reference.key, None):
+            self.note_death(buffer)
+
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:
         for buffer in list(self._living.values()):
             storage = buffer.storage() if buffer.storage else None
@@ -71,3 +84,4 @@ class Tape:
         for buffer in self.buffers:
             buffer.storage = None
         self._living.clear()
+        self._on_death = None

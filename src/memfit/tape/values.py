@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import UntypedStorage
@@ -14,6 +14,9 @@ from memfit.tape.layout import Layout
 
 SHAPE_ONLY, SCRATCH = -1, -2
 """In a `Ref`, for an argument that is never read, and for one that is only written."""
+
+
+Hint = Literal["keep", "drop"]
 
 
 class Ref(NamedTuple):
@@ -38,6 +41,7 @@ class Buffer:
     writes: int = 0
     """A version counter above this has counted a write that the tape did not see."""
     last_read: int = 0
+    hint: Hint | None = None
     died: int | None = None
     """The first op that ran after the forward pass let go of it."""
 

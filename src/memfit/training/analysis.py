@@ -11,6 +11,7 @@ from torch import Tensor
 from memfit import _torch
 from memfit.measure.bench import Bench
 from memfit.tape.layout import Layout
+from memfit.tape.tape import Tape
 from memfit.training import problems
 from memfit.training.call import Call
 from memfit.training.costs import Costs
@@ -29,15 +30,16 @@ class SavedTensor(NamedTuple):
 
 
 class Analysis:
-    def __init__(self, call: Call, graph: Graph, ending: Hashable) -> None:
+    def __init__(self, call: Call, graph: Graph, ending: Hashable, quick: bool) -> None:
+        """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
         tape = call.tape
         self.calls = tuple(op.call for op in tape.ops)
         self.results = tuple(op.result for op in tape.ops)
         self.ending = ending
-        self._outline = len(tape.values), [(op.func, op.inputs, op.outputs) for op in tape.ops]
+        self.outline = outline_of(tape)
         self._modules = [saved.module for saved in call.saves]
 
-        with Bench() as bench:
+        with Bench(quick) as bench:
             costs = Costs(call, bench)
             stages = stages_of(call, graph, loads(graph, costs))
             nodes, self.groups = nodes_of(stages, shapes_too=False)
@@ -57,12 +59,13 @@ class Analysis:
         made = [buffer for buffer in tape.buffers if buffer.born is not None]
         self.device = max(made, key=problems.size_of).device if made else torch.device("cpu")
 
-    def has_the_ops_of(self, other: Analysis) -> bool:
-        """Whether the two differ in sizes alone, so that one's plan is a start for the other."""
-        return self._outline == other._outline
-
     def module_of(self, save: int) -> str:
         return self._modules[save] if save < len(self._modules) else ""
+
+
+def outline_of(tape: Tape) -> Hashable:
+    """Equal for tapes that differ in sizes alone, where one's plan is a start for the other."""
+    return len(tape.values), tuple((op.func, op.inputs, op.outputs) for op in tape.ops)
 
 
 def _value_of(call: Call, tensor: Tensor) -> int | None:

@@ -12,7 +12,7 @@ from memfit.errors import MemfitError
 from memfit.plan.search import warm_up
 from memfit.training import wrappers
 from memfit.training.reports import Report
-from memfit.training.settings import Settings
+from memfit.training.settings import Planner, Settings
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -26,6 +26,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
+    planner: Planner | None = None,
 ) -> Target: ...
 
 
@@ -38,6 +39,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
+    planner: Planner | None = None,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -49,6 +51,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
+    planner: Planner | None = None,
 ) -> Any:
     """Make each call of `target` and its backward pass fit a budget, with the same numbers.
 
@@ -63,8 +66,10 @@ def optimize(
         strict: False warns and uses the smallest plan where none fits, instead of raising
             `BudgetError`.
         rules: The names of the saving rules to use. By default, all.
+        planner: In place of the search, a function from `memfit.plan.Problem` to
+            `memfit.plan.Plan`, such as `memfit.plan.sqrt_n`.
     """
-    settings = Settings.checked(budget, max_slowdown, recompute, strict, rules)
+    settings = Settings.checked(budget, max_slowdown, recompute, strict, rules, planner)
 
     def apply(target: Any) -> Any:
         _check(target, "optimize")

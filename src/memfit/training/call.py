@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 
-from memfit.rules import Codec, exact_codec
+from memfit.rules import Codec, exact_codec, rule_names
 from memfit.tape.tape import Tape
-from memfit.tape.values import Buffer
+from memfit.tape.values import Buffer, Hint
 from memfit.training.handles import Saved
 from memfit.training.shelf import Shelf
 
 
 class Call:
-    def __init__(self, rules: tuple[str, ...]) -> None:
-        self.rules = rules
+    def __init__(self, rules: tuple[str, ...] | None) -> None:
+        self.rules = rule_names() if rules is None else rules
         self.tape = Tape()
         self.shelf = Shelf(self.tape)
         self.saves: list[Saved] = []
@@ -21,8 +21,9 @@ class Call:
         self._buffers: dict[int, Buffer] = {}
         self.anchored: set[int] = set()
         """Pinned values that replays read."""
-        self.rescued: set[int] = set()
-        """Values that a backward pass inside the call has asked for."""
+        self.insisted: set[int] = set()
+        """Values that are kept under any plan: by a hint, or for a backward pass in the call."""
+        self.hints: list[tuple[int, Hint]] = []
         self.survivors: list[Buffer] = []
         """What was made in the call and outlives it."""
 
@@ -61,5 +62,6 @@ class Call:
             len(self.tape.values),
             tuple([(s.index, s.buffer.value.index, s.layout, s.need) for s in self.live_saves()]),
             frozenset([buffer.value.index for buffer in self.survivors]),
-            frozenset(self.rescued),
+            frozenset(self.insisted),
+            tuple(self.hints),
         )

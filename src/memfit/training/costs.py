@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.measure.bench import Bench, Cost, cost_of
+from memfit.measure.bench import Bench, Cost
 from memfit.plan import Code
 from memfit.rules import Codec
 from memfit.tape.layout import Layout, allocated_bytes, flat, zeros
@@ -55,7 +55,7 @@ class Costs:
         sample = 2**18
 
         def measure() -> float:
-            return cost_of(zeros(sample, device).clone, device).seconds
+            return self.bench.cost(zeros(sample, device).clone, device).seconds
 
         return self.bench.once(("copy", device), measure) * (0.5 + nbytes / sample)
 
@@ -70,7 +70,7 @@ class Costs:
 
         def measure() -> Cost:
             storages = self._storages([ref for ref in refs_in(op) if ref.value >= 0], op)
-            return cost_of(lambda: replay(op, storages, check=False), device)
+            return self.bench.cost(lambda: replay(op, storages, check=False), device)
 
         key = op.func, op.grad_enabled, _hashable((op.args, sorted(op.kwargs.items())))
         return self._try(key, measure) or guess
@@ -95,9 +95,9 @@ class Costs:
 
         def measure() -> Code:
             code = flat(zeros(codec.code_bytes(nbytes), device), torch.uint8)
-            decoding = cost_of(lambda: codec.decode(code, nbytes), device)
+            decoding = self.bench.cost(lambda: codec.decode(code, nbytes), device)
             data = codec.decode(code, nbytes)
-            encoding = cost_of(lambda: codec.encode(data), device)
+            encoding = self.bench.cost(lambda: codec.encode(data), device)
             workspace = max(encoding.workspace, decoding.workspace)
             size = allocated_bytes(len(code), device)
             return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
@@ -158,7 +158,9 @@ class Costs:
             for handle, ref in zip(handles, refs, strict=True):
                 handle.ready = storages[ref.value]
             latest: list[tuple[tuple[Flow | None, ...], tuple[int, ...]]] = []
-            cost = cost_of(run, device, lambda results: latest.append(_flows(gradients, results)))
+            cost = self.bench.cost(
+                run, device, lambda results: latest.append(_flows(gradients, results))
+            )
             return Effect(*latest[0], cost)
         finally:
             for handle in handles:

@@ -18,10 +18,10 @@ from memfit.tape.effects import Role
 from memfit.tape.layout import Layout, stand_ins_are_free
 from memfit.tape.record import Argument, Recorder
 from memfit.tape.replay import replaying
-from memfit.tape.values import Buffer, Op, Value
+from memfit.tape.values import Buffer, Hint, Op, Value
 from memfit.training.call import Call
+from memfit.training.decision import Decision
 from memfit.training.handles import Handle, Saved, Server, Untouched, Witness
-from memfit.training.planning import Decision
 
 TINY = 16
 """A pinned input this many times smaller than an op's result is copied, to replay that op."""
@@ -64,10 +64,21 @@ class Keeper:
             self._hold(buffer, storage, watch=True)
         return Handle(saved, self.server)
 
+    def hint(self, tensor: Tensor, hint: Hint) -> None:
+        buffer = self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+        if buffer is None or buffer.value.pin:
+            return
+        buffer.hint = hint
+        self.call.hints.append((buffer.value.index, hint))
+        self.call.insisted.discard(buffer.value.index)
+        self.shelf.whole.pop(buffer.value.index, None)
+        self._watched.pop(buffer, None)
+        self.value_made(buffer, tensor.untyped_storage())
+
     # What the recorder reports
 
     def node_made(self, node: Any) -> None:
-        for slot, rule in needs_of(node, self.call.rules).items():
+        for slot, rule in needs_of(node, self.call.rules):
             for packed in _torch.packed_in(node, slot):
                 if isinstance(packed, Handle) and packed.server is self.server:
                     packed.saved.need = rule(node, packed.saved.layout)
@@ -78,6 +89,7 @@ class Keeper:
             if len(self.tape.ops) >= len(expected) or expected[len(self.tape.ops)] != op.call:
                 self.abandon_plan()
             else:
+                op.call = expected[len(self.tape.ops)]  # one copy less for the collector to visit
                 self.ops_followed += 1
         if self._watched:
             self._settle()
@@ -91,6 +103,12 @@ class Keeper:
         if value.pin:
             if any(self.call.live_saves(buffer)):
                 self._hold(buffer, storage, watch=True)
+        elif buffer.hint == "drop":
+            value.keepable = False
+        elif buffer.hint == "keep":
+            value.keepable = True
+            self.call.insisted.add(value.index)
+            self._hold(buffer, storage, watch=False)
         elif self.guide:
             plan = self.guide.plan
             if value.index in plan.kept or value.index in plan.coded:
@@ -105,6 +123,9 @@ class Keeper:
         elif shelf.whole.pop(value.index, None) is None:
             return
         wanted = value.index in self.call.anchored if value.pin else not watched
+        if value.index in self.call.insisted and (buffer.hint or not intact):
+            self.call.insisted.remove(value.index)  # a hint goes with the tensor, to its next value
+            value.keepable = wanted = False
         if intact and wanted:
             shelf.whole[value.index] = storage.clone()
             if not any(witness.moved for witness in shelf.witnesses.get(value.index, {}).values()):
@@ -168,7 +189,7 @@ class Keeper:
                 self.tape.note_death(buffer, max(released, buffer.last_read + 1))
         values = self.tape.values
         for table in (self.shelf.whole, self.shelf.codes):
-            for index in [v for v in table if not values[v].pin and v not in self.call.rescued]:
+            for index in [v for v in table if not values[v].pin and v not in self.call.insisted]:
                 del table[index]
         self._watched = {buffer: s for buffer, s in self._watched.items() if buffer.value.pin}
 

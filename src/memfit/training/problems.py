@@ -11,7 +11,7 @@ from memfit.tape.layout import allocated_bytes
 from memfit.training.call import Call
 from memfit.training.costs import Costs
 
-RECORDING_SECONDS, SAVING_SECONDS = 25e-6, 30e-6
+RECORDING_SECONDS, SAVING_SECONDS = 45e-6, 30e-6
 """What the tape takes for an op, and the store for a saved tensor."""
 
 

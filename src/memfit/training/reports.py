@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from memfit.training.analysis import SavedTensor
-from memfit.training.planning import Decision
+from memfit.training.decision import Decision
 from memfit.training.settings import LEAST_BYTES
 from memfit.units import format_bytes
 
@@ -60,10 +60,11 @@ class Report:
 
 
 def report_of(decision: Decision, refilled: bool, plans_made: int) -> Report:
+    planned = decision.peaks.first if refilled else decision.peaks.steady
     return Report(
-        decision.plain_bytes,
-        decision.first_peak_bytes if refilled else decision.peak_bytes,
-        min(decision.minimum_bytes, max(decision.first_peak_bytes, LEAST_BYTES)),
+        decision.scenario.plain_bytes,
+        decision.scenario.plain_bytes if decision.is_idle and not refilled else planned,
+        min(decision.scenario.minimum_bytes, max(decision.peaks.first, LEAST_BYTES)),
         decision.slowdown,
         plans_made,
         tuple(_row(saved, decision) for saved in decision.analysis.saved),
@@ -76,7 +77,7 @@ def _row(saved: SavedTensor, decision: Decision) -> Row:
         form = "shape"
     elif saved.value in decision.plan.coded:
         form = "code"
-    elif saved.pin and decision.settings.recompute:
+    elif saved.pin and decision.scenario.settings.recompute:
         form, reason = "pinned", saved.pin
     else:
         form = "kept" if saved.value in decision.plan.kept else "recomputed"

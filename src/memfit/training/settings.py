@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from memfit.rules import RULE_NAMES
+from memfit.plan import Plan, Problem
+from memfit.rules import rule_names
 from memfit.units import parse_bytes
 
 Budget = int | float | Literal["min", "auto"]
 """Bytes, a share of the plain peak, or a word."""
+Planner = Callable[[Problem], Plan]
 
 LEAST_BYTES = 1024
 DEFAULT_SLOWDOWN, BUDGETED_SLOWDOWN = 1.1, 3.0
@@ -26,19 +28,32 @@ class Settings:
     max_slowdown: float
     recompute: bool
     strict: bool
-    rules: tuple[str, ...]
+    rules: tuple[str, ...] | None
+    """None is all, also those that are registered later."""
+    planner: Planner | None = None
 
     @staticmethod
     def checked(
-        budget: object, max_slowdown: object, recompute: object, strict: object, rules: object
+        budget: object,
+        max_slowdown: object,
+        recompute: object,
+        strict: object,
+        rules: object,
+        planner: Planner | None = None,
     ) -> Settings:
+        if planner is not None and not callable(planner):
+            raise TypeError(
+                f"planner={planner!r} is not a function from a Problem to a Plan, such as "
+                "memfit.plan.sqrt_n."
+            )
         default = DEFAULT_SLOWDOWN if budget is None else BUDGETED_SLOWDOWN
         return Settings(
             None if budget is None else parse_budget(budget),
             default if max_slowdown is None else _slowdown(max_slowdown),
             _flag("recompute", recompute),
             _flag("strict", strict),
-            RULE_NAMES if rules is None else _rules(rules),
+            None if rules is None else _rules(rules),
+            planner,
         )
 
 
@@ -90,11 +105,11 @@ def _flag(name: str, given: object) -> bool:
 
 
 def _rules(given: object) -> tuple[str, ...]:
-    advice = f'The rules are {", ".join(RULE_NAMES)}; for example, rules=["conv", "relu"].'
+    advice = f'The rules are {", ".join(rule_names())}; for example, rules=["conv", "relu"].'
     if not isinstance(given, Iterable):
         raise TypeError(f"rules={given!r} is not a list of names. {advice}")
     names = (given,) if isinstance(given, str) else tuple(given)
     for name in names:
-        if name not in RULE_NAMES:
+        if name not in rule_names():
             raise ValueError(f"There is no rule named {name!r}. {advice}")
     return names

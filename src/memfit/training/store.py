@@ -22,8 +22,8 @@ from memfit.plan.simulator import Simulator, Step
 from memfit.tape.layout import stand_in
 from memfit.tape.replay import replaying
 from memfit.training.call import Call
+from memfit.training.decision import Decision
 from memfit.training.handles import Handle
-from memfit.training.planning import Decision
 from memfit.training.problems import bare_problem
 from memfit.training.shelf import UncodableError
 
@@ -51,6 +51,8 @@ class Store:
 
     def serve(self, handle: Handle) -> Tensor:
         saved = handle.saved
+        if handle.ready is not None and not self.recording:
+            return saved.layout.view(handle.ready, saved.offset)
         # While the tape runs, it must not take these ops for the model's.
         quiet = _torch.without_dispatch_modes() if self.recording else nullcontext()
         with self._lock, quiet, replaying():
@@ -137,7 +139,7 @@ class Store:
             missing = []
             for buffer in {saved.buffer for saved in call.live_saves() if saved.need != "shape"}:
                 index = buffer.value.index
-                call.rescued.add(index)
+                call.insisted.add(index)
                 if buffer.storage and (storage := buffer.storage()) is not None:
                     shelf.whole[index] = storage
                 elif index not in shelf.whole and index not in shelf.codes:

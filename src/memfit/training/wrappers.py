@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class OptimizedForward:
             "version": PICKLE_VERSION,
             "module": self.module,
             "replaced": self.replaced,
-            "settings": asdict(self.runner.settings),
+            "settings": dict(vars(self.runner.settings)),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
