@@ -3,7 +3,7 @@ import torch
 from oracle import measured
 
 from memfit.measure.available import available_bytes
-from memfit.measure.bench import Bench
+from memfit.measure.bench import Bench, Kernel
 from memfit.measure.peak import peak_bytes
 
 CPU = torch.device("cpu")
@@ -17,22 +17,28 @@ def test_peak_agrees_with_the_profiler():
     assert peak_bytes(two_temporaries, CPU) == measured(two_temporaries)[1] == 12_000
 
 
-def test_a_workspace_is_measured_once_and_unseen_by_the_callers_profiler():
-    runs = []
+@pytest.mark.parametrize(("burden", "seen"), [(0, 12_000), (10**6, 100)])
+def test_a_kernel_is_measured_once_and_leaves_the_callers_profiler_running(burden, seen):
+    def prepare():
+        return Kernel(two_temporaries, 0, len)
 
     def under_a_profiler():
-        def measure():
-            runs.append(1)
-            return bench.cost(two_temporaries, CPU)
-
-        with Bench() as bench:
-            costs = [bench.once(measure, measure) for _ in range(2)]
+        with Bench(burden=burden) as bench:
+            costs = [bench.cost(prepare, prepare, CPU) for _ in range(2)]
         torch.empty(25)
         return costs
 
     (first, second), peak = measured(under_a_profiler)
-    assert (first.workspace, len(runs), peak) == (12_000 - 40, 1, 100)
+    assert (first.workspace, first.description, peak) == (12_000 - 40, 10, seen)
     assert first is second
+
+
+def test_a_kernel_that_refuses_its_inputs_has_no_cost():
+    def prepare():
+        return Kernel(lambda: torch.linalg.cholesky(torch.zeros(2, 2)), 16)
+
+    with Bench() as bench:
+        assert bench.cost(prepare, prepare, CPU) is None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The time and the memory of one kernel, run alone.
 
-Kernels run on a thread of their own. It has none of the caller's modes, hooks or autocast state,
-and its profiler does not disturb one that the caller has running.
+Memory is measured on a thread of its own, whose profiler does not disturb one that the caller has
+running. Time is taken on the caller's thread where there is room: the C allocator gives other
+threads fresh pages for large blocks, which can triple a kernel's time.
 """
 
 from __future__ import annotations
@@ -9,37 +10,48 @@ from __future__ import annotations
 import statistics
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from memfit import _torch
 from memfit.measure.peak import seconds
 
-Result = TypeVar("Result")
 CACHE_SIZE = 20_000
 LONG_SECONDS = 0.004
 """A kernel is timed again until its runs add up to this, five times at most."""
 
-_cache: OrderedDict[Hashable, Any] = OrderedDict()
+_cache: OrderedDict[Hashable, Cost | None] = OrderedDict()
 _lock = threading.Lock()
+
+
+class Kernel(NamedTuple):
+    run: Callable[[], Any]
+    scratch_bytes: int
+    """Of the inputs that were made for it."""
+    describe: Callable[[Any], Any] = lambda result: None
 
 
 class Cost(NamedTuple):
     seconds: float
     workspace: int
     """The most bytes that it held beyond those that it returned."""
+    footprint: int = 0
+    """The most bytes that it held, inputs included."""
+    description: Any = None
 
 
 class Bench:
-    """Runs each measurement once, and remembers it for all later calls and models."""
+    """Measures each kernel once, and remembers it for all later calls and models."""
 
-    def __init__(self, quick: bool = False) -> None:
-        """`quick` runs each kernel once only."""
-        self._quick = quick
+    def __init__(self, quick: bool = False, burden: int = 0) -> None:
+        """`quick` runs each kernel once only. `burden` is held now, but perhaps not in backward."""
+        self._quick, self._burden = quick, burden
+        self._largest = 0
 
     def __enter__(self) -> Self:
         threads = torch.get_num_threads()
@@ -51,50 +63,75 @@ class Bench:
     def __exit__(self, *_: object) -> None:
         self._worker.shutdown()
 
-    def once(self, key: Hashable, measure: Callable[[], Result]) -> Result:
+    def cost(
+        self, key: Hashable, prepare: Callable[[], Kernel], device: torch.device
+    ) -> Cost | None:
+        """None if the kernel turns its inputs down, as a Cholesky factorization does scratch."""
         key = self._context, key
         with _lock:
             if key not in _cache:
-                _cache[key] = self._worker.submit(measure).result()
+                _cache[key] = self._measure(prepare, device)
                 if len(_cache) > CACHE_SIZE:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
-            return cast(Result, _cache[key])
+            cost = _cache[key]
+        self._largest = max(self._largest, cost.footprint if cost else 0)
+        return cost
 
-    def cost(
-        self,
-        run: Callable[[], Result],
-        device: torch.device,
-        examine: Callable[[Result], object] = lambda _: None,
-    ) -> Cost:
-        """Call this from within `once`. `examine` is shown the result of one run."""
-        times, results = [], []
-
-        def timed() -> None:
-            times.append(seconds(lambda: results.append(run()), device))
-
-        workspace = _cpu_workspace(timed) if device.type == "cpu" else _bound(timed, device)
-        examine(results.pop())
-        while not self._quick and (
-            len(times) < 2 or (sum(times) < LONG_SECONDS and len(times) < 6)
-        ):
-            times.append(seconds(run, device))
-        # The first run may have set the kernel up.
-        return Cost(statistics.median(times[1:] or times), workspace)
+    def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
+        try:
+            cost = self._worker.submit(_first_run, prepare, device).result()
+            if self._quick:
+                return cost
+            # Every plan has room for the largest kernel.
+            if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
+                timed = _later_runs(prepare, device)
+            else:
+                timed = self._worker.submit(_later_runs, prepare, device).result()
+            return cost._replace(seconds=min(timed, cost.seconds))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError, ValueError, TypeError):
+            return None
 
 
-def _cpu_workspace(run: Callable[[], None]) -> int:
-    with _torch.cpu_allocations() as sizes:
-        run()
-    return max(accumulate(sizes, initial=0)) - sum(sizes)
+@contextmanager
+def _bare() -> Iterator[None]:
+    with (
+        _torch.without_dispatch_modes(),
+        _torch.without_torch_function(),
+        _torch.without_autocast(),
+        torch.no_grad(),
+    ):
+        yield
 
 
-def _bound(run: Callable[[], None], device: torch.device) -> int:
-    """All that was freed on the way. To get the true peak would mean resetting the user's."""
+@_bare()
+def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
+    kernel, results = prepare(), []
+    with _torch.cpu_allocations() if device.type == "cpu" else _device_allocations(device) as sizes:
+        elapsed = seconds(lambda: results.append(kernel.run()), device)
+    peak = max(accumulate(sizes, initial=0))
+    return Cost(
+        elapsed, peak - sum(sizes), peak + kernel.scratch_bytes, kernel.describe(results[0])
+    )
 
-    def freed() -> int:
-        return int(torch.accelerator.memory_stats(device).get("allocated_bytes.all.freed", 0))
 
-    before = freed()
-    run()
-    return freed() - before
+@_bare()
+def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
+    run = prepare().run
+    times = [seconds(run, device)]
+    while sum(times) < LONG_SECONDS and len(times) < 5:
+        times.append(seconds(run, device))
+    return statistics.median_low(times)
+
+
+@contextmanager
+def _device_allocations(device: torch.device) -> Iterator[list[int]]:
+    """A bound: all allocations before all frees. The true peak would mean resetting the user's."""
+    sizes: list[int] = []
+    before = torch.accelerator.memory_stats(device)
+    yield sizes
+    after = torch.accelerator.memory_stats(device)
+    for key, sign in (("allocated_bytes.all.allocated", 1), ("allocated_bytes.all.freed", -1)):
+        sizes.append(sign * (after.get(key, 0) - before.get(key, 0)))

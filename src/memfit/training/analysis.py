@@ -39,7 +39,14 @@ class Analysis:
         self.outline = outline_of(tape)
         self._modules = [saved.module for saved in call.saves]
 
-        with Bench(quick) as bench:
+        self.survivors = {b.value.index: problems.size_of(b) for b in call.survivors}
+        self.roots = {_value_of(call, root) for root in graph.roots}
+        """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
+
+        held = (call.shelf.whole.keys() | self.survivors.keys()) - self.roots
+        burden = sum(tape.values[value].nbytes for value in held)
+        burden += sum(code.nbytes for _, code in call.shelf.codes.values())
+        with Bench(quick, burden) as bench:
             costs = Costs(call, bench)
             stages = stages_of(call, graph, loads(graph, costs))
             nodes, self.groups = nodes_of(stages, shapes_too=False)
@@ -47,9 +54,6 @@ class Analysis:
         self.plain = problems.plain_problem(call, self.problem, nodes_of(stages, True)[0])
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
-        self.survivors = {b.value.index: problems.size_of(b) for b in call.survivors}
-        self.roots = {_value_of(call, root) for root in graph.roots}
-        """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
         names = {saved: stage.name for stage in stages for saved in stage.saves}
         self.saved = [
             SavedTensor(s.module, name, s.layout, value.index, s.need == "shape", value.pin)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.measure.bench import Bench, Cost
+from memfit.measure.bench import Bench, Cost, Kernel
 from memfit.plan import Code
 from memfit.rules import Codec
 from memfit.tape.layout import Layout, allocated_bytes, flat, zeros
-from memfit.tape.replay import replay, replaying
+from memfit.tape.replay import replay
 from memfit.tape.values import Op, Ref, Value, refs_in
 from memfit.training.call import Call
-from memfit.training.graph import is_accumulator
 from memfit.training.handles import Handle, Untouched
 
-Result = TypeVar("Result")
 Expected = tuple[tuple[int, ...], torch.dtype] | None
-_INDICES = (torch.int64, torch.int32, torch.bool)
 
 
 class Flow(NamedTuple):
@@ -46,82 +44,91 @@ class Effect(NamedTuple):
 class Costs:
     def __init__(self, call: Call, bench: Bench) -> None:
         self.call, self.bench = call, bench
-        self._real = dict(call.shelf.sources)
+        self._real = call.shelf.sources | call.shelf.whole
         for buffer, storage in call.tape.living():
-            if buffer.born is None:
-                self._real[buffer.value.index] = storage
+            self._real[buffer.value.index] = storage
 
     def copy_seconds(self, nbytes: int, device: torch.device) -> float:
-        sample = 2**18
-
-        def measure() -> float:
-            return self.bench.cost(zeros(sample, device).clone, device).seconds
-
-        return self.bench.once(("copy", device), measure) * (0.5 + nbytes / sample)
+        sample = 2**16
+        cost = self.bench.cost(
+            ("copy", device), lambda: Kernel(zeros(sample, device).clone, sample), device
+        )
+        return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
 
     def op(self, op: Op) -> Cost:
         values = self.call.tape.values
-        device = values[op.outputs[0]].device if op.outputs else None
-        if device is None:
+        if not op.outputs:
             return Cost(0.0, 0)
-        guess = Cost(2 * self.copy_seconds(sum(values[v].nbytes for v in op.outputs), device), 0)
-        if op.args is None or any(values[new].is_source for _, new in op.written):
-            return guess
+        device, cost = values[op.outputs[0]].device, None
 
-        def measure() -> Cost:
-            storages = self._storages([ref for ref in refs_in(op) if ref.value >= 0], op)
-            return self.bench.cost(lambda: replay(op, storages, check=False), device)
+        def prepare() -> Kernel:
+            refs = [ref for ref in refs_in(op) if ref.value >= 0]
+            storages, scratch_bytes = self._storages(refs, {old for old, _ in op.written})
+            return Kernel(lambda: replay(op, storages, check=False), scratch_bytes)
 
-        key = op.func, op.grad_enabled, _hashable((op.args, sorted(op.kwargs.items())))
-        return self._try(key, measure) or guess
+        if op.args is not None and not any(values[new].is_source for _, new in op.written):
+            key = op.func, op.grad_enabled, _hashable((op.args, sorted(op.kwargs.items())))
+            cost = self.bench.cost(key, prepare, device)
+        nbytes = sum(values[value].nbytes for value in op.outputs)
+        return cost or Cost(2 * self.copy_seconds(nbytes, device), 0)
 
-    def _storages(self, refs: list[Ref], op: Op | None = None) -> dict[int, UntypedStorage]:
-        """Real weights and indices where they are at hand and only read, and scratch elsewhere."""
-        written = {old for old, _ in op.written} if op else set()
-        storages: dict[int, UntypedStorage] = {}
-        for value, layout, offset in sorted(refs, key=_reach, reverse=True):
-            real = self._real.get(value)
-            if real is None and layout.dtype in _INDICES:
-                real = self.call.shelf.whole.get(value)
-            reach = _reach(Ref(value, layout, offset))
-            if real is not None and value not in written and real.nbytes() >= reach:
-                storages.setdefault(value, real)
-            elif value not in storages:
-                storages[value] = _scratch(layout, reach)
-        return storages
-
-    def code(self, codec: Codec, value: Value) -> Code:
+    def code(self, codec: Codec, value: Value) -> Code | None:
         nbytes, device = value.nbytes, value.device
+        size = codec.code_bytes(nbytes)
 
-        def measure() -> Code:
-            code = flat(zeros(codec.code_bytes(nbytes), device), torch.uint8)
-            decoding = self.bench.cost(lambda: codec.decode(code, nbytes), device)
-            data = codec.decode(code, nbytes)
-            encoding = self.bench.cost(lambda: codec.encode(data), device)
-            workspace = max(encoding.workspace, decoding.workspace)
-            size = allocated_bytes(len(code), device)
-            return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
+        def decoder() -> Kernel:
+            code = flat(zeros(size, device), torch.uint8)
+            return Kernel(lambda: codec.decode(code, nbytes), size)
 
-        return self.bench.once((codec, nbytes, device), _in_replay(measure))
+        def encoder() -> Kernel:
+            data = decoder().run()
+            return Kernel(lambda: codec.encode(data), nbytes)
+
+        decoding = self.bench.cost(("decode", codec, nbytes, device), decoder, device)
+        encoding = self.bench.cost(("encode", codec, nbytes, device), encoder, device)
+        if encoding is None or decoding is None:
+            return None
+        workspace = max(encoding.workspace, decoding.workspace)
+        size = allocated_bytes(size, device)
+        return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
 
     def node(self, node: Any, incoming: Sequence[Layout | None]) -> Effect:
         expected = tuple(
             None if successor is None else _torch.gradient_expected(successor, position)
             for successor, position in node.next_functions
         )
-        packed = _torch.all_packed(node)
-        layouts = tuple(map(self._layout_of, packed))
         if not any(incoming):
             return Effect((None,) * len(expected), (), Cost(0.0, 0))
         device = next(layout.device for layout in incoming if layout)
+        packed = _torch.all_packed(node)
+        layouts = tuple(map(self._layout_of, packed))
         # Other nodes may have state, and other people's hooks may do anything.
-        if _torch.is_generated(node) and not is_accumulator(node) and all(layouts):
+        if _torch.is_generated(node) and all(layouts):
+            handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
             settings = _hashable(_torch.all_settings(node))
             key = type(node).__name__, tuple(incoming), layouts, expected, settings
-            effect = self._try(key, lambda: self._run(node, incoming, packed, expected, device))
-            if effect:
-                return effect
+            prepare = partial(self._node_kernel, node, incoming, handles, expected)
+            if cost := self.bench.cost(key, prepare, device):
+                flows, new_blocks = cost.description
+                return Effect(flows, new_blocks, cost)
         return self._estimate(incoming, expected, device)
+
+    def _storages(
+        self, refs: list[Ref], written: Collection[int] = ()
+    ) -> tuple[dict[int, UntypedStorage], int]:
+        """The real data where it is at hand and only read, and scratch elsewhere; and its bytes."""
+        storages: dict[int, UntypedStorage] = {}
+        scratch_bytes = 0
+        for ref in sorted(refs, key=_reach, reverse=True):
+            # A recurrent kernel's backward writes to the bytes that its forward saved.
+            is_read_only = ref.value not in written and ref.layout.dtype != torch.uint8
+            real = self._real.get(ref.value) if is_read_only else None
+            if real is not None and real.nbytes() >= _reach(ref):
+                storages.setdefault(ref.value, real)
+            elif ref.value not in storages:
+                storages[ref.value] = _scratch(ref.layout, _reach(ref))
+                scratch_bytes += _reach(ref)
+        return storages, scratch_bytes
 
     def _layout_of(self, packed: Any) -> Layout | None:
         if isinstance(packed, Handle):
@@ -134,37 +141,32 @@ class Costs:
         intact = tensor.untyped_storage().nbytes() >= layout.span
         return layout if intact and (isinstance(packed, Untouched) or is_scalar) else None
 
-    def _run(
+    def _node_kernel(
         self,
         node: Any,
         incoming: Sequence[Layout | None],
-        packed: list[Any],
+        handles: list[Handle],
         expected: tuple[Expected, ...],
-        device: torch.device,
-    ) -> Effect:
-        handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
+    ) -> Kernel:
         refs = [Ref(h.saved.buffer.value.index, h.saved.layout, h.saved.offset) for h in handles]
-        storages = self._storages(refs)
+        storages, scratch_bytes = self._storages(refs)
         gradients = [layout and layout.view(_scratch(layout, layout.span)) for layout in incoming]
 
         def run() -> list[Tensor | None]:
-            results = node(*gradients)
+            try:
+                for handle, ref in zip(handles, refs, strict=True):
+                    handle.ready = storages[ref.value]
+                results = node(*gradients)
+            finally:
+                for handle in handles:
+                    handle.ready = None
             results = list(results) if isinstance(results, tuple) else [results]
             for position, form in enumerate(expected):
                 results[position] = _as_expected(results[position], form)
-            return results
+            return list(results)
 
-        try:
-            for handle, ref in zip(handles, refs, strict=True):
-                handle.ready = storages[ref.value]
-            latest: list[tuple[tuple[Flow | None, ...], tuple[int, ...]]] = []
-            cost = self.bench.cost(
-                run, device, lambda results: latest.append(_flows(gradients, results))
-            )
-            return Effect(*latest[0], cost)
-        finally:
-            for handle in handles:
-                handle.ready = None
+        scratch_bytes += sum(layout.span for layout in incoming if layout)
+        return Kernel(run, scratch_bytes, partial(_flows, gradients))
 
     def _estimate(
         self,
@@ -182,27 +184,6 @@ class Costs:
         largest = max([*blocks, *(layout.nbytes for layout in incoming if layout)])
         cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest)
         return Effect(tuple(flows), tuple(blocks), cost)
-
-    def _try(self, key: Hashable, measure: Callable[[], Result]) -> Result | None:
-        """None if the kernel turns scratch data down, as a Cholesky factorization does."""
-
-        def attempt() -> Result | None:
-            try:
-                return measure()
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, IndexError, ValueError, TypeError):
-                return None
-
-        return self.bench.once(key, _in_replay(attempt))
-
-
-def _in_replay(measure: Callable[[], Result]) -> Callable[[], Result]:
-    def run() -> Result:
-        with replaying():
-            return measure()
-
-    return run
 
 
 def _reach(ref: Ref) -> int:

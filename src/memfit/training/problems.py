@@ -30,8 +30,8 @@ def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> pl
     before, after = _forward_bytes(call)
     ops = []
     for index, op in enumerate(call.tape.ops):
-        seconds, workspace = costs.op(op)
-        costed = replace(_bare_op(call, op), seconds=seconds, workspace=workspace)
+        cost = costs.op(op)
+        costed = replace(_bare_op(call, op), seconds=cost.seconds, workspace=cost.workspace)
         ops.append(replace(costed, before=before[index], after=after[index]))
     overhead = RECORDING_SECONDS * len(ops) + SAVING_SECONDS * len(call.saves)
     return plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)

@@ -88,6 +88,7 @@ class Runner:
         try:
             with hints.directed_to(keeper), hooks, recorder:
                 output = function(*args, **kwargs)
+            store.recording = False
             recorder.announce_node()
             keeper.finish()
             nodes = range(first_node, _torch.next_sequence_number())
