@@ -100,3 +100,31 @@ def test_an_output_that_is_overwritten_before_backward():
         loss_of(output).backward()
 
     same_as_plain("min", TwoOutputs, step)
+
+
+def test_an_input_that_numpy_refills_before_backward_raises():
+    array = torch.randn(ROWS, WIDTH).numpy()
+    model = memfit.optimize(tower().insert(0, nn.Hardtanh()), budget="min")
+    backprop(model, torch.from_numpy(array))
+    loss = loss_of(model(torch.from_numpy(array)))
+    array[5, 5] += 1
+    with pytest.raises(memfit.MemfitError, match="modified in place"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+def test_settings_that_hold_for_part_of_the_forward_pass():
+    class Particular(nn.Conv2d):
+        def forward(self, x):
+            torch.set_default_dtype(torch.float64)
+            noise = torch.rand(x.shape)
+            torch.set_default_dtype(torch.float32)
+            with torch.backends.mkldnn.flags(enabled=False):
+                return super().forward((x * noise).float()).tanh()
+
+    def build():
+        return nn.Sequential(*(Particular(8, 8, 3, padding=1) for _ in range(8)))
+
+    same_as_plain("min", build, batch=images, saves=[], otherwise=None)
+    assert torch.backends.mkldnn.enabled
+    assert torch.get_default_dtype() == torch.float32

@@ -228,3 +228,21 @@ def test_a_new_path_that_overshoots_warns():
     with pytest.warns(UserWarning, match="new path"):
         backprop(model, rows())
     assert step_peak(model, rows()) <= 0.6 * memfit.report(model).plain_bytes + 64
+
+
+@pytest.mark.parametrize("hold", [False, True])
+def test_a_large_output_counts_only_while_it_is_held(hold):
+    def step(model):
+        model.zero_grad()
+        outputs = [model(x)]
+        (outputs[0] if hold else outputs.pop()).mean().backward()
+
+    model, x = nn.Sequential(tower()[:-1], nn.Linear(64, 256)), rows()
+    plain = peak_bytes(lambda: step(model))
+    memfit.optimize(model, budget=0.6)
+    for _ in range(2):
+        peak, report = peak_bytes(lambda: step(model)), memfit.report(model)
+        assert peak <= 0.6 * plain + 64
+        assert report.plain_bytes == pytest.approx(plain, rel=0.01)
+    assert report.planned_bytes == pytest.approx(peak, rel=0.01)
+    step(memfit.optimize(model, budget=report.minimum_bytes))

@@ -60,6 +60,8 @@ class Effects:
     reshapes_in_place: bool
     is_blank: bool
     is_random: bool
+    has_backends: bool
+    may_race: bool
     can_rerun: bool
     positions: dict[str, int]
     roles: dict[int | str, Role]
@@ -81,12 +83,10 @@ class Effects:
         return self.roles | dict.fromkeys(places, role)
 
     def repeats_on(self, device: torch.device) -> bool:
-        name = self.name.removesuffix("_")
-        if device.type == "cpu":
-            races = name in _RACING and torch.get_num_threads() > 1
-        else:
-            races = name in _RACING_OFF_CPU
-        return not races or torch.are_deterministic_algorithms_enabled()
+        if not self.may_race or torch.are_deterministic_algorithms_enabled():
+            return True
+        races_on_cpu = self.name.removesuffix("_") in _RACING and torch.get_num_threads() > 1
+        return device.type == "cpu" and not races_on_cpu
 
 
 @functools.cache
@@ -111,6 +111,8 @@ def effects_of(func: Any) -> Effects:
         reshapes_in_place=reshapes,
         is_blank=is_aten and name in _BLANKS,
         is_random=is_random,
+        has_backends="conv" in name or name.endswith(("mm", "mm_", "mv", "mv_")),
+        may_race=name.removesuffix("_") in _RACING_OFF_CPU,
         can_rerun=is_aten and name not in _STATEFUL | _RESIZES | {"lift_fresh"},
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},
         roles=roles,

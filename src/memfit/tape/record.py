@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.tape import randomness
+from memfit.tape import randomness, settings
 from memfit.tape.effects import Effects, Role, effects_of
 from memfit.tape.frames import handed_to_custom_function
 from memfit.tape.layout import Layout
@@ -146,7 +146,7 @@ class Recorder(_torch.DispatchMode):
             remaining = iter(refs)
             op.args = tuple([_with_refs(arg, remaining) for arg in args])
             op.kwargs = {name: _with_refs(arg, remaining) for name, arg in kwargs.items()}
-            op.default_dtype = torch.get_default_dtype()
+            op.settings = settings.current(effects.has_backends)
         if tensors and grad_enabled:
             self._last_result = weakref.ref(tensors[0])
         self.listener.op_ends(op)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.errors import MemfitError
-from memfit.tape import randomness
+from memfit.tape import randomness, settings
 from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout, stand_in, zeros
 from memfit.tape.values import SCRATCH, SHAPE_ONLY, Op, Ref
@@ -31,20 +31,18 @@ def replay(
     assert op.args is not None
     args = tuple([_filled_in(arg, storages) for arg in op.args])
     kwargs = {name: _filled_in(arg, storages) for name, arg in op.kwargs.items()}
-    default_dtype = torch.get_default_dtype()
+    unchanged = settings.current(with_backends=len(op.settings) > 1) is op.settings
     try:
         # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
         _torch.set_grad_enabled(op.grad_enabled)
-        if op.default_dtype != default_dtype:
-            torch.set_default_dtype(op.default_dtype)
-        if op.generator is None:
-            result = op.func(*args, **kwargs)
-        else:
-            result = randomness.run_again(op.func, effects_of(op.func), args, kwargs, op.generator)
+        with nullcontext() if unchanged else settings.applied(op.settings):
+            if op.generator is None:
+                result = op.func(*args, **kwargs)
+            else:
+                effects = effects_of(op.func)
+                result = randomness.run_again(op.func, effects, args, kwargs, op.generator)
     finally:
         _torch.set_grad_enabled(False)
-        if op.default_dtype != default_dtype:
-            torch.set_default_dtype(default_dtype)
     tensors = returned_tensors(result)
     outputs = {new: storages[old] for old, new in op.written}
     for (position, value), layout in zip(op.created, op.layouts, strict=True):

@@ -11,6 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from memfit.tape.layout import Layout
+from memfit.tape.settings import Settings
 
 SHAPE_ONLY, SCRATCH = -1, -2
 """In a `Ref`, for an argument that is never read, and for one that is only written."""
@@ -85,7 +86,7 @@ class Op:
     """Those of the tensors in `created`."""
     replayable: bool = False
     grad_enabled: bool = True
-    default_dtype: torch.dtype = torch.float32
+    settings: Settings = ()
     generator: torch.Generator | None = None
     """A copy of the generator as the op found it."""
 

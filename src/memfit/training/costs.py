@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -67,7 +68,8 @@ class Costs:
             return Kernel(lambda: replay(op, storages, check=False), scratch_bytes)
 
         if op.args is not None and not any(values[new].is_source for _, new in op.written):
-            key = op.func, op.grad_enabled, _hashable((op.args, sorted(op.kwargs.items())))
+            arguments = _hashable((op.args, sorted(op.kwargs.items())))
+            key = op.func, op.grad_enabled, op.settings, arguments
             cost = self.bench.cost(key, prepare, device)
         nbytes = sum(values[value].nbytes for value in op.outputs)
         return cost or Cost(2 * self.copy_seconds(nbytes, device), 0)
@@ -191,10 +193,24 @@ def _reach(ref: Ref) -> int:
 
 
 def _scratch(layout: Layout, nbytes: int) -> UntypedStorage:
-    """Zero is a valid index, and a half is in the domain of nearly every function."""
-    fill = 0.5 if layout.dtype.is_floating_point else 0
+    """Zero is a valid index, and nearly every function takes numbers between 0 and 1.
+
+    Those vary, because a kernel that compares is faster on equal elements than on real ones.
+    """
     count = -(-nbytes // layout.dtype.itemsize)
-    return torch.full((count,), fill, dtype=layout.dtype, device=layout.device).untyped_storage()
+    if not layout.dtype.is_floating_point:
+        return torch.zeros(count, dtype=layout.dtype, device=layout.device).untyped_storage()
+    scratch = torch.empty(count, dtype=layout.dtype, device=layout.device)
+    noise = _noise()
+    rows, rest = divmod(count, len(noise))
+    scratch[rest:].view(rows, len(noise)).copy_(noise)
+    scratch[:rest].copy_(noise[:rest])
+    return scratch.untyped_storage()
+
+
+@cache
+def _noise() -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.9, 30_011).astype(np.float32))
 
 
 def _hashable(arg: Any) -> Hashable:

@@ -26,6 +26,7 @@ class Scenario:
     def __init__(self, analysis: Analysis, settings: Settings, dropped: frozenset[int]) -> None:
         self.analysis, self.settings = analysis, settings
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
+        self.dropped = dropped
         plain = Simulator(with_held(analysis.plain, held))
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
+import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.errors import OverwrittenError
 from memfit.rules import Need
-from memfit.tape.layout import Layout
+from memfit.tape.layout import Layout, flat
 from memfit.tape.values import Buffer
 
 
@@ -41,6 +44,18 @@ class Witness(NamedTuple):
                 f"{_torch.version_of(self.tensor)}; expected version {self.version} instead. "
                 "Write to a copy, or write after the backward pass."
             )
+
+
+class Checksum:
+    """A witness for memory that NumPy shares, since writes through NumPy count no version."""
+
+    def __init__(self, storage: UntypedStorage, start: int, length: int) -> None:
+        self._bytes = flat(storage, torch.uint8)[start : start + length].numpy()
+        self._checksum = zlib.crc32(self._bytes.data)
+
+    @functools.cached_property
+    def moved(self) -> bool:
+        return zlib.crc32(self._bytes.data) != self._checksum
 
 
 @dataclass(slots=True, eq=False)

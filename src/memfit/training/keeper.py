@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.rules import needs_of
@@ -21,7 +21,7 @@ from memfit.tape.replay import replaying
 from memfit.tape.values import Buffer, Hint, Op, Value
 from memfit.training.call import Call
 from memfit.training.decision import Decision
-from memfit.training.handles import Handle, Saved, Server, Untouched, Witness
+from memfit.training.handles import Checksum, Handle, Saved, Server, Untouched, Witness
 
 TINY = 16
 """A pinned input this many times smaller than an op's result is copied, to replay that op."""
@@ -148,6 +148,10 @@ class Keeper:
         witnesses = self.shelf.witnesses.setdefault(value.index, {})
         if id(owner) not in witnesses:
             witnesses[id(owner)] = Witness.of(owner)
+        if not read.storage.resizable() and _may_be_an_array(owner):
+            place = int(read.tensor.storage_offset()) * read.layout.dtype.itemsize, read.layout.span
+            if place not in witnesses:
+                witnesses[place] = Checksum(read.storage, *place)
         return value
 
     # The end of the forward pass
@@ -165,8 +169,8 @@ class Keeper:
                 call.survivors.append(buffer)
             if call.is_needed(buffer):
                 shelf.whole[value.index] = storage
-                witnesses = {-1 - saved.index: saved.witness for saved in call.live_saves(buffer)}
-                shelf.witnesses.setdefault(value.index, {}).update(witnesses)
+                witnesses = shelf.witnesses.setdefault(value.index, {})
+                witnesses.update((saved.index, saved.witness) for saved in call.live_saves(buffer))
             elif value.index not in call.anchored:
                 value.keepable = False
                 shelf.whole.pop(value.index, None)
@@ -225,3 +229,8 @@ class Keeper:
                 if call.is_needed(buffer) and call.codec_of(buffer) is None:
                     del watched[buffer]
             self._crowd = len(watched) + CROWDED
+
+
+def _may_be_an_array(tensor: Tensor) -> bool:
+    """Of tensors that can't be resized, all but mapped weights and a data loader's batches."""
+    return tensor.is_cpu and not isinstance(tensor, nn.Parameter) and not tensor.is_shared()

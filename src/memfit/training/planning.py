@@ -28,6 +28,8 @@ class Kind:
     def __init__(self, analysis: Analysis, settings: Settings) -> None:
         self.analysis, self.settings = analysis, settings
         self.optional = frozenset(analysis.survivors.keys() - analysis.roots)
+        """What a budget may count on the caller to drop: all but what the loss is taken of."""
+        self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
         self.holding_all = Scenario(analysis, settings, frozenset())
         self._scenarios = {frozenset[int](): self.holding_all}
         self.decisions: dict[Scenario, Decision] = {}
@@ -88,7 +90,7 @@ class Plans:
 
     def can_fit(self, kind: Kind) -> bool:
         """Whether a plan fits for some caller. This searches only if it has to."""
-        if any(decision.fits for decision in kind.decisions.values()):
+        if kind.expected and kind.expected.fits:
             return True
         scenarios = dict.fromkeys([kind.scenario(kind.optional), kind.holding_all])
         if any(scenario.surely_fits for scenario in scenarios):

@@ -13,6 +13,8 @@ from memfit.training.costs import Costs
 
 RECORDING_SECONDS, SAVING_SECONDS = 45e-6, 30e-6
 """What the tape takes for an op, and the store for a saved tensor."""
+COLD_BYTES = 2**21
+"""A kernel that writes this much on the CPU empties its caches, and the tape then takes double."""
 
 
 def bare_problem(call: Call, node: plan.Node) -> plan.Problem:
@@ -33,7 +35,11 @@ def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> pl
         cost = costs.op(op)
         costed = replace(_bare_op(call, op), seconds=cost.seconds, workspace=cost.workspace)
         ops.append(replace(costed, before=before[index], after=after[index]))
-    overhead = RECORDING_SECONDS * len(ops) + SAVING_SECONDS * len(call.saves)
+    overhead = SAVING_SECONDS * len(call.saves)
+    for op in call.tape.ops:
+        written = [call.tape.values[value] for value in op.outputs]
+        on_cpu = sum(value.nbytes for value in written if value.device.type == "cpu")
+        overhead += RECORDING_SECONDS * (1 + min(on_cpu / COLD_BYTES, 1))
     return plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from memfit.training.analysis import SavedTensor
 from memfit.training.decision import Decision
-from memfit.training.settings import LEAST_BYTES
 from memfit.units import format_bytes
 
 
@@ -59,12 +58,12 @@ class Report:
         return "\n".join([*lines, "", repr(self)])
 
 
-def report_of(decision: Decision, refilled: bool, plans_made: int) -> Report:
+def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
     planned = decision.peaks.first if refilled else decision.peaks.steady
     return Report(
         decision.scenario.plain_bytes,
         decision.scenario.plain_bytes if decision.is_idle and not refilled else planned,
-        min(decision.scenario.minimum_bytes, max(decision.peaks.first, LEAST_BYTES)),
+        minimum_bytes,
         decision.slowdown,
         plans_made,
         tuple(_row(saved, decision) for saved in decision.analysis.saved),

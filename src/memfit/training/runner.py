@@ -27,7 +27,7 @@ from memfit.training.keeper import Keeper
 from memfit.training.naming import Locator
 from memfit.training.planning import Kind, Plans
 from memfit.training.reports import Report, report_of
-from memfit.training.settings import Settings
+from memfit.training.settings import LEAST_BYTES, Settings
 from memfit.training.store import Store
 from memfit.units import format_bytes
 
@@ -111,7 +111,10 @@ class Runner:
                 )
             decision = self._plans.decide(past.kind, past.scenario)
             refilled = decision is not past.guide or past.strayed_after is not None
-            return report_of(decision, refilled, self._plans.made)
+            least = past.kind.scenario(past.scenario.dropped & past.kind.optional).minimum_bytes
+            if not past.scenario.dropped - past.kind.optional:
+                least = min(least, max(decision.peaks.first, LEAST_BYTES))
+            return report_of(decision, refilled, least, self._plans.made)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -167,12 +170,12 @@ class Runner:
         self._last = past
         if not self._plans.can_fit(kind):
             self._refuse(kind, kind.holding_all)
-        optional = {
+        survivors = {
             buffer.value.index: weakref.ref(storage)
-            for buffer, storage in (call.tape.living() if kind.optional else ())
-            if buffer.value.index in kind.optional
+            for buffer, storage in call.tape.living()
+            if buffer.value.index in kind.observed
         }
-        store.open(partial(self._start_backward, past), optional)
+        store.open(partial(self._start_backward, past), survivors)
 
     def _start_backward(self, past: _Past, dropped: frozenset[int]) -> Decision:
         with self._lock:

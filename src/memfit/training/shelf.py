@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from torch import Tensor, UntypedStorage
 
@@ -13,7 +13,7 @@ from memfit.rules import Codec
 from memfit.tape.replay import replay
 from memfit.tape.tape import Tape
 from memfit.tape.values import Op, refs_in
-from memfit.training.handles import Witness
+from memfit.training.handles import Checksum, Witness
 
 
 class UncodableError(Exception):
@@ -32,7 +32,7 @@ class Shelf:
         self.codes: dict[int, tuple[Codec, Tensor]] = {}
         self.sources: dict[int, UntypedStorage] = {}
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
-        self.witnesses: dict[int, dict[int, Witness]] = {}
+        self.witnesses: dict[int, dict[Hashable, Witness | Checksum]] = {}
         """For the values that others can still write to."""
 
     def encode(self, value: int, codec: Codec | None) -> bool:
