@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from memfit.measure.bench import Bench
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -10,3 +12,18 @@ settings.load_profile("seeded")
 def _repeatable():
     torch.set_num_threads(1)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def prices(monkeypatch):
+    """Seconds for each byte that a kernel holds, in place of the clock's, so that plans repeat."""
+    table, measured = {"dear": 4e-10, "cheap": 1e-10}, Bench.cost
+
+    def priced(bench, key, prepare, device):
+        cost = measured(bench, key, prepare, device)
+        name = str(key[0] if isinstance(key, tuple) else key).lower()
+        kind = "dear" if any(part in name for part in ("mm", "conv", "bernoulli")) else "cheap"
+        return cost and cost._replace(seconds=1e-5 + table[kind] * cost.footprint)
+
+    monkeypatch.setattr(Bench, "cost", priced)
+    return table

@@ -19,7 +19,10 @@ def test_peak_agrees_with_the_profiler():
 
 @pytest.mark.parametrize(("burden", "seen"), [(0, 12_000), (10**6, 100)])
 def test_a_kernel_is_measured_once_and_leaves_the_callers_profiler_running(burden, seen):
+    prepared = []
+
     def prepare():
+        prepared.append(1)
         return Kernel(two_temporaries, 0, len)
 
     def under_a_profiler():
@@ -30,7 +33,7 @@ def test_a_kernel_is_measured_once_and_leaves_the_callers_profiler_running(burde
 
     (first, second), peak = measured(under_a_profiler)
     assert (first.workspace, first.description, peak) == (12_000 - 40, 10, seen)
-    assert first is second
+    assert (second, len(prepared)) == (first, 2)  # once for its bytes and once for its time
 
 
 def test_a_kernel_that_refuses_its_inputs_has_no_cost():

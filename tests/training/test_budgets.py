@@ -81,14 +81,14 @@ def test_budget_error_names_a_minimum_that_works():
         memfit.optimize(model, budget=int(0.9 * least))(x)
 
 
-def test_the_minimum_does_not_depend_on_timings(monkeypatch):
+def test_the_minimum_does_not_depend_on_timings(prices):
     def least():
         model = memfit.optimize(tower(), budget="min")
         model(rows())
         return memfit.report(model).minimum_bytes
 
     first = least()
-    monkeypatch.setattr("memfit.measure.bench._cache", type(memfit.measure.bench._cache)())
+    prices.update(dear=9e-10, cheap=0.5e-10)
     assert least() == first
 
 

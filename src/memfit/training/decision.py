@@ -63,7 +63,8 @@ class Scenario:
         if self.settings.planner:
             return self._decision(self._smallest, searched=True)
         if hints:
-            plan = adjust(simulator, budget or 0, limit, [*hints, *self._fitting])
+            fitting = self._fitting if self.surely_fits else []
+            plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
             if self.admits(self.first_peak(plan)) or self._is_hopeless():
                 return self._decision(plan, searched=False)
         if self.settings.budget is None:
