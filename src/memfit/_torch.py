@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -69,9 +70,8 @@ class DispatchMode(TorchDispatchMode):
 # Tensors and storages
 
 
-def address_of(storage: UntypedStorage) -> int:
-    """Tells living storages apart, also the empty ones."""
-    return int(storage._cdata)
+address_of: Callable[[UntypedStorage], int] = id
+"""Tells living storages apart, also the empty ones: each keeps one Python object for life."""
 
 
 def has_tensors(storage: UntypedStorage) -> bool:
@@ -89,7 +89,31 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return 0
+
+
+_FIELDS = operator.attrgetter("layout", "dtype", "device", "requires_grad", "shape")
+
+
+def facts_of(tensors: Iterable[Tensor]) -> list[Any] | None:
+    """Between tensors of one type, if one is ordinary, these are equal only if all but data is."""
+    try:
+        return [
+            (
+                _FIELDS(t),
+                t.stride(),
+                t.storage_offset(),
+                t.is_conj(),
+                t.is_neg(),
+                t._is_zerotensor(),
+            )
+            for t in tensors
+        ]
+    except RuntimeError:  # it has no shape or no strides
+        return None
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -100,23 +124,38 @@ def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
+detached: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
+"""`detach` for an ordinary tensor, unseen by modes."""
+
+
 def version_witness(tensor: Tensor) -> Tensor:
     """An empty tensor that shares this one's version counter and holds none of its memory."""
-    with without_dispatch_modes(), without_torch_function(), _exclude_key(_VIEW_KEY, False):
-        witness = tensor.detach()
+    with without_torch_function():
+        witness = detached(tensor)
         witness.data = _nothing(tensor.device)
     return witness
 
 
+def sharing_versions() -> Any:
+    """A dispatch mode's handler runs without the kernels that make views share a counter."""
+    return _exclude_key(_VIEW_KEY, False)
+
+
 @functools.cache
 def _nothing(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    with without_dispatch_modes(), torch.inference_mode(False):
         return torch.empty(0, device=device)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails loudly, and does not wait for the device."""
     torch._assert_async(condition, message)
+
+
+def kernel_of(op: Any) -> Callable[..., Any]:
+    """What calling an op calls."""
+    kernel: Callable[..., Any] = op._op
+    return kernel
 
 
 def schema_of(op: Any) -> Any:

@@ -53,6 +53,8 @@ class Op:
     """Bytes that the forward pass itself holds just before this op."""
     after: int = 0
     """The same with this op's results."""
+    skipped_seconds: float = 0.0
+    """What its first run takes on top of `seconds`, if a replay takes a shortcut."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,8 @@ class Problem:
 
     @property
     def plain_seconds(self) -> float:
-        return sum(op.seconds for op in self.ops) + sum(node.seconds for node in self.nodes)
+        forward = sum(op.seconds + op.skipped_seconds for op in self.ops)
+        return forward + sum(node.seconds for node in self.nodes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,7 +111,10 @@ def _costed_by_bytes(problem: Problem) -> Problem:
         code = value.code and replace(value.code, encode_seconds=cost, decode_seconds=cost)
         return replace(value, copy_seconds=4 * cost * (value.copy_seconds > 0), code=code)
 
-    ops = tuple(replace(op, seconds=touched(op.inputs + op.outputs)) for op in problem.ops)
+    ops = tuple(
+        replace(op, seconds=touched(op.inputs + op.outputs), skipped_seconds=0.0)
+        for op in problem.ops
+    )
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
     each = 0.9 * sum(op.seconds for op in ops) / len(problem.nodes)
     nodes = tuple(replace(node, seconds=each) for node in problem.nodes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,9 @@ _RACING_OFF_CPU = _RACING | _names(
 
 @dataclass(frozen=True, slots=True)
 class Effects:
+    func: Any
+    kernel: Callable[..., Any]
+    """The quickest way to call it."""
     name: str
     is_aten: bool
     is_view: bool
@@ -89,8 +92,14 @@ class Effects:
         return device.type == "cpu" and not races_on_cpu
 
 
-@functools.cache
+_known: dict[int, Effects] = {}  # by id, because an op's hash is computed in Python
+
+
 def effects_of(func: Any) -> Effects:
+    return _known.get(id(func)) or _known.setdefault(id(func), _read_schema(func))
+
+
+def _read_schema(func: Any) -> Effects:
     schema = _torch.schema_of(func)
     namespace, name = schema.name.split("::")
     is_aten = namespace == "aten"
@@ -105,6 +114,8 @@ def effects_of(func: Any) -> Effects:
         roles[0] = Role.SHAPE
     is_view = is_aten and (func.is_view or reshapes or name in _VIEWS) and name != "lift_fresh"
     return Effects(
+        func=func,
+        kernel=_torch.kernel_of(func) if is_aten else func,
         name=name if is_aten else schema.name,
         is_aten=is_aten,
         is_view=is_view,

@@ -28,7 +28,6 @@ def default_generator(device: torch.device) -> torch.Generator | None:
 
 
 def run_recorded(
-    func: Any,
     effects: Effects,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -38,16 +37,15 @@ def run_recorded(
     with _lock:
         before = generator.clone_state()
         if "generator" not in effects.positions:
-            return func(*args, **kwargs), before
+            return effects.kernel(*args, **kwargs), before
         # On a private generator, no other thread can draw between the copy and the op.
         private = before.clone_state()
-        result = _run_with(func, effects, args, kwargs, private)
+        result = _run_with(effects, args, kwargs, private)
         generator.set_state(private.get_state())
         return result, before
 
 
 def run_again(
-    func: Any,
     effects: Effects,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -55,20 +53,19 @@ def run_again(
 ) -> Any:
     """Run the op with the numbers that it had, and leave every generator as it is."""
     if "generator" in effects.positions:
-        return _run_with(func, effects, args, kwargs, before.clone_state())
+        return _run_with(effects, args, kwargs, before.clone_state())
     generator = default_generator(before.device)
     assert generator is not None
     with _lock:
         now = generator.clone_state()
         generator.set_state(before.get_state())
         try:
-            return func(*args, **kwargs)
+            return effects.kernel(*args, **kwargs)
         finally:
             generator.set_state(now.get_state())
 
 
 def _run_with(
-    func: Any,
     effects: Effects,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -76,5 +73,5 @@ def _run_with(
 ) -> Any:
     position = effects.positions["generator"]
     if position < len(args):
-        return func(*args[:position], generator, *args[position + 1 :], **kwargs)
-    return func(*args, **{**kwargs, "generator": generator})
+        return effects.kernel(*args[:position], generator, *args[position + 1 :], **kwargs)
+    return effects.kernel(*args, **{**kwargs, "generator": generator})

@@ -7,9 +7,11 @@ been written unseen is pinned: it gets a new value that has no op behind it.
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,7 +21,9 @@ from memfit.tape import randomness, settings
 from memfit.tape.effects import Effects, Role, effects_of
 from memfit.tape.frames import handed_to_custom_function
 from memfit.tape.layout import Layout
+from memfit.tape.precedent import Precedent
 from memfit.tape.replay import returned_tensors
+from memfit.tape.shortcuts import has_shortcut, note_of
 from memfit.tape.tape import Tape
 from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref, Value
 
@@ -27,14 +31,18 @@ CUSTOM = "a custom Function or compiled region may write to it"
 UNSEEN = "it is written to outside PyTorch's ops"
 _CPU = torch.device("cpu")
 _shared_ref = functools.lru_cache(maxsize=2**15)(Ref)
-_WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
+WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
+UNREAD = (Role.FILL, Role.SHAPE)
 
 
 class Listener(Protocol):
     """Whoever holds tensors on the tape's behalf."""
 
-    def node_made(self, node: Any) -> None:
-        """Autograd has made this node for the last op."""
+    precedents: dict[int, Precedent] | None
+    """By the op's index, for as long as the call runs the ops of an earlier one."""
+
+    def node_made(self, node: Any) -> bool:
+        """Autograd has made this node for the last op. Returns whether that was of any use."""
 
     def op_starts(self, op: Op) -> None: ...
 
@@ -48,8 +56,12 @@ class Listener(Protocol):
     def secure(self, read: Argument, result_bytes: int) -> Value | None:
         """Hold on to a pinned input for replays, or decline. May answer with a copy's value."""
 
+    def hold_note(self, storage: UntypedStorage) -> Value:
+        """Hold on to a storage that only replays read."""
 
-class Argument(NamedTuple):
+
+@dataclass(slots=True)
+class Argument:
     tensor: Tensor
     storage: UntypedStorage
     buffer: Buffer
@@ -68,25 +80,16 @@ class Recorder(_torch.DispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         self.announce_node()
-        effects = effects_of(func)
-        hidden = not _torch.in_forward_mode()
-        if hidden:
-            for tensor in (*handed_to_custom_function(), *_tensors_in(args, kwargs)):
-                self._pin_tensor(tensor, CUSTOM)
-        if not effects.is_view:
-            return self._record(func, effects, args, kwargs, CUSTOM if hidden else None)
-        if effects.reshapes_in_place and (buffer := self._known(args[0])):
-            buffer.writes += 1
-        return func(*args, **kwargs)
+        return self._dispatch(func, args, kwargs or {})
 
-    def announce_node(self) -> None:
+    def announce_node(self) -> bool:
         """Autograd attaches a node only after the mode has returned, so look one op later."""
-        if self._last_result is not None:
-            result, self._last_result = self._last_result(), None
-            if result is not None and _torch.base_of(result) is None and result.grad_fn:
-                self.listener.node_made(result.grad_fn)
+        result = self._last_result and self._last_result()
+        self._last_result = None
+        if result is None or _torch.base_of(result) is not None or result.grad_fn is None:
+            return False
+        return self.listener.node_made(result.grad_fn)
 
     def inspect(self, tensor: Tensor, storage: UntypedStorage) -> Buffer:
         """A tensor's buffer, pinned first if it shows signs of writes that the tape missed."""
@@ -98,27 +101,30 @@ class Recorder(_torch.DispatchMode):
             self._pin(buffer, storage, UNSEEN)
         return buffer
 
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        effects = effects_of(func)
+        hidden = not _torch.in_forward_mode()
+        if hidden:
+            for tensor in (*handed_to_custom_function(), *_tensors_in(args, kwargs)):
+                self._pin_tensor(tensor, CUSTOM)
+        if not effects.is_view:
+            return self._record(effects, args, kwargs, CUSTOM if hidden else None)
+        if effects.reshapes_in_place and (buffer := self._known(args[0])):
+            buffer.writes += 1
+        return effects.kernel(*args, **kwargs)
+
     def _record(
-        self,
-        func: Any,
-        effects: Effects,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        pin: str | None,
+        self, effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any], pin: str | None
     ) -> Any:
         arguments: list[Argument] = []
         if effects.name == "lift_fresh":  # `torch.tensor` shows its finished result
             ordinary = _torch.is_ordinary(args[0])
         else:
             arguments, ordinary = self._arguments(effects, args, kwargs)
-        grad_enabled = torch.is_grad_enabled()
+        func, grad_enabled = effects.func, torch.is_grad_enabled()
         inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
         op = Op(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
-        self.listener.op_starts(op)
-        written = {a.buffer: a for a in arguments if a.role in _WRITES}
-        for buffer, argument in written.items():
-            buffer.value.superseded = len(self.tape.ops)
-            self.listener.value_ends(buffer, argument.storage, intact=True)
+        self._start(op, _written(arguments))
 
         device = kwargs.get("device") or (arguments[0].layout.device if arguments else _CPU)
         rerunnable = effects.can_rerun and ordinary
@@ -128,29 +134,15 @@ class Recorder(_torch.DispatchMode):
             generator = generator or randomness.default_generator(device)
             rerunnable = generator is not None
         if generator is None:
-            result = func(*args, **kwargs)
+            result = effects.kernel(*args, **kwargs)
         else:
-            result, op.generator = randomness.run_recorded(func, effects, args, kwargs, generator)
+            result, op.generator = randomness.run_recorded(effects, args, kwargs, generator)
 
-        tensors = returned_tensors(result)
-        if not (ordinary and all(map(_torch.is_ordinary, tensors))):
-            rerunnable = False
-            for argument in arguments:
-                self._pin(
-                    argument.buffer, argument.storage, "a special kind of tensor may share it"
-                )
-        if not rerunnable or not effects.repeats_on(device):
+        if not ordinary:
+            self._pin_all(arguments)
+        if not effects.repeats_on(device):
             pin = pin or f"{effects.name} is not known to repeat"
-        refs = self._note_results(op, effects, arguments, written, tensors, pin)
-        if rerunnable:
-            remaining = iter(refs)
-            op.args = tuple([_with_refs(arg, remaining) for arg in args])
-            op.kwargs = {name: _with_refs(arg, remaining) for name, arg in kwargs.items()}
-            op.settings = settings.current(effects.has_backends)
-        if tensors and grad_enabled:
-            self._last_result = weakref.ref(tensors[0])
-        self.listener.op_ends(op)
-        self.tape.append(op)
+        self._end(op, effects, args, kwargs, arguments, returned_tensors(result), pin, rerunnable)
         return result
 
     def _arguments(
@@ -169,68 +161,141 @@ class Recorder(_torch.DispatchMode):
                     continue
                 role, storage = roles.get(place, Role.READ), tensor.untyped_storage()
                 buffer = self.inspect(tensor, storage)
-                if buffer.value.is_blank and role not in (Role.FILL, Role.SHAPE):
+                if buffer.value.is_blank and role not in UNREAD:
                     self._pin(buffer, storage, UNSEEN)
                 buffer.last_read = len(self.tape.ops)
                 layout = Layout.of(tensor)
                 arguments.append(Argument(tensor, storage, buffer, buffer.value, layout, role))
         return arguments, ordinary
 
-    def _note_results(
+    def _start(self, op: Op, written: list[Argument]) -> None:
+        self.listener.op_starts(op)
+        for argument in written:
+            argument.buffer.value.superseded = len(self.tape.ops)
+            self.listener.value_ends(argument.buffer, argument.storage, True)
+
+    def _end(
         self,
         op: Op,
         effects: Effects,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         arguments: list[Argument],
-        written: dict[Buffer, Argument],
         tensors: list[Tensor],
         pin: str | None,
-    ) -> list[Ref]:
-        """Give the op's results their values. Returns a reference for each argument."""
-        tape, index = self.tape, len(self.tape.ops)
-        fresh = []
-        for position, tensor in enumerate(tensors):
-            if _torch.is_ordinary(tensor) and not tape.find(storage := tensor.untyped_storage()):
-                buffer = tape.add_buffer(storage, born=index)
-                buffer.writes = _torch.version_of(tensor)
-                fresh.append((position, buffer, storage))
-        # Only what an op seen in full has made can be told from the op alone.
-        origin = None if pin else index
-        for buffer, argument in written.items():
-            buffer.writes += 1
-            if buffer.nbytes != argument.storage.nbytes():
-                buffer.nbytes, origin = argument.storage.nbytes(), None
+        rerunnable: bool,
+    ) -> None:
+        """Fill in the record of an op that has run, and put it on the tape."""
+        tape, written = self.tape, _written(arguments)
+        if not all(map(_torch.is_ordinary, tensors)):
+            rerunnable = False
+            self._pin_all(arguments)
+        if not rerunnable:
+            pin = pin or f"{effects.name} is not known to repeat"
+        for argument in written:
+            if argument.buffer.nbytes != argument.storage.nbytes():
+                argument.buffer.nbytes = argument.storage.nbytes()
                 pin = pin or f"{effects.name} resizes it"
-            elif argument.value.pin and argument.role is not Role.TRACK:
-                pin = pin or argument.value.pin
+        # Only what an op seen in full has made can be told from the op alone.
+        origin = None if pin else len(tape.ops)
+        updated = [argument for argument in written if argument.role is not Role.TRACK]
+        for argument in updated:
+            pin = pin or argument.value.pin
         pin = pin or (None if self.recompute else "recompute is off")
 
-        result_bytes = sum(b.nbytes for _, b, _ in fresh) + sum(b.nbytes for b in written)
-        refs = []
+        fresh = self._fresh(tensors)
+        result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
+        result_bytes += sum(argument.buffer.nbytes for argument in written)
+        refs, is_secured = self._refs(arguments, result_bytes, bool(fresh or written) and not pin)
+        pin = pin or (None if is_secured else "it is made from a pinned tensor that is not kept")
+        if not pin and has_shortcut(op.func, args):
+            note = note_of(tensors)
+            op.note = Ref(self.listener.hold_note(note.untyped_storage()).index, Layout.of(note), 0)
+
+        first = len(tape.values)
+        self._enter(effects, list(fresh.values()), written, origin, pin)
+        op.created = tuple(zip(fresh, itertools.count(first)))
+        op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
+        op.inputs = tuple({ref.value: None for ref in (*refs, op.note) if ref and ref.value >= 0})
+        op.replayable = not pin and bool(fresh or written)
+        op.layouts = tuple(map(Layout.of, fresh.values()))
+        if rerunnable:
+            remaining = iter(refs)
+            op.args = tuple([_with_refs(arg, remaining) for arg in args])
+            op.kwargs = {name: _with_refs(arg, remaining) for name, arg in kwargs.items()}
+            op.settings = settings.current(effects.has_backends)
+        if tensors and op.grad_enabled:
+            self._last_result = weakref.ref(tensors[0])
+        self.listener.op_ends(op)
+        tape.append(op)
+        if origin is not None and is_secured:
+            self._recorded(op, effects, args, kwargs, arguments, tensors, pin)
+
+    def _recorded(
+        self,
+        op: Op,
+        effects: Effects,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: list[Argument],
+        tensors: list[Tensor],
+        pin: str | None,
+    ) -> None:
+        """For subclasses: an op that was seen in full has gone on the tape."""
+
+    def _fresh(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        """By its position, the first tensor in each storage that the tape does not know."""
+        found: dict[int, tuple[int, Tensor]] = {}
+        for position, tensor in enumerate(tensors):
+            if _torch.is_ordinary(tensor) and not self.tape.find(
+                storage := tensor.untyped_storage()
+            ):
+                found.setdefault(_torch.address_of(storage), (position, tensor))
+        return dict(found.values())
+
+    def _refs(
+        self, arguments: list[Argument], result_bytes: int, for_replay: bool
+    ) -> tuple[list[Ref], bool]:
+        """A reference for each argument, and whether all that a replay needs could be secured."""
+        refs, is_secured = [], True
         for argument in arguments:
             value = argument.value.index
             if argument.role is Role.SHAPE or argument.role is Role.TRACK:
                 value = SHAPE_ONLY if argument.role is Role.SHAPE else SCRATCH
-            elif argument.value.pin and not pin and (fresh or written):
+            elif argument.value.pin and for_replay and is_secured:
                 secured = self.listener.secure(argument, result_bytes)
-                pin = None if secured else "it is made from a pinned tensor that is not kept"
-                value = secured.index if secured else value
+                value, is_secured = (secured.index, True) if secured else (value, False)
             refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
+        return refs, is_secured
 
-        for position, buffer, storage in fresh:
+    def _enter(
+        self,
+        effects: Effects,
+        fresh: list[Tensor],
+        written: list[Argument],
+        origin: int | None,
+        pin: str | None,
+    ) -> None:
+        """Give an op's results their values."""
+        tape, listener = self.tape, self.listener
+        for tensor in fresh:
+            storage = tensor.untyped_storage()
+            buffer = tape.add_buffer(storage, len(tape.ops))
+            buffer.writes = _torch.version_of(tensor)
             tape.set_value(buffer, origin, pin).is_blank = effects.is_blank
-            op.created += ((position, buffer.value.index),)
-            self.listener.value_made(buffer, storage)
-        for buffer, argument in written.items():
+            listener.value_made(buffer, storage)
+        for argument in written:
+            buffer = argument.buffer
+            buffer.writes += 1
             if argument.role is Role.TRACK:
                 tape.set_value(buffer, None, "it is a running statistic")
             else:
                 tape.set_value(buffer, origin if buffer.born is not None else None, pin)
-                op.written += ((argument.value.index, buffer.value.index),)
-            self.listener.value_made(buffer, argument.storage)
-        op.inputs = tuple({ref.value: None for ref in refs if ref.value >= 0})
-        op.replayable = not pin and bool(fresh or written)
-        op.layouts = tuple([Layout.of(tensors[position]) for position, _, _ in fresh])
-        return refs
+            listener.value_made(buffer, argument.storage)
+
+    def _pin_all(self, arguments: list[Argument]) -> None:
+        for argument in arguments:
+            self._pin(argument.buffer, argument.storage, "a special kind of tensor may share it")
 
     def _known(self, tensor: Tensor) -> Buffer | None:
         return self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
@@ -250,6 +315,11 @@ class Recorder(_torch.DispatchMode):
         self.listener.value_made(buffer, storage)
 
 
+def _written(arguments: list[Argument]) -> list[Argument]:
+    """One argument for each storage that is written to."""
+    return list({a.buffer: a for a in arguments if a.role in WRITES}.values())
+
+
 def _tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return returned_tensors((args, tuple(kwargs.values())))
 
@@ -257,4 +327,7 @@ def _tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 def _with_refs(arg: Any, refs: Iterator[Ref]) -> Any:
     if isinstance(arg, Tensor):
         return next(refs)
-    return [_with_refs(item, refs) for item in arg] if isinstance(arg, list | tuple) else arg
+    if not isinstance(arg, list | tuple):
+        return arg
+    items = [_with_refs(item, refs) for item in arg]
+    return items if Ref in map(type, items) else tuple(items)

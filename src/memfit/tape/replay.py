@@ -2,71 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.tape import randomness, settings
 from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout, stand_in, zeros
-from memfit.tape.values import SCRATCH, SHAPE_ONLY, Op, Ref
+from memfit.tape.shortcuts import take_shortcut
+from memfit.tape.values import SHAPE_ONLY, Op, Ref
 
 
-@contextmanager
-def replaying() -> Iterator[None]:
+class replaying:
     """Shuts out what would change an op on its way to the kernel. `replay` must run in here."""
-    with _torch.without_autocast(), _torch.without_torch_function(), torch.no_grad():
-        yield
+
+    __slots__ = ("_autocast", "_grad_enabled", "_overrides")
+
+    def __enter__(self) -> None:
+        self._grad_enabled = torch.is_grad_enabled()
+        self._autocast, self._overrides = _torch.without_autocast(), _torch.without_torch_function()
+        self._autocast.__enter__()
+        self._overrides.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._overrides.__exit__(*error)
+        self._autocast.__exit__(*error)
+        _torch.set_grad_enabled(self._grad_enabled)
 
 
-def replay(
-    op: Op, storages: Mapping[int, UntypedStorage], check: bool = True
-) -> dict[int, UntypedStorage]:
-    """The op's outputs by value. It writes to the storages that it wrote to the first time."""
+def replay(op: Op, tensor_for: Callable[[Ref], Tensor]) -> list[Tensor]:
+    """All that the op returns. It writes to the values that it wrote to the first time."""
     assert op.args is not None
-    args = tuple([_filled_in(arg, storages) for arg in op.args])
-    kwargs = {name: _filled_in(arg, storages) for name, arg in op.kwargs.items()}
-    unchanged = settings.current(with_backends=len(op.settings) > 1) is op.settings
-    try:
-        # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
-        _torch.set_grad_enabled(op.grad_enabled)
-        with nullcontext() if unchanged else settings.applied(op.settings):
-            if op.generator is None:
-                result = op.func(*args, **kwargs)
-            else:
-                effects = effects_of(op.func)
-                result = randomness.run_again(op.func, effects, args, kwargs, op.generator)
-    finally:
-        _torch.set_grad_enabled(False)
-    tensors = returned_tensors(result)
-    outputs = {new: storages[old] for old, new in op.written}
-    for (position, value), layout in zip(op.created, op.layouts, strict=True):
-        tensor = tensors[position]
-        if check and (tensor.shape, tensor.stride(), tensor.dtype) != layout[:3]:
-            raise MemfitError(
-                f"{op.func} gave {Layout.of(tensor)} when it was replayed, but {layout} in the "
-                "forward pass. Keep torch's backend settings the same until backward has run, "
-                "or pass recompute=False."
-            )
-        outputs[value] = tensor.untyped_storage()
-    return outputs
+    # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
+    _torch.set_grad_enabled(op.grad_enabled)
+    if op.note:
+        return take_shortcut(_filled_in(op.args[:3], tensor_for), tensor_for(op.note))
+    args, kwargs, effects = _filled_in(op.args, tensor_for), op.kwargs, effects_of(op.func)
+    if kwargs:
+        kwargs = dict(zip(kwargs, _filled_in(kwargs.values(), tensor_for), strict=True))
+    if op.generator is None and settings.still_hold(op.settings):
+        result = effects.kernel(*args, **kwargs)
+        return [result] if type(result) is Tensor else returned_tensors(result)
+    with settings.applied(op.settings):
+        if op.generator is None:
+            return returned_tensors(effects.kernel(*args, **kwargs))
+        return returned_tensors(randomness.run_again(effects, tuple(args), kwargs, op.generator))
 
 
-def _filled_in(arg: Any, storages: Mapping[int, UntypedStorage]) -> Any:
-    if type(arg) is list:
-        return [_filled_in(item, storages) for item in arg]
-    if type(arg) is not Ref:
-        return arg
-    if arg.value == SHAPE_ONLY:
-        return stand_in(arg.layout)
-    if arg.value == SCRATCH:
-        return arg.layout.view(zeros(arg.layout.span, arg.layout.device))
-    return arg.layout.view(storages[arg.value], arg.offset)
+def check_result(op: Op, tensor: Tensor, layout: Layout) -> None:
+    if (tensor.shape, tensor.stride(), tensor.dtype) != layout[:3]:
+        raise MemfitError(
+            f"{op.func} gave {Layout.of(tensor)} when it was replayed, but {layout} in the "
+            "forward pass. Keep torch's backend settings the same until backward has run, "
+            "or pass recompute=False."
+        )
+
+
+def _filled_in(args: Iterable[Any], tensor_for: Callable[[Ref], Tensor]) -> list[Any]:
+    filled = []
+    for arg in args:
+        if type(arg) is Ref:
+            arg = tensor_for(arg) if arg.value >= 0 else _unread(arg)
+        elif type(arg) is list:
+            arg = _filled_in(arg, tensor_for)
+        filled.append(arg)
+    return filled
+
+
+def _unread(ref: Ref) -> Tensor:
+    if ref.value == SHAPE_ONLY:
+        return stand_in(ref.layout)
+    return ref.layout.view(zeros(ref.layout.span, ref.layout.device))
 
 
 def returned_tensors(result: Any) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,11 +17,18 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     *_torch.backend_switches(),
 ]
+_GETTERS = [get for get, _ in _SWITCHES]
 
 
 def current(with_backends: bool) -> Settings:
     """Only convolutions and matrix products choose among backends."""
-    return _shared(*[get() for get, _ in (_SWITCHES if with_backends else _SWITCHES[:1])])
+    return _shared(*map(operator.call, _GETTERS if with_backends else _GETTERS[:1]))
+
+
+def still_hold(settings: Settings) -> bool:
+    if len(settings) == 1:
+        return torch.get_default_dtype() is settings[0]
+    return tuple(map(operator.call, _GETTERS)) == settings
 
 
 @functools.cache

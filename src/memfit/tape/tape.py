@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import UntypedStorage
 
 from memfit import _torch
@@ -15,6 +14,11 @@ from memfit.tape.values import Buffer, Op, Value
 
 MAX_OPS = 250_000
 """Views do not count. A language model has about fifty ops a layer."""
+
+
+class _Watch(weakref.ref[UntypedStorage]):
+    __slots__ = ("address",)
+    address: int
 
 
 class Tape:
@@ -38,39 +42,40 @@ class Tape:
 
     def buffer_of(self, storage: UntypedStorage) -> Buffer:
         """A storage's record. One that no op on the tape has made is a source."""
-        buffer = self.find(storage)
+        buffer = self._living.get(_torch.address_of(storage))
         if buffer is None:
-            buffer = self.add_buffer(storage, born=None)
+            buffer = self.add_buffer(storage, None)
             self.set_value(buffer, None, "it is older than the call").is_untouched = True
         return buffer
 
     def add_buffer(self, storage: UntypedStorage, born: int | None) -> Buffer:
-        address = _torch.address_of(storage)
-        buffer = Buffer(storage.nbytes(), storage.device, born, last_read=len(self.ops))
-        buffer.storage = weakref.KeyedRef(storage, self._on_death, address)
-        self._living[address] = buffer
+        watch = _Watch(storage, self._on_death)
+        watch.address = _torch.address_of(storage)
+        buffer = Buffer(storage.nbytes(), storage.device, born, watch, len(self.ops))
+        self._living[watch.address] = buffer
         self.buffers.append(buffer)
         return buffer
 
-    def add_value(
-        self, nbytes: int, device: torch.device, op: int | None, pin: str | None
-    ) -> Value:
-        value = Value(len(self.values), nbytes, device, op, pin)
+    def add_copy(self, storage: UntypedStorage) -> Value:
+        """A value in a storage of memfit's own."""
+        value = Value(len(self.values), storage.nbytes(), storage.device, None, "it is a copy")
+        value.superseded = len(self.ops)
         self.values.append(value)
         return value
 
     def set_value(self, buffer: Buffer, op: int | None, pin: str | None) -> Value:
-        buffer.value = self.add_value(buffer.nbytes, buffer.device, op, pin)
-        buffer.value.is_source = buffer.born is None
-        return buffer.value
+        value = Value(len(self.values), buffer.nbytes, buffer.device, op, pin, buffer.born is None)
+        self.values.append(value)
+        buffer.value = value
+        return value
 
     def note_death(self, buffer: Buffer, before_op: int | None = None) -> None:
         """The forward pass has let go of a buffer, though memfit may still hold it."""
         if buffer.died is None:
             buffer.died = len(self.ops) if before_op is None else before_op
 
-    def _bury(self, reference: weakref.KeyedRef[int, UntypedStorage]) -> None:
-        if buffer := self._living.pop(reference.key, None):
+    def _bury(self, watch: _Watch) -> None:
+        if buffer := self._living.pop(watch.address, None):
             self.note_death(buffer)
 
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:

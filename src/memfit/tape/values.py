@@ -36,12 +36,12 @@ class Buffer:
     device: torch.device
     born: int | None
     """The op that allocated it. None for a source, which is older than the call."""
-    storage: weakref.ref[UntypedStorage] | None = None
+    storage: weakref.ref[UntypedStorage] | None
+    last_read: int
     value: Value = field(init=False)
     """What it holds now."""
     writes: int = 0
     """A version counter above this has counted a write that the tape did not see."""
-    last_read: int = 0
     hint: Hint | None = None
     died: int | None = None
     """The first op that ran after the forward pass let go of it."""
@@ -75,7 +75,10 @@ class Op:
     call: Hashable
     """The op and its inputs: what is known of it before it runs."""
     args: tuple[Any, ...] | None = None
-    """With a `Ref` for each tensor. None if the op must not be run again, even on scratch."""
+    """With a `Ref` for each tensor, and as tuples the lists that have none.
+
+    None if the op must not be run again, even on scratch.
+    """
     kwargs: dict[str, Any] = field(default_factory=dict)
     inputs: tuple[int, ...] = ()
     created: tuple[tuple[int, int], ...] = ()
@@ -89,6 +92,8 @@ class Op:
     settings: Settings = ()
     generator: torch.Generator | None = None
     """A copy of the generator as the op found it."""
+    note: Ref | None = None
+    """What a replay needs to take a shortcut. It is among `inputs`."""
 
     @property
     def result(self) -> Hashable:
@@ -102,6 +107,6 @@ class Op:
 
 def refs_in(op: Op) -> list[Ref]:
     found: list[Ref] = []
-    for arg in (*(op.args or ()), *op.kwargs.values()):
+    for arg in (*(op.args or ()), *op.kwargs.values(), op.note):
         found += [item for item in (arg if type(arg) is list else [arg]) if type(item) is Ref]
     return found

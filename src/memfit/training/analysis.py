@@ -11,6 +11,7 @@ from torch import Tensor
 from memfit import _torch
 from memfit.measure.bench import Bench
 from memfit.tape.layout import Layout
+from memfit.tape.precedent import Precedent
 from memfit.tape.tape import Tape
 from memfit.training import problems
 from memfit.training.call import Call
@@ -38,6 +39,7 @@ class Analysis:
         self.ending = ending
         self.outline = outline_of(tape)
         self._modules = [saved.module for saved in call.saves]
+        self._precedents: dict[tuple[str, ...], dict[int, Precedent]] = {}
 
         self.survivors = {b.value.index: problems.size_of(b) for b in call.survivors}
         self.roots = {_value_of(call, root) for root in graph.roots}
@@ -62,6 +64,10 @@ class Analysis:
         ]
         made = [buffer for buffer in tape.buffers if buffer.born is not None]
         self.device = max(made, key=problems.size_of).device if made else torch.device("cpu")
+
+    def precedents_under(self, rules: tuple[str, ...]) -> dict[int, Precedent]:
+        """Filled in by the calls that follow this one."""
+        return self._precedents.setdefault(rules, {})
 
     def module_of(self, save: int) -> str:
         return self._modules[save] if save < len(self._modules) else ""

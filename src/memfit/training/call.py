@@ -31,6 +31,9 @@ class Call:
         self.saves.append(saved)
         self._saves_on.setdefault(saved.buffer, []).append(saved)
 
+    def has_saves(self, buffer: Buffer) -> bool:
+        return buffer in self._saves_on and any(self.live_saves(buffer))
+
     def live_saves(self, buffer: Buffer | None = None) -> Iterator[Saved]:
         """The saved tensors that autograd still has, all of them or those on one buffer."""
         saves = self.saves if buffer is None else self._saves_on.get(buffer, ())

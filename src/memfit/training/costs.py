@@ -65,11 +65,12 @@ class Costs:
         def prepare() -> Kernel:
             refs = [ref for ref in refs_in(op) if ref.value >= 0]
             storages, scratch_bytes = self._storages(refs, {old for old, _ in op.written})
-            return Kernel(lambda: replay(op, storages, check=False), scratch_bytes)
+            views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
+            return Kernel(partial(replay, op, views.__getitem__), scratch_bytes)
 
         if op.args is not None and not any(values[new].is_source for _, new in op.written):
             arguments = _hashable((op.args, sorted(op.kwargs.items())))
-            key = op.func, op.grad_enabled, op.settings, arguments
+            key = op.func, op.grad_enabled, op.settings, arguments, op.note is None
             cost = self.bench.cost(key, prepare, device)
         nbytes = sum(values[value].nbytes for value in op.outputs)
         return cost or Cost(2 * self.copy_seconds(nbytes, device), 0)
@@ -135,7 +136,7 @@ class Costs:
     def _layout_of(self, packed: Any) -> Layout | None:
         if isinstance(packed, Handle):
             return packed.saved.layout
-        tensor = packed.witness.tensor if isinstance(packed, Untouched) else packed
+        tensor = packed.tensor if isinstance(packed, Untouched) else packed
         if not isinstance(tensor, Tensor) or not _torch.is_ordinary(tensor):
             return None
         layout = Layout.of(tensor)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import weakref
 import zlib
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -19,24 +18,25 @@ from memfit.tape.layout import Layout, flat
 from memfit.tape.values import Buffer
 
 
-class Witness(NamedTuple):
+class Witness:
     """Tells whether a tensor has been written to. Under hooks, autograd no longer checks."""
 
-    tensor: Tensor
-    version: int
+    __slots__ = ("tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, _torch.version_of(tensor)
 
     @staticmethod
     def of(tensor: Tensor) -> Witness:
-        lasts_anyway = isinstance(tensor, nn.Parameter)
-        witness = tensor if lasts_anyway else _torch.version_witness(tensor)
-        return Witness(witness, _torch.version_of(tensor))
+        """One that holds no memory of its own."""
+        return Witness(tensor if type(tensor) is nn.Parameter else _torch.version_witness(tensor))
 
     @property
     def moved(self) -> bool:
         return _torch.version_of(self.tensor) != self.version
 
     def check_saved(self, layout: Layout | Tensor) -> None:
-        if self.moved:
+        if _torch.version_of(self.tensor) != self.version:
             size = layout.size if isinstance(layout, Layout) else layout.shape
             raise OverwrittenError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -92,17 +92,16 @@ class Handle:
         saved.handle = weakref.ref(self)
 
 
-class Untouched:
+class Untouched(Witness):
     """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
 
-    __slots__ = ("witness",)
+    __slots__ = ()
 
     def __init__(self, tensor: Tensor) -> None:
-        # A tensor that held its own node would never be freed.
-        with _torch.without_dispatch_modes() if _torch.is_ordinary(tensor) else nullcontext():
-            self.witness = Witness(
-                tensor if tensor.is_leaf else tensor.detach(), _torch.version_of(tensor)
-            )
+        self.version = _torch.version_of(tensor)
+        if not tensor.is_leaf:  # a tensor that held its own node would never be freed
+            tensor = _torch.detached(tensor) if _torch.is_ordinary(tensor) else tensor.detach()
+        self.tensor = tensor
 
 
 @_torch.never_compiled
@@ -110,5 +109,5 @@ def unpack(packed: Handle | Untouched) -> Tensor:
     if isinstance(packed, Handle):
         packed.saved.witness.check_saved(packed.saved.layout)
         return packed.server.serve(packed)
-    packed.witness.check_saved(packed.witness.tensor)
-    return packed.witness.tensor
+    packed.check_saved(packed.tensor)
+    return packed.tensor

@@ -37,13 +37,14 @@ class Keeper:
         self.server, self.locate = server, locate
         self.guide = guide
         """The decision that is being followed, until the call strays from it."""
+        self.precedents = guide.analysis.precedents_under(call.rules) if guide else None
         self.ops_followed = 0
         self._watched: dict[Buffer, UntypedStorage] = {}
         self._crowd = CROWDED
         self._copies: dict[int, Value] = {}
 
     def pack(self, tensor: Tensor, recorder: Recorder) -> Handle | Untouched:
-        if not _torch.is_ordinary(tensor):
+        if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
             return Untouched(tensor)
         storage = tensor.untyped_storage()
         known = self.tape.find(storage)
@@ -77,20 +78,23 @@ class Keeper:
 
     # What the recorder reports
 
-    def node_made(self, node: Any) -> None:
+    def node_made(self, node: Any) -> bool:
+        saves_less = False
         for slot, rule in needs_of(node, self.call.rules):
             for packed in _torch.packed_in(node, slot):
                 if isinstance(packed, Handle) and packed.server is self.server:
                     packed.saved.need = rule(node, packed.saved.layout)
+                    saves_less = saves_less or packed.saved.need != "whole"
+        return saves_less
 
     def op_starts(self, op: Op) -> None:
         if self.guide:
-            expected = self.guide.analysis.calls
-            if len(self.tape.ops) >= len(expected) or expected[len(self.tape.ops)] != op.call:
-                self.abandon_plan()
-            else:
-                op.call = expected[len(self.tape.ops)]  # one copy less for the collector to visit
+            calls, index = self.guide.analysis.calls, self.ops_followed
+            if index < len(calls) and (calls[index] is op.call or calls[index] == op.call):
+                op.call = calls[index]  # one copy less for the collector to visit
                 self.ops_followed += 1
+            else:
+                self.abandon_plan()
         if self._watched:
             self._settle()
 
@@ -101,7 +105,7 @@ class Keeper:
     def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None:
         value = buffer.value
         if value.pin:
-            if any(self.call.live_saves(buffer)):
+            if self.call.has_saves(buffer):
                 self._hold(buffer, storage, watch=True)
         elif buffer.hint == "drop":
             value.keepable = False
@@ -147,11 +151,17 @@ class Keeper:
         owner = read.tensor if base is None else base
         witnesses = self.shelf.witnesses.setdefault(value.index, {})
         if id(owner) not in witnesses:
-            witnesses[id(owner)] = Witness.of(owner)
+            witnesses[id(owner)] = _witness_from_handler(owner)
         if not read.storage.resizable() and _may_be_an_array(owner):
             place = int(read.tensor.storage_offset()) * read.layout.dtype.itemsize, read.layout.span
             if place not in witnesses:
                 witnesses[place] = Checksum(read.storage, *place)
+        return value
+
+    def hold_note(self, storage: UntypedStorage) -> Value:
+        value = self.tape.add_copy(storage)
+        self.shelf.whole[value.index] = storage
+        self.call.anchored.add(value.index)
         return value
 
     # The end of the forward pass
@@ -183,7 +193,7 @@ class Keeper:
 
     def abandon_plan(self) -> None:
         """Go on as if there had never been a plan."""
-        guide, self.guide = self.guide, None
+        guide, self.guide, self.precedents = self.guide, None, None
         if guide is None:
             return
         planned = guide.simulator.problem.values
@@ -205,12 +215,7 @@ class Keeper:
     def _copy(self, read: Argument, reuse: bool = True) -> Value:
         copy = self._copies.get(read.value.index)
         if copy is None or not reuse:
-            buffer = read.buffer
-            copy = self.tape.add_value(buffer.nbytes, buffer.device, None, "it is a copy")
-            copy.superseded = len(self.tape.ops)
-            self.shelf.whole[copy.index] = read.storage.clone()
-            self.call.anchored.add(copy.index)
-            self._copies[read.value.index] = copy
+            copy = self._copies[read.value.index] = self.hold_note(read.storage.clone())
         return copy
 
     def _settle(self) -> None:
@@ -229,6 +234,13 @@ class Keeper:
                 if call.is_needed(buffer) and call.codec_of(buffer) is None:
                     del watched[buffer]
             self._crowd = len(watched) + CROWDED
+
+
+def _witness_from_handler(tensor: Tensor) -> Witness:
+    if type(tensor) is nn.Parameter:
+        return Witness(tensor)
+    with _torch.sharing_versions():
+        return Witness.of(tensor)
 
 
 def _may_be_an_array(tensor: Tensor) -> bool:

@@ -32,9 +32,18 @@ def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> pl
     before, after = _forward_bytes(call)
     ops = []
     for index, op in enumerate(call.tape.ops):
-        cost = costs.op(op)
-        costed = replace(_bare_op(call, op), seconds=cost.seconds, workspace=cost.workspace)
-        ops.append(replace(costed, before=before[index], after=after[index]))
+        again = costs.op(op)
+        first = costs.op(replace(op, note=None)) if op.note else again
+        ops.append(
+            replace(
+                _bare_op(call, op),
+                seconds=again.seconds,
+                skipped_seconds=first.seconds - again.seconds,
+                workspace=max(first.workspace, again.workspace),
+                before=before[index],
+                after=after[index],
+            )
+        )
     overhead = SAVING_SECONDS * len(call.saves)
     for op in call.tape.ops:
         written = [call.tape.values[value] for value in op.outputs]

@@ -17,6 +17,7 @@ from memfit import _torch
 from memfit.errors import BudgetError, MemfitError
 from memfit.plan.search import warm_up
 from memfit.tape.record import Recorder
+from memfit.tape.repeat import Repeater
 from memfit.training import hints
 from memfit.training.analysis import Analysis, outline_of
 from memfit.training.call import Call
@@ -80,7 +81,7 @@ class Runner:
         call = Call(self.settings.rules)
         store = Store(call)
         keeper = Keeper(call, store, guide, Locator(module))
-        recorder = Recorder(call.tape, keeper, self.settings.recompute)
+        recorder = (Repeater if guide else Recorder)(call.tape, keeper, self.settings.recompute)
         # Autograd keeps the hook for as long as the graph, and the store must not last that long.
         pack = partial(_pack, weakref.ref(keeper), weakref.ref(recorder))
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -10,9 +10,10 @@ from memfit.errors import OverwrittenError
 from memfit.plan import schedule
 from memfit.plan.simulator import Step
 from memfit.rules import Codec
-from memfit.tape.replay import replay
+from memfit.tape.layout import Layout
+from memfit.tape.replay import check_result, replay
 from memfit.tape.tape import Tape
-from memfit.tape.values import Op, refs_in
+from memfit.tape.values import Op, Ref, refs_in
 from memfit.training.handles import Checksum, Witness
 
 
@@ -34,6 +35,8 @@ class Shelf:
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
         self.witnesses: dict[int, dict[Hashable, Witness | Checksum]] = {}
         """For the values that others can still write to."""
+        self._views: dict[int, tuple[Layout, int, Tensor]] = {}
+        """The last tensor that a replay had on each value, since making one takes a while."""
 
     def encode(self, value: int, codec: Codec | None) -> bool:
         code = codec.encode(self.whole[value]) if codec else None
@@ -51,48 +54,78 @@ class Shelf:
     ) -> dict[int, UntypedStorage]:
         """Run the steps that lead up to one node. Returns the storages that it needs."""
         served: dict[int, UntypedStorage] = {}
+        whole = self.whole
         for step in steps:
-            if step.kind == schedule.REPLAY:
-                self._replay(self.tape.ops[step.subject], step)
-            elif step.kind == schedule.DECODE:
-                self.whole[step.subject] = self.decode(step.subject)
-            elif step.kind == schedule.LEND:
-                served[step.subject] = self.decode(step.subject)
-            elif step.kind == schedule.RUN:
-                served |= {value: self.whole[value] for value in needs if value not in served}
-            elif step.kind == schedule.ENCODE and not self.encode(
-                step.subject, codec_for(step.subject)
-            ):
-                raise UncodableError(step.subject)
+            kind, subject = step.kind, step.subject
+            if kind == schedule.REPLAY:
+                self._replay(self.tape.ops[subject], step)
+            elif kind == schedule.RUN:
+                for value in needs:
+                    if value not in served:
+                        served[value] = whole[value]
+            elif kind == schedule.DECODE:
+                whole[subject] = self.decode(subject)
+            elif kind == schedule.LEND:
+                served[subject] = self.decode(subject)
+            elif kind == schedule.ENCODE and not self.encode(subject, codec_for(subject)):
+                raise UncodableError(subject)
             for value in step.frees:
-                self.whole.pop(value, None)
+                whole.pop(value, None)
+                self._views.pop(value, None)
                 self.witnesses.pop(value, None)
             for value in step.code_frees:
                 self.codes.pop(value, None)
         return served
 
-    def _replay(self, op: Op, step: Step) -> None:
-        storages = {value: self._checked(value, op) for value in op.inputs}
-        for old, _ in op.written:
-            if old in step.frees:
-                del self.whole[old]
-            else:
-                storages[old] = storages[old].clone()
-        for value, storage in replay(op, storages).items():
-            if value not in step.discards:
-                self.whole[value] = storage
+    def forget_views(self) -> None:
+        """For when the forward pass goes on, and may overwrite what they show."""
+        self._views.clear()
 
-    def _checked(self, value: int, op: Op) -> UntypedStorage:
+    def _replay(self, op: Op, step: Step) -> None:
+        whole, views = self.whole, self._views
+        for value in op.inputs:
+            if value in self.witnesses:
+                self._check(value, op)
+        spared = {}
+        for old, _ in op.written:
+            if old not in step.frees:
+                spared[old], whole[old] = whole[old], whole[old].clone()
+                views.pop(old, None)
+        try:
+            tensors = replay(op, self._tensor_for)
+            results = {new: (whole[old], views.get(old)) for old, new in op.written}
+        finally:
+            for old, _ in op.written:
+                views.pop(old, None)
+                del whole[old]
+            whole |= spared
+        for (position, value), layout in zip(op.created, op.layouts, strict=True):
+            tensor = tensors[position]
+            check_result(op, tensor, layout)
+            results[value] = tensor.untyped_storage(), (layout, tensor.storage_offset(), tensor)
+        for value, (storage, view) in results.items():
+            if value not in step.discards:
+                whole[value] = storage
+                if view:
+                    views[value] = view
+
+    def _tensor_for(self, ref: Ref) -> Tensor:
+        value, layout, offset = ref
+        view = self._views.get(value)
+        if view is None or view[0] is not layout or view[1] != offset:
+            storage = self.sources[value] if value in self.sources else self.whole[value]
+            view = self._views[value] = layout, offset, layout.view(storage, offset)
+        return view[2]
+
+    def _check(self, value: int, op: Op) -> None:
         storage = self.sources[value] if value in self.sources else self.whole[value]
-        witnesses = self.witnesses.get(value)
-        if witnesses and (
-            any(witness.moved for witness in witnesses.values())
-            or storage.nbytes() < self.tape.values[value].nbytes
-        ):
+        is_intact = storage.nbytes() >= self.tape.values[value].nbytes
+        for witness in self.witnesses[value].values():
+            is_intact = is_intact and not witness.moved
+        if not is_intact:
             layout = next(ref.layout for ref in refs_in(op) if ref.value == value)
             raise OverwrittenError(
                 f"Backward has to replay {op.func}, but its input [{layout.dtype} "
                 f"{list(layout.size)}] was modified in place or freed after it was read. Change "
                 "it after the backward pass, give the model a copy, or pass recompute=False."
             )
-        return storage

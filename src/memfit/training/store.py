@@ -9,7 +9,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 
 from torch import Tensor, UntypedStorage
@@ -50,25 +49,29 @@ class Store:
         self._decide, self._survivors = decide, survivors
 
     def serve(self, handle: Handle) -> Tensor:
-        saved = handle.saved
-        if handle.ready is not None and not self.recording:
-            return saved.layout.view(handle.ready, saved.offset)
-        # While the tape runs, it must not take these ops for the model's.
-        quiet = _torch.without_dispatch_modes() if self.recording else nullcontext()
-        with self._lock, quiet, replaying():
-            storage = handle.ready
-            if storage is None and saved.need == "shape":
-                return stand_in(saved.layout)
-            if storage is None:
-                storage = self._advance(handle) if self._decide else self._rescue(handle)
-            return saved.layout.view(storage, saved.offset)
+        if not self.recording:
+            return self._tensor_for(handle)
+        with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
+            return self._tensor_for(handle)
+
+    def _tensor_for(self, handle: Handle) -> Tensor:
+        saved, storage = handle.saved, handle.ready
+        if storage is None:
+            with self._lock, replaying():
+                if saved.need == "shape":
+                    return stand_in(saved.layout)
+                storage = handle.ready
+                if storage is None:
+                    storage = self._advance(handle) if self._decide else self._rescue(handle)
+        return saved.layout.view(storage, saved.offset)
 
     def _advance(self, handle: Handle) -> UntypedStorage:
         """Bring the shelf up to this handle's node, and give all its handles their storages."""
         decision = self._decision or self._start()
         groups = decision.analysis.groups
         node = decision.analysis.node_of[handle.saved.index]
-        self._take_back()
+        if self._lent:
+            self._take_back()
         while True:
             expected = self._upcoming and self._upcoming[-1][0] == node
             if not expected or self._pass != _torch.backward_pass_id():
@@ -83,8 +86,10 @@ class Store:
                 continue
             self._upcoming = upcoming
             break
-        for each in self._handles(groups[node]):
-            each.ready = served[each.saved.buffer.value.index]
+        for index in groups[node]:
+            saved = self.call.saves[index]
+            if each := saved.handle():
+                each.ready = served[saved.buffer.value.index]
         if _torch.graph_is_retained():
             self._lent = [self.call.saves[index].handle for index in groups[node]]
         return served[handle.saved.buffer.value.index]
@@ -148,7 +153,10 @@ class Store:
             simulator = Simulator(bare_problem(call, Node(needs, 0.0)))
             at_hand = shelf.whole.keys() | shelf.codes.keys()
             steps = simulator.steps(Plan(), shelf.whole.keys(), shelf.codes.keys(), [0], at_hand)
-            shelf.whole |= shelf.carry_out(_possible(steps)[0], needs, call.codec_for)
+            try:
+                shelf.whole |= shelf.carry_out(_possible(steps)[0], needs, call.codec_for)
+            finally:
+                shelf.forget_views()
         return shelf.whole[value] if value in shelf.whole else shelf.decode(value)
 
 
