@@ -29,6 +29,7 @@ try:
     without_torch_function = _C.DisableTorchFunction
     without_autocast = _C._DisableAutocast
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+    safe_softmax = torch.ops.aten._safe_softmax.default
     _use_count = _C._storage_Use_Count
     _top_hooks = _C._autograd._top_saved_tensors_default_hooks
     _exclude_key = _C._SetExcludeDispatchKeyGuard

@@ -16,7 +16,7 @@ from memfit.plan.simulator import Choice, Simulator
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
 
 ROUNDS = 60
-HOT, COLD = 0.25, 0.004
+HOT, COLD = 0.1, 0.004
 """Temperatures, as shares of what one typical change does to the energy."""
 
 

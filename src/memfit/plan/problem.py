@@ -52,9 +52,9 @@ class Op:
     before: int = 0
     """Bytes that the forward pass itself holds just before this op."""
     after: int = 0
-    """The same with this op's results."""
-    skipped_seconds: float = 0.0
-    """What its first run takes on top of `seconds`, if a replay takes a shortcut."""
+    """The same with this op's results, and with any workspace that a replay does without."""
+    first_run_seconds: float | None = None
+    """What it takes in the forward pass, if not the `seconds` of a replay."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +89,7 @@ class Problem:
 
     @property
     def plain_seconds(self) -> float:
-        forward = sum(op.seconds + op.skipped_seconds for op in self.ops)
+        forward = sum(op.first_run_seconds or op.seconds for op in self.ops)
         return forward + sum(node.seconds for node in self.nodes)
 
 

@@ -16,8 +16,8 @@ from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
 
-EFFORT = 5 * 10**7
-"""Simulations times the ops and nodes in each: a second or two."""
+EFFORT = 25 * 10**6
+"""Simulations times the ops and nodes in each: about a second."""
 MOVES_PER_VALUE = 300
 
 
@@ -112,7 +112,7 @@ def _costed_by_bytes(problem: Problem) -> Problem:
         return replace(value, copy_seconds=4 * cost * (value.copy_seconds > 0), code=code)
 
     ops = tuple(
-        replace(op, seconds=touched(op.inputs + op.outputs), skipped_seconds=0.0)
+        replace(op, seconds=touched(op.inputs + op.outputs), first_run_seconds=None)
         for op in problem.ops
     )
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.

@@ -68,7 +68,9 @@ class DropoutMask(Codec):
     def encode(self, storage: UntypedStorage) -> Tensor:
         data = flat(storage, self.dtype)
         code = data.new_zeros(self.code_bytes(storage.nbytes()), dtype=torch.uint8)
-        code[:_HEADER].view(self.dtype)[1] = data.amax()
+        # The first few elements nearly always tell, but looking would mean waiting for a device.
+        positive = data[:256].amax()
+        code[:_HEADER].view(self.dtype)[1] = positive if data.is_cpu and positive else data.amax()
         bits.pack(data, bits.Limits(0.0, nan_passes=False), code[_HEADER:])
         return code
 

@@ -103,6 +103,14 @@ def needs_of(node: Any, rules: Collection[str]) -> list[tuple[str, SlotRule]]:
     return [(slot, rule) for slot, (name, rule) in slots.items() if name in rules]
 
 
+def result_serves(node: Any, need: Need) -> bool:
+    """Whether each element of the result is on the same side of a gate as that of the input."""
+    name = type(node).__name__
+    if name == "LeakyReluBackward0":
+        return isinstance(need, Gate) and _torch.setting_of(node, "negative_slope") >= 0
+    return name == "HardtanhBackward0" and isinstance(need, Gate)
+
+
 def exact_codec(tape: Tape, value: Value, rules: Collection[str]) -> Codec | None:
     """An exact codec for a value, if the op that made it vouches for one."""
     if value.op is None or tape.ops[value.op].args is None:

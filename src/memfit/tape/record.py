@@ -23,7 +23,7 @@ from memfit.tape.frames import handed_to_custom_function
 from memfit.tape.layout import Layout
 from memfit.tape.precedent import Precedent
 from memfit.tape.replay import returned_tensors
-from memfit.tape.shortcuts import has_shortcut, note_of
+from memfit.tape.shortcuts import shortcut_for
 from memfit.tape.tape import Tape
 from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref, Value
 
@@ -41,8 +41,8 @@ class Listener(Protocol):
     precedents: dict[int, Precedent] | None
     """By the op's index, for as long as the call runs the ops of an earlier one."""
 
-    def node_made(self, node: Any) -> bool:
-        """Autograd has made this node for the last op. Returns whether that was of any use."""
+    def node_made(self, result: Tensor) -> bool:
+        """The last op's result has got its node. Returns whether that was of any use."""
 
     def op_starts(self, op: Op) -> None: ...
 
@@ -85,11 +85,11 @@ class Recorder(_torch.DispatchMode):
 
     def announce_node(self) -> bool:
         """Autograd attaches a node only after the mode has returned, so look one op later."""
-        result = self._last_result and self._last_result()
+        result = self._last_result() if self._last_result else None
         self._last_result = None
         if result is None or _torch.base_of(result) is not None or result.grad_fn is None:
             return False
-        return self.listener.node_made(result.grad_fn)
+        return self.listener.node_made(result)
 
     def inspect(self, tensor: Tensor, storage: UntypedStorage) -> Buffer:
         """A tensor's buffer, pinned first if it shows signs of writes that the tape missed."""
@@ -208,8 +208,9 @@ class Recorder(_torch.DispatchMode):
         result_bytes += sum(argument.buffer.nbytes for argument in written)
         refs, is_secured = self._refs(arguments, result_bytes, bool(fresh or written) and not pin)
         pin = pin or (None if is_secured else "it is made from a pinned tensor that is not kept")
-        if not pin and has_shortcut(op.func, args):
-            note = note_of(tensors)
+        op.shortcut = None if pin else shortcut_for(op.func, args)
+        if op.shortcut and op.shortcut.note_of:
+            note = op.shortcut.note_of(tensors)
             op.note = Ref(self.listener.hold_note(note.untyped_storage()).index, Layout.of(note), 0)
 
         first = len(tape.values)

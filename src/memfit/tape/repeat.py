@@ -16,7 +16,6 @@ from memfit.tape.effects import Effects
 from memfit.tape.precedent import Precedent, Read, Signature
 from memfit.tape.record import UNREAD, WRITES, Argument, Recorder
 from memfit.tape.replay import returned_tensors
-from memfit.tape.shortcuts import note_of
 from memfit.tape.values import Op, refs_in
 
 
@@ -105,8 +104,8 @@ class Repeater(Recorder):
                 return False
         if len(tape.values) != precedent.first_value:
             return False
-        if op.note:
-            listener.hold_note(note_of(tensors).untyped_storage())
+        if op.shortcut and op.shortcut.note_of:
+            listener.hold_note(op.shortcut.note_of(tensors).untyped_storage())
         return True
 
     def _recorded(

@@ -13,7 +13,6 @@ from memfit.errors import MemfitError
 from memfit.tape import randomness, settings
 from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout, stand_in, zeros
-from memfit.tape.shortcuts import take_shortcut
 from memfit.tape.values import SHAPE_ONLY, Op, Ref
 
 
@@ -39,8 +38,9 @@ def replay(op: Op, tensor_for: Callable[[Ref], Tensor]) -> list[Tensor]:
     assert op.args is not None
     # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
     _torch.set_grad_enabled(op.grad_enabled)
-    if op.note:
-        return take_shortcut(_filled_in(op.args[:3], tensor_for), tensor_for(op.note))
+    if op.shortcut:
+        given = op.args[: op.shortcut.arity]
+        return op.shortcut.run(*_filled_in((op.note, *given) if op.note else given, tensor_for))
     args, kwargs, effects = _filled_in(op.args, tensor_for), op.kwargs, effects_of(op.func)
     if kwargs:
         kwargs = dict(zip(kwargs, _filled_in(kwargs.values(), tensor_for), strict=True))

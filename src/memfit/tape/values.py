@@ -12,6 +12,7 @@ from torch import UntypedStorage
 
 from memfit.tape.layout import Layout
 from memfit.tape.settings import Settings
+from memfit.tape.shortcuts import Shortcut
 
 SHAPE_ONLY, SCRATCH = -1, -2
 """In a `Ref`, for an argument that is never read, and for one that is only written."""
@@ -92,8 +93,9 @@ class Op:
     settings: Settings = ()
     generator: torch.Generator | None = None
     """A copy of the generator as the op found it."""
+    shortcut: Shortcut | None = None
     note: Ref | None = None
-    """What a replay needs to take a shortcut. It is among `inputs`."""
+    """What the shortcut needs of the first run. It is among `inputs`."""
 
     @property
     def result(self) -> Hashable:

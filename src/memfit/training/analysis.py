@@ -51,9 +51,9 @@ class Analysis:
         with Bench(quick, burden) as bench:
             costs = Costs(call, bench)
             stages = stages_of(call, graph, loads(graph, costs))
-            nodes, self.groups = nodes_of(stages, shapes_too=False)
+            nodes, self.groups = nodes_of(stages, plainly=False)
             self.problem = problems.costed_problem(call, costs, nodes)
-        self.plain = problems.plain_problem(call, self.problem, nodes_of(stages, True)[0])
+        self.plain = problems.plain_problem(call, self.problem, nodes_of(stages, plainly=True)[0])
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
         names = {saved: stage.name for stage in stages for saved in stage.saves}

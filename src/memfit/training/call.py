@@ -31,6 +31,11 @@ class Call:
         self.saves.append(saved)
         self._saves_on.setdefault(saved.buffer, []).append(saved)
 
+    def move(self, saved: Saved, buffer: Buffer, offset: int) -> None:
+        self._saves_on[saved.buffer].remove(saved)
+        self._saves_on[buffer].append(saved)
+        saved.instead_of, saved.buffer, saved.offset = saved.buffer, buffer, offset
+
     def has_saves(self, buffer: Buffer) -> bool:
         return buffer in self._saves_on and any(self.live_saves(buffer))
 
@@ -42,6 +47,9 @@ class Call:
     def is_needed(self, buffer: Buffer) -> bool:
         """Whether backward reads any of a buffer's data."""
         return any(saved.need != "shape" for saved in self.live_saves(buffer))
+
+    def is_needed_whole(self, buffer: Buffer) -> bool:
+        return any(saved.need == "whole" for saved in self.live_saves(buffer))
 
     def codec_of(self, buffer: Buffer) -> Codec | None:
         """A smaller form that serves everyone who has saved the buffer."""

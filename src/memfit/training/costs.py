@@ -56,6 +56,18 @@ class Costs:
         )
         return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
 
+    def unit_seconds(self) -> float:
+        """How long it takes to make a view from Python."""
+        layout, count = Layout.contiguous((1,), torch.uint8, torch.device("cpu")), 64
+
+        def prepare() -> Kernel:
+            storage = zeros(1, layout.device)
+            return Kernel(lambda: [layout.view(storage) for _ in range(count)], 1)
+
+        cost = self.bench.cost("views", prepare, layout.device)
+        assert cost is not None
+        return cost.seconds / count
+
     def op(self, op: Op) -> Cost:
         values = self.call.tape.values
         if not op.outputs:
@@ -70,7 +82,7 @@ class Costs:
 
         if op.args is not None and not any(values[new].is_source for _, new in op.written):
             arguments = _hashable((op.args, sorted(op.kwargs.items())))
-            key = op.func, op.grad_enabled, op.settings, arguments, op.note is None
+            key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut
             cost = self.bench.cost(key, prepare, device)
         nbytes = sum(values[value].nbytes for value in op.outputs)
         return cost or Cost(2 * self.copy_seconds(nbytes, device), 0)

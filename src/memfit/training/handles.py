@@ -74,6 +74,8 @@ class Saved:
     """The number that autograd's next node was to get."""
     module: str
     need: Need = "whole"
+    instead_of: Buffer | None = None
+    """What plain PyTorch would hold, if `buffer` is a substitute."""
     handle: weakref.ref[Handle] = field(init=False)
 
 

@@ -8,12 +8,11 @@ only then is it known who has saved it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit.rules import needs_of
+from memfit.rules import needs_of, result_serves
 from memfit.tape.effects import Role
 from memfit.tape.layout import Layout, stand_ins_are_free
 from memfit.tape.record import Argument, Recorder
@@ -22,6 +21,7 @@ from memfit.tape.values import Buffer, Hint, Op, Value
 from memfit.training.call import Call
 from memfit.training.decision import Decision
 from memfit.training.handles import Checksum, Handle, Saved, Server, Untouched, Witness
+from memfit.training.substitutes import Substitutes
 
 TINY = 16
 """A pinned input this many times smaller than an op's result is copied, to replay that op."""
@@ -40,6 +40,7 @@ class Keeper:
         self.precedents = guide.analysis.precedents_under(call.rules) if guide else None
         self.ops_followed = 0
         self._watched: dict[Buffer, UntypedStorage] = {}
+        self._substitutes = Substitutes(call)
         self._crowd = CROWDED
         self._copies: dict[int, Value] = {}
 
@@ -78,13 +79,15 @@ class Keeper:
 
     # What the recorder reports
 
-    def node_made(self, node: Any) -> bool:
-        saves_less = False
+    def node_made(self, result: Tensor) -> bool:
+        node, saves_less = result.grad_fn, False
         for slot, rule in needs_of(node, self.call.rules):
             for packed in _torch.packed_in(node, slot):
                 if isinstance(packed, Handle) and packed.server is self.server:
                     packed.saved.need = rule(node, packed.saved.layout)
                     saves_less = saves_less or packed.saved.need != "whole"
+                    if result_serves(node, packed.saved.need):
+                        self._substitutes.offer(packed.saved, result)
         return saves_less
 
     def op_starts(self, op: Op) -> None:
@@ -170,6 +173,7 @@ class Keeper:
         """Note what outlives the call. Others may write to it, so it serves its own savers only."""
         with replaying():
             self._settle()
+        self._substitutes.settle()
         call, shelf = self.call, self.shelf
         for buffer, storage in self.tape.living():
             value, survives = buffer.value, _torch.has_tensors(storage)
@@ -188,8 +192,7 @@ class Keeper:
         for saved in call.live_saves():
             # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
             if saved.need == "shape" and not stand_ins_are_free(saved.layout.device):
-                others = [other.need for other in call.live_saves(saved.buffer)]
-                saved.need = "whole" if "whole" in others else "shape"
+                saved.need = "whole" if call.is_needed_whole(saved.buffer) else "shape"
 
     def abandon_plan(self) -> None:
         """Go on as if there had never been a plan."""

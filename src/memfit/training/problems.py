@@ -8,13 +8,9 @@ from itertools import accumulate
 from memfit import plan
 from memfit.tape import values as taped
 from memfit.tape.layout import allocated_bytes
+from memfit.training import overheads
 from memfit.training.call import Call
 from memfit.training.costs import Costs
-
-RECORDING_SECONDS, SAVING_SECONDS = 45e-6, 30e-6
-"""What the tape takes for an op, and the store for a saved tensor."""
-COLD_BYTES = 2**21
-"""A kernel that writes this much on the CPU empties its caches, and the tape then takes double."""
 
 
 def bare_problem(call: Call, node: plan.Node) -> plan.Problem:
@@ -30,25 +26,22 @@ def bare_problem(call: Call, node: plan.Node) -> plan.Problem:
 def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
     """The call's problem, with what outlives it not yet taken to be held by the caller."""
     before, after = _forward_bytes(call)
-    ops = []
+    ops, unit = [], costs.unit_seconds()
     for index, op in enumerate(call.tape.ops):
         again = costs.op(op)
-        first = costs.op(replace(op, note=None)) if op.note else again
+        first = costs.op(replace(op, shortcut=None, note=None)) if op.shortcut else again
+        seconds = again.seconds + unit * overheads.replay_units(call.tape, op)
         ops.append(
             replace(
                 _bare_op(call, op),
-                seconds=again.seconds,
-                skipped_seconds=first.seconds - again.seconds,
-                workspace=max(first.workspace, again.workspace),
+                seconds=seconds,
+                first_run_seconds=first.seconds,
+                workspace=again.workspace,
                 before=before[index],
-                after=after[index],
+                after=after[index] + first.workspace - again.workspace,
             )
         )
-    overhead = SAVING_SECONDS * len(call.saves)
-    for op in call.tape.ops:
-        written = [call.tape.values[value] for value in op.outputs]
-        on_cpu = sum(value.nbytes for value in written if value.device.type == "cpu")
-        overhead += RECORDING_SECONDS * (1 + min(on_cpu / COLD_BYTES, 1))
+    overhead = unit * overheads.recording_units(call)
     return plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)
 
 

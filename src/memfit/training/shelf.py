@@ -102,7 +102,8 @@ class Shelf:
         for (position, value), layout in zip(op.created, op.layouts, strict=True):
             tensor = tensors[position]
             check_result(op, tensor, layout)
-            results[value] = tensor.untyped_storage(), (layout, tensor.storage_offset(), tensor)
+            offset = int(tensor.storage_offset())
+            results[value] = tensor.untyped_storage(), (layout, offset, tensor)
         for value, (storage, view) in results.items():
             if value not in step.discards:
                 whole[value] = storage

@@ -57,20 +57,22 @@ def stages_of(call: Call, graph: Graph, loads: list[Load]) -> list[Stage]:
 
 
 def nodes_of(
-    stages: Iterable[Stage], shapes_too: bool
+    stages: Iterable[Stage], plainly: bool
 ) -> tuple[tuple[Node, ...], tuple[tuple[int, ...], ...]]:
     """The planner's nodes, and for each the indices of its saved tensors.
 
-    Stages that need no data only count towards the next node's approach.
+    Stages that need no data only count towards the next node's approach. `plainly` applies no
+    saving rule.
     """
     nodes, groups = [], []
     approach, seconds = 0, 0.0
     for _, saves, load in stages:
-        needed = [saved for saved in saves if shapes_too or saved.need != "shape"]
-        running = load.running + (0 if shapes_too else sum(map(_stand_in_bytes, saves)))
+        needed = [saved for saved in saves if plainly or saved.need != "shape"]
+        running = load.running + (0 if plainly else sum(map(_stand_in_bytes, saves)))
         seconds += load.seconds
         if needed:
-            needs = tuple({saved.buffer.value.index: None for saved in needed})
+            buffers = [(plainly and saved.instead_of) or saved.buffer for saved in needed]
+            needs = tuple({buffer.value.index: None for buffer in buffers})
             nodes.append(Node(needs, seconds, approach, load.waiting, running))
             groups.append(tuple(saved.index for saved in needed))
             approach, seconds = load.after, 0.0
