@@ -45,6 +45,46 @@ def test_ordinary_tensors():
     assert _torch.negated_view(dense).is_neg()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_facts_tell_all_but_the_data():
+    dense = torch.ones(2, 2, dtype=torch.cfloat)
+    others = [
+        dense.t(),
+        dense.conj(),
+        _torch.negated_view(dense),
+        dense.clone().requires_grad_(),
+        dense.to("meta"),
+        dense.to(torch.cdouble),
+        dense.repeat(2, 1)[2:],
+        dense.to_sparse(),
+        torch.nested.nested_tensor(list(dense)),
+        torch._efficientzerotensor((2, 2), dtype=torch.cfloat),
+    ]
+    assert _torch.facts_of([dense]) == _torch.facts_of([dense * 2])
+    assert all(_torch.facts_of([other]) != _torch.facts_of([dense]) for other in others)
+
+
+def test_a_handler_can_detach_and_share_the_version():
+    aliases = []
+
+    class Detaching(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            with _torch.sharing_versions():
+                aliases.append(_torch.detached(args[0]))
+            return _torch.kernel_of(func)(*args, **(kwargs or {}))
+
+    x = torch.ones(3, requires_grad=True) * 2
+    with Detaching():
+        assert torch.equal(x, x)
+    x.add_(1)
+    assert aliases[0].grad_fn is None
+    assert _torch.version_of(aliases[0]) == 1
+
+
+def test_safe_softmax_gives_zeros_for_a_masked_row():
+    assert not _torch.safe_softmax(torch.full((1, 3), -torch.inf), 1).any()
+
+
 def test_slots_show_packed_objects_and_settings():
     x = torch.ones(3, requires_grad=True)
     before = _torch.next_sequence_number()

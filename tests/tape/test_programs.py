@@ -54,6 +54,8 @@ OPS = [
     lambda a, b: a[3:4].expand(SIDE, SIDE) * b,
     lambda a, b: F.dropout(a, 0.4),
     lambda a, b: a * torch.rand_like(b),
+    lambda a, b: F.leaky_relu(a) * b,
+    lambda a, b: F.batch_norm(a.reshape(-1, 2), None, None, training=True).view(SIDE, SIDE),
     lambda a, b: F.layer_norm(a, (SIDE,)),
     lambda a, b: F.max_pool2d(a[None], 3, 1, 1)[0],
     lambda a, b: a.sort().values,
@@ -81,7 +83,7 @@ def run(program, x):
 def train(function, program, backward):
     torch.manual_seed(0)
     history = []
-    for _ in range(2):
+    for _ in range(3):  # the first call, the one that leaves precedents, and one that repeats them
         x = torch.randn(SIDE, SIDE, requires_grad=True)
         try:
             last, middle = function(program, x)

@@ -43,7 +43,7 @@ def _scale_and_shift(
     statistics: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
     """Eval mode folds its vectors into one scale and one shift, in the code that training uses."""
-    mean, inverse_deviation = statistics[0].clone(), statistics[1].clone()
+    mean, inverse_deviation = torch.ops.aten.unbind_copy.int(statistics)
     scale = inverse_deviation if weight is None else inverse_deviation * weight
     y = torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
     return [y, mean, inverse_deviation]
