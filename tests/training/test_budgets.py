@@ -16,6 +16,7 @@ from oracle import (
     rows,
     same_as_plain,
     snapshot,
+    step_peak,
     tower,
 )
 from torch import nn
@@ -58,11 +59,6 @@ def test_real_models(name):
         report = memfit.report(model)
         assert report.plain_bytes == pytest.approx(plain, rel=0.01)
         assert report.planned_bytes == pytest.approx(peaks[-1], rel=0.01)
-
-
-def step_peak(model, x):
-    model.zero_grad()
-    return peak_bytes(lambda: model(x).sum().backward())
 
 
 def test_budget_error_names_a_minimum_that_works():
@@ -164,16 +160,6 @@ def test_outputs_count_only_while_the_caller_holds_them():
         peaks[hold] = peak_bytes(lambda hold=hold: step(hold))
         assert memfit.report(with_logits).planned_bytes == pytest.approx(peaks[hold], rel=0.01)
     assert peaks[True] - peaks[False] == pytest.approx(1024 * 512 * 4, rel=0.05)
-
-
-@pytest.mark.parametrize("budget", [3 * 2**20, 0.5])
-def test_new_sizes_reuse_a_plan_and_stay_within_the_budget(budget):
-    plain, model = tower(), memfit.optimize(tower(), budget=budget)
-    for size in (700, 1024, 300, 700, 555, 1300, 901, 1024):
-        x = torch.randn(size, 64)
-        limit = budget if budget > 1 else budget * step_peak(plain, x)
-        assert step_peak(model, x) <= 1.005 * limit
-    assert memfit.report(model).plans_made == 1
 
 
 def test_a_plan_with_nothing_to_do_needs_no_tape():

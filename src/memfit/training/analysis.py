@@ -22,6 +22,7 @@ from memfit.training.stages import nodes_of, stages_of
 
 
 class SavedTensor(NamedTuple):
+    save: int
     module: str
     op: str
     layout: Layout
@@ -38,6 +39,7 @@ class Analysis:
         self.results = tuple(op.result for op in tape.ops)
         self.ending = ending
         self.outline = outline_of(tape)
+        self.structure = structure_of(call)
         self._modules = [saved.module for saved in call.saves]
         self._precedents: dict[tuple[str, ...], dict[int, Precedent]] = {}
 
@@ -58,7 +60,9 @@ class Analysis:
 
         names = {saved: stage.name for stage in stages for saved in stage.saves}
         self.saved = [
-            SavedTensor(s.module, name, s.layout, value.index, s.need == "shape", value.pin)
+            SavedTensor(
+                s.index, s.module, name, s.layout, value.index, s.need == "shape", value.pin
+            )
             for s, name in sorted(names.items(), key=lambda item: item[0].index)
             for value in [s.buffer.value]
         ]
@@ -69,6 +73,10 @@ class Analysis:
         """Filled in by the calls that follow this one."""
         return self._precedents.setdefault(rules, {})
 
+    def can_serve(self, call: Call) -> bool:
+        """Whether a call differs from this one in sizes alone."""
+        return outline_of(call.tape) == self.outline and structure_of(call) == self.structure
+
     def module_of(self, save: int) -> str:
         return self._modules[save] if save < len(self._modules) else ""
 
@@ -76,6 +84,22 @@ class Analysis:
 def outline_of(tape: Tape) -> Hashable:
     """Equal for tapes that differ in sizes alone, where one's plan is a start for the other."""
     return len(tape.values), tuple((op.func, op.inputs, op.outputs) for op in tape.ops)
+
+
+def structure_of(call: Call) -> Hashable:
+    """With the outline, all that a schedule relies on. Equal ones can share their schedules."""
+    saves = list(call.live_saves())
+    codecs = map(call.codec_of, {saved.buffer: None for saved in saves})
+    return (
+        tuple([(op.replayable, op.written) for op in call.tape.ops]),
+        tuple([value.pin for value in call.tape.values]),
+        frozenset(call.shelf.sources),
+        tuple([(saved.index, saved.buffer.value.index, saved.need) for saved in saves]),
+        tuple([codec and codec.exact for codec in codecs]),
+        frozenset([buffer.value.index for buffer in call.survivors]),
+        frozenset(call.insisted),
+        tuple(call.hints),
+    )
 
 
 def _value_of(call: Call, tensor: Tensor) -> int | None:

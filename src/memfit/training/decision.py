@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -41,6 +42,17 @@ class Scenario:
         return limit is None or peak <= limit or limit >= self.plain_bytes
 
     @functools.cached_property
+    def growth(self) -> float | None:
+        """By what factor a tensor may be larger in a call that borrows a plan. None lends none."""
+        budget = self.settings.budget
+        if self.settings.planner or (isinstance(budget, float) and budget < 1):
+            return None
+        if self.budget_bytes is None or budget == 1.0:
+            return math.inf
+        most = self.plain_bytes + sum(self.analysis.survivors.values())
+        return max(self.budget_bytes / max(most, 1), 1.0)
+
+    @functools.cached_property
     def surely_fits(self) -> bool:
         """Whether some plan fits, as far as that shows without a search."""
         if self.budget_bytes is None:
@@ -61,20 +73,20 @@ class Scenario:
         """`hints` are plans for the same ops at other sizes. They spare a search if they can."""
         simulator, limit, budget = self.simulator, self.settings.max_slowdown, self.budget_bytes
         if self.settings.planner:
-            return self._decision(self._smallest, searched=True)
+            return self.decision(self._smallest, searched=True)
         if hints:
             fitting = self._fitting if self.surely_fits else []
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
             if self.admits(self.first_peak(plan)) or self._is_hopeless():
-                return self._decision(plan, searched=False)
+                return self.decision(plan, searched=False)
         if self.settings.budget is None:
-            return self._decision(search(simulator, 0, limit), searched=True)
+            return self.decision(search(simulator, 0, limit), searched=True)
         if budget is not None and not self._is_hopeless():
             plan = search(simulator, budget, limit, [*hints, *self._fitting])
             if self.first_peak(plan) <= budget:
-                return self._decision(plan, searched=True)
+                return self.decision(plan, searched=True)
         least = max(self.first_peak(self._smallest), budget or 0)
-        return self._decision(search(simulator, least, limit, [self._smallest]), searched=True)
+        return self.decision(search(simulator, least, limit, [self._smallest]), searched=True)
 
     def _budget_bytes(self) -> int | None:
         budget = self.settings.budget
@@ -98,7 +110,7 @@ class Scenario:
         unbudgeted = self.settings.budget is None
         return smallest(self.simulator, max(limit, BUDGETED_SLOWDOWN) if unbudgeted else limit)
 
-    def _decision(self, plan: Plan, searched: bool) -> Decision:
+    def decision(self, plan: Plan, searched: bool) -> Decision:
         outcome = self.simulator.run(self.simulator.choice_of(plan))
         peaks = Peaks(int(outcome.peak), self.first_peak(plan))
         return Decision(self, plan, peaks, outcome.seconds, searched)

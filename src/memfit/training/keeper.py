@@ -7,7 +7,7 @@ only then is it known who has saved it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from torch import Tensor, UntypedStorage, nn
 
@@ -21,6 +21,7 @@ from memfit.tape.values import Buffer, Hint, Op, Value
 from memfit.training.call import Call
 from memfit.training.decision import Decision
 from memfit.training.handles import Checksum, Handle, Saved, Server, Untouched, Witness
+from memfit.training.lending import calls_agree, results_agree
 from memfit.training.substitutes import Substitutes
 
 TINY = 16
@@ -39,6 +40,8 @@ class Keeper:
         """The decision that is being followed, until the call strays from it."""
         self.precedents = guide.analysis.precedents_under(call.rules) if guide else None
         self.ops_followed = 0
+        self.is_borrowing = False
+        """Whether the call has other sizes than those that its plan was made for."""
         self._watched: dict[Buffer, UntypedStorage] = {}
         self._substitutes = Substitutes(call)
         self._crowd = CROWDED
@@ -96,14 +99,18 @@ class Keeper:
             if index < len(calls) and (calls[index] is op.call or calls[index] == op.call):
                 op.call = calls[index]  # one copy less for the collector to visit
                 self.ops_followed += 1
+            elif index < len(calls) and self._borrows(calls_agree, op.call, calls[index]):
+                self.ops_followed += 1
             else:
                 self.abandon_plan()
         if self._watched:
             self._settle()
 
     def op_ends(self, op: Op) -> None:
-        if self.guide and self.guide.analysis.results[len(self.tape.ops)] != op.result:
-            self.abandon_plan()
+        if self.guide:
+            result, planned = op.result, self.guide.analysis.results[len(self.tape.ops)]
+            if result != planned and not self._borrows(results_agree, result, planned):
+                self.abandon_plan()
 
     def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None:
         value = buffer.value
@@ -209,6 +216,13 @@ class Keeper:
             for index in [v for v in table if not values[v].pin and v not in self.call.insisted]:
                 del table[index]
         self._watched = {buffer: s for buffer, s in self._watched.items() if buffer.value.pin}
+
+    def _borrows(self, agree: Callable[..., bool], mine: Hashable, planned: Hashable) -> bool:
+        growth = self.guide and self.guide.scenario.growth
+        if not growth or not agree(mine, planned, growth):
+            return False
+        self.is_borrowing, self.precedents = True, None
+        return True
 
     def _hold(self, buffer: Buffer, storage: UntypedStorage, watch: bool) -> None:
         self.shelf.whole[buffer.value.index] = storage

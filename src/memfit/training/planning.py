@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from memfit.training.analysis import Analysis
 from memfit.training.decision import Decision, Scenario
-from memfit.training.settings import Settings
+from memfit.training.lending import NEAR, Inputs
+from memfit.training.settings import LEAST_BYTES, Settings
 
+Key = TypeVar("Key")
 Item = TypeVar("Item")
 REMEMBERED = 48
 """How many kinds of call keep their plans."""
+RECENT = 4
+"""A size that comes again within so many borrowing calls gets a plan of its own."""
 NEGLIGIBLE = 0.002
 """Dropped outputs that are less than this share of the plain peak are taken to be held."""
 
@@ -43,19 +47,48 @@ class Kind:
             self._scenarios[dropped] = Scenario(self.analysis, self.settings, dropped)
         return self._scenarios[dropped]
 
+    def minimum_bytes(self, decision: Decision) -> int:
+        """The least budget that works for a caller who drops what this one did."""
+        dropped = decision.scenario.dropped
+        least = self.scenario(dropped & self.optional).minimum_bytes
+        if dropped - self.optional:
+            return least
+        return min(least, max(decision.peaks.first, LEAST_BYTES))
+
 
 class Plans:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.made = 0
         self._by_tape: OrderedDict[Hashable, Kind] = OrderedDict()
-        self._by_inputs: OrderedDict[Hashable, Kind] = OrderedDict()
+        self._by_inputs: OrderedDict[Inputs, Kind] = OrderedDict()
+        self._borrowers: deque[int] = deque(maxlen=RECENT)
 
-    def expected_for(self, inputs: Hashable) -> Kind | None:
+    def expected_for(self, inputs: Inputs) -> Kind | None:
         """The kind of the last call with such inputs."""
         return self._by_inputs.get(inputs)
 
-    def expect(self, inputs: Hashable, kind: Kind) -> None:
+    def lender_for(self, inputs: Inputs) -> Kind | None:
+        """The kind with the nearest larger inputs, if its plan suits these too."""
+        lender, nearest = None, 0.0
+        for other, kind in self._by_inputs.items():
+            decision, share = kind.expected, inputs.share_of(other)
+            lends = decision and decision.fits and decision.scenario.growth
+            if decision and lends and share > nearest and (share >= NEAR or decision.keeps_all):
+                lender, nearest = other, share
+        if lender is None:
+            return None
+        self._by_inputs.move_to_end(lender)
+        return self._by_inputs[lender]
+
+    def comes_again(self, tape: Hashable) -> bool:
+        """Whether a recent call that borrowed its plan had this tape."""
+        key = hash(tape)
+        is_recent = key in self._borrowers
+        self._borrowers.append(key)
+        return is_recent
+
+    def expect(self, inputs: Inputs, kind: Kind) -> None:
         _remember(self._by_inputs, inputs, kind)
 
     def kind_of(self, tape: Hashable, analyze: Callable[[], Analysis]) -> Kind:
@@ -98,7 +131,7 @@ class Plans:
         return any(self.decide(kind, scenario).fits for scenario in scenarios)
 
 
-def _remember(cache: OrderedDict[Hashable, Item], key: Hashable, item: Item) -> None:
+def _remember(cache: OrderedDict[Key, Item], key: Key, item: Item) -> None:
     cache[key] = item
     cache.move_to_end(key)
     if len(cache) > REMEMBERED:

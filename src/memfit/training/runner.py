@@ -22,13 +22,15 @@ from memfit.training import hints
 from memfit.training.analysis import Analysis, outline_of
 from memfit.training.call import Call
 from memfit.training.decision import Decision, Scenario
-from memfit.training.graph import Graph, differentiable_outputs, tensors_in
+from memfit.training.graph import Graph, differentiable_outputs
 from memfit.training.handles import Handle, Untouched, unpack
 from memfit.training.keeper import Keeper
+from memfit.training.lending import Inputs
 from memfit.training.naming import Locator
 from memfit.training.planning import Kind, Plans
 from memfit.training.reports import Report, report_of
-from memfit.training.settings import LEAST_BYTES, Settings
+from memfit.training.rescaling import Sizes, rescaled
+from memfit.training.settings import Settings
 from memfit.training.store import Store
 from memfit.units import format_bytes
 
@@ -46,6 +48,8 @@ class _Past:
     """The decision that it set out to follow."""
     strayed_after: int | None
     """For how many ops it did, if not to the end."""
+    sizes: Sizes | None = None
+    """Its own, if `kind` only lent it a plan."""
 
 
 class Runner:
@@ -67,14 +71,16 @@ class Runner:
         if self._steps_aside():
             return function(*args, **kwargs)
         warm_up()
-        inputs = _inputs_key(module, args, kwargs)
-        kind = self._plans.expected_for(inputs)
+        inputs = Inputs.of(module, args, kwargs)
+        with self._lock:
+            own = self._plans.expected_for(inputs)
+            kind = own or self._plans.lender_for(inputs)
         guide = kind.expected if kind else None
         if guide and (guide.is_outdated or (self.settings.strict and not guide.fits)):
             guide = None
         self._calls += 1
-        if kind and guide and guide.is_idle and self._calls % IDLE_CALLS:
-            self._last = _Past(kind, guide.scenario, guide, None)
+        if own and guide and guide.is_idle and self._calls % IDLE_CALLS:
+            self._last = _Past(own, guide.scenario, guide, None)
             with hints.directed_to(None):
                 return function(*args, **kwargs)
 
@@ -94,7 +100,7 @@ class Runner:
             keeper.finish()
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
-                self._conclude(store, keeper, guide, inputs, output, nodes)
+                self._conclude(store, keeper, kind, guide, inputs, output, nodes)
         except BaseException:
             keeper.abandon_plan()
             raise
@@ -112,10 +118,11 @@ class Runner:
                 )
             decision = self._plans.decide(past.kind, past.scenario)
             refilled = decision is not past.guide or past.strayed_after is not None
-            least = past.kind.scenario(past.scenario.dropped & past.kind.optional).minimum_bytes
-            if not past.scenario.dropped - past.kind.optional:
-                least = min(least, max(decision.peaks.first, LEAST_BYTES))
-            return report_of(decision, refilled, least, self._plans.made)
+            kind = past.kind
+            if past.sizes:
+                kind = Kind(rescaled(kind.analysis, past.sizes), self.settings)
+                decision = kind.scenario(past.scenario.dropped).decision(decision.plan, False)
+            return report_of(decision, refilled, kind.minimum_bytes(decision), self._plans.made)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -139,8 +146,9 @@ class Runner:
         self,
         store: Store,
         keeper: Keeper,
+        kind: Kind | None,
         guide: Decision | None,
-        inputs: Hashable,
+        inputs: Inputs,
         output: Any,
         nodes: range,
     ) -> None:
@@ -149,25 +157,29 @@ class Runner:
         if not outputs and not any(call.live_saves()):
             return
         ops, ending = call.tape.ops, (call.ending(), tuple(tensor.shape for tensor in outputs))
-        kind = self._plans.expected_for(inputs)
-        followed = keeper.guide and keeper.guide.analysis
-        if not (
-            kind
-            and kind.analysis is followed
-            and (len(ops), ending) == (len(kind.analysis.calls), kind.analysis.ending)
-        ):
+
+        def tape() -> Hashable:
+            return tuple(op.call for op in ops), tuple(op.result for op in ops), ending
+
+        def analyze() -> Analysis:
+            quick = self._plans.has_seen(outline_of(call.tape))
+            return Analysis(call, Graph(outputs, nodes), ending, quick)
+
+        if not (kind and keeper.guide):
+            holds = False
+        elif keeper.is_borrowing:
+            holds = kind.analysis.can_serve(call) and not self._plans.comes_again(tape())
+        else:
+            holds = (len(ops), ending) == (len(kind.analysis.calls), kind.analysis.ending)
+        if not (kind and holds):
             keeper.abandon_plan()
-
-            def analyze() -> Analysis:
-                quick = self._plans.has_seen(outline_of(call.tape))
-                return Analysis(call, Graph(outputs, nodes), ending, quick)
-
-            tape = tuple(op.call for op in ops), tuple(op.result for op in ops), ending
-            kind = self._plans.kind_of(tape, analyze)
-        self._plans.expect(inputs, kind)
+            kind = self._plans.kind_of(tape(), analyze)
+        sizes = Sizes.of(call) if holds and keeper.is_borrowing else None
+        if sizes is None:
+            self._plans.expect(inputs, kind)
 
         scenario = kind.expected.scenario if kind.expected else kind.holding_all
-        past = _Past(kind, scenario, guide, None if keeper.guide else keeper.ops_followed)
+        past = _Past(kind, scenario, guide, None if keeper.guide else keeper.ops_followed, sizes)
         self._last = past
         if not self._plans.can_fit(kind):
             self._refuse(kind, kind.holding_all)
@@ -227,17 +239,3 @@ def _pack(
 ) -> Handle | Untouched:
     keeper, recorder = keeper_ref(), recorder_ref()
     return keeper.pack(tensor, recorder) if keeper and recorder else Untouched(tensor)
-
-
-def _inputs_key(
-    module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Hashable:
-    """What is likely to tell one kind of call from another, before it runs."""
-    tensors = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_nested]
-    flags = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, bool)]
-    return (
-        tuple((t.shape, t.dtype, t.device, t.requires_grad) for t in tensors),
-        (*flags, *kwargs),
-        module is not None and module.training,
-        torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
-    )
