@@ -21,11 +21,10 @@ def prices(monkeypatch):
 
     def priced(bench, key, prepare, device):
         cost = measured(bench, key, prepare, device)
-        if key == "views":
-            return cost._replace(seconds=1e-4)
         name = str(key[0] if isinstance(key, tuple) else key).lower()
         kind = "dear" if any(part in name for part in ("mm", "conv", "bernoulli")) else "cheap"
         return cost and cost._replace(seconds=1e-5 + table[kind] * cost.footprint)
 
     monkeypatch.setattr(Bench, "cost", priced)
+    monkeypatch.setattr(Bench, "view_seconds", lambda _: 1e-4 / 64)
     return table

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import statistics
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +26,7 @@ LONG_SECONDS = 0.004
 """A kernel is timed again until its runs add up to this, five times at most."""
 
 _cache: OrderedDict[Hashable, Cost | None] = OrderedDict()
+_view_samples: deque[float] = deque(maxlen=256)
 _lock = threading.Lock()
 
 
@@ -78,11 +79,26 @@ class Bench:
         self._largest = max(self._largest, cost.footprint if cost else 0)
         return cost
 
+    def view_seconds(self) -> float:
+        """How long Python takes to make a view.
+
+        A shared machine changes its pace by the second, so this is sampled beside each kernel.
+        """
+        with _lock:
+            if not _view_samples:
+                self._sample_view()
+            samples = sorted(_view_samples)
+        return statistics.fmean(samples[: len(samples) - len(samples) // 8])
+
+    def _sample_view(self) -> None:
+        _view_samples.append(self._worker.submit(_view_seconds).result())
+
     def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
         try:
             cost = self._worker.submit(_first_run, prepare, device).result()
             if self._quick:
                 return cost
+            self._sample_view()
             # Every plan has room for the largest kernel.
             if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
                 timed = _later_runs(prepare, device)
@@ -124,6 +140,16 @@ def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
     while sum(times) < LONG_SECONDS and len(times) < 5:
         times.append(seconds(run, device))
     return statistics.median_low(times)
+
+
+def _view_seconds() -> float:
+    storage, count, cpu = torch.UntypedStorage(0), 16, torch.device("cpu")
+
+    def run() -> None:
+        for _ in range(count):
+            torch.empty(0, dtype=torch.uint8, device=cpu).set_(storage, 0, (0,), (1,))
+
+    return min(seconds(run, cpu) for _ in range(3)) / count
 
 
 @contextmanager

@@ -56,18 +56,6 @@ class Costs:
         )
         return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
 
-    def unit_seconds(self) -> float:
-        """How long it takes to make a view from Python."""
-        layout, count = Layout.contiguous((1,), torch.uint8, torch.device("cpu")), 64
-
-        def prepare() -> Kernel:
-            storage = zeros(1, layout.device)
-            return Kernel(lambda: [layout.view(storage) for _ in range(count)], 1)
-
-        cost = self.bench.cost("views", prepare, layout.device)
-        assert cost is not None
-        return cost.seconds / count
-
     def op(self, op: Op) -> Cost:
         values = self.call.tape.values
         if not op.outputs:

@@ -10,7 +10,7 @@ from memfit.tape.tape import Tape
 from memfit.tape.values import Op
 from memfit.training.call import Call
 
-PER_OP, PER_TENSOR, PER_SAVE, PER_REPLAY = 10, 3, 16, 7
+PER_OP, PER_TENSOR, PER_SAVE, PER_REPLAY = 6, 2, 9, 4
 COLD_BYTES, COLD_FACTOR = 2**21, 3
 """A kernel that writes so much on the CPU empties its caches, and slows what follows so much."""
 

@@ -26,9 +26,9 @@ def bare_problem(call: Call, node: plan.Node) -> plan.Problem:
 def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
     """The call's problem, with what outlives it not yet taken to be held by the caller."""
     before, after = _forward_bytes(call)
-    ops, unit = [], costs.unit_seconds()
-    for index, op in enumerate(call.tape.ops):
-        again = costs.op(op)
+    replays = [costs.op(op) for op in call.tape.ops]
+    ops, unit = [], costs.bench.view_seconds()
+    for index, (op, again) in enumerate(zip(call.tape.ops, replays, strict=True)):
         first = costs.op(replace(op, shortcut=None, note=None)) if op.shortcut else again
         seconds = again.seconds + unit * overheads.replay_units(call.tape, op)
         ops.append(
