@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 from hypothesis import settings
@@ -6,6 +8,20 @@ from memfit.measure.bench import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="run the sweeps in full")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The counts for docs/compatibility.md."""
+    verdicts = collections.defaultdict(collections.Counter)
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("skipped"):
+        if counts := dict(report.user_properties).get("verdicts"):
+            verdicts[report.head_line.partition("[")[0]].update(counts, cases=1)
+    for test, counts in verdicts.items():
+        terminalreporter.write_line(f"{test}: {dict(counts)}")
 
 
 @pytest.fixture(autouse=True)

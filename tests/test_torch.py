@@ -1,13 +1,29 @@
 """What memfit relies on in torch's private parts. A failure here means that torch has changed."""
 
+import re
+import runpy
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from memfit import _torch
+from memfit import MemfitError, _torch
+
+PRIVATE_NAMES = re.findall(
+    r"\b_C\.((?:_autograd\.)?_[a-z]\w+)\b(?!\.)", Path(_torch.__file__).read_text()
+)
+
+
+def test_a_torch_that_lacks_a_name_is_told_which_versions_work(monkeypatch):
+    assert len(PRIVATE_NAMES) > 20
+    for name in set(PRIVATE_NAMES) - {"_functions", "_profiler"}:
+        with monkeypatch.context() as patch:
+            patch.delattr(f"torch._C.{name}")
+            with pytest.raises(MemfitError, match=r"works with torch 2\.11 to 2\.14"):
+                runpy.run_path(_torch.__file__)
 
 
 def test_storage_dies_with_its_last_tensor():

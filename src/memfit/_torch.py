@@ -7,7 +7,7 @@ import gc
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,14 +17,30 @@ from memfit.errors import MemfitError
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
 
+_USED_LATER = (
+    "_C._are_functorch_transforms_active _C._autograd._disable_profiler_legacy "
+    "_C._autograd._enable_profiler_legacy _C._autograd._saved_tensors_hooks_is_enabled "
+    "_C._autograd._pop_saved_tensors_default_hooks _C._dispatch_keys _C._get_dispatch_mode "
+    "_C._functions.MulBackward0._raw_saved_self _C._autograd.SavedTensor.data "
+    "_C._get_dispatch_stack_at _C._len_torch_dispatch_stack _C._pop_torch_dispatch_stack "
+    "_C._push_on_torch_dispatch_stack _C._get_tracing_state _C._get_fp32_precision_getter "
+    "_C._set_fp32_precision_setter _C._get_mkldnn_enabled _C._get_cudnn_enabled "
+    "_C._profiler._ExperimentalConfig _assert_async _neg_view _ops.HigherOrderOperator "
+    "Tensor._is_zerotensor Tensor._make_subclass UntypedStorage._cdata "
+    "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl"
+)
+
 try:
     from torch.utils._python_dispatch import TorchDispatchMode
+
+    operator.attrgetter(*_USED_LATER.split())(torch)  # to fail now, and not in mid-step
 
     in_forward_mode: Callable[[], bool] = _C._is_fwd_grad_enabled
     """False inside a custom `Function` and in inference mode."""
     next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
     backward_pass_id: Callable[[], int] = _C._current_graph_task_id
     graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+    running_node: Callable[[], Any] = _C._current_autograd_node
     without_dispatch_modes = _C._DisableTorchDispatch
     without_torch_function = _C.DisableTorchFunction
     without_autocast = _C._DisableAutocast
@@ -58,6 +74,20 @@ def runs_while_compiling(function: Function) -> Function:
 
 class DispatchMode(TorchDispatchMode):
     """A mode that leaves compiled regions compiled. Mark its handler `never_compiled`."""
+
+    supports_higher_order_operators = True
+
+    # torch's own two methods also set process-wide flags, which threads can leave set for good.
+
+    def __enter__(self) -> Self:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Does nothing the second time."""
+        depth = _C._len_torch_dispatch_stack()
+        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+            _C._pop_torch_dispatch_stack(None)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -160,7 +190,8 @@ def kernel_of(op: Any) -> Callable[..., Any]:
 
 
 def schema_of(op: Any) -> Any:
-    return op._schema
+    """None for an op that takes functions, such as `cond`."""
+    return None if isinstance(op, torch._ops.HigherOrderOperator) else op._schema
 
 
 # Autograd's graph
@@ -233,6 +264,12 @@ def saved_tensor_hooks_are_set() -> bool:
     return _top_hooks(True) is not None
 
 
+def remove_saved_tensor_hooks(pack: Callable[..., Any]) -> None:
+    """If they are the innermost."""
+    if (hooks := _top_hooks(True)) and hooks[0] is pack:
+        _C._autograd._pop_saved_tensors_default_hooks()
+
+
 def is_transforming() -> bool:
     """Whether `torch.func`, export or a tracer is at work, or saved-tensor hooks are forbidden."""
     return bool(
@@ -257,6 +294,16 @@ def backend_switches() -> list[tuple[Callable[[], Any], Callable[[Any], object]]
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 """The code of the frame that each call of a module has, with the module as `self`."""
+
+
+COMPILED_CODE = "torch._inductor.output_code"
+"""The module that calls the code which Inductor has generated."""
+PROFILER_MARK = "profiler::_record_function_enter_new"
+FSDP_CODE = "torch.distributed.fsdp._fully_shard"
+FSDP_OPENS, FSDP_CLOSES = "FSDP::pre_forward", "FSDP::post_forward"
+"""How the profiler marks around a unit's forward pass begin."""
+FSDP_REDUCES = "RegisterPostBackwardFunctionBackward"
+"""The node at which a unit's gradients give way to their shards."""
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:

@@ -158,6 +158,25 @@ def test_a_gradient_penalty_inside_the_call():
         same_as_plain(setting, Penalized, saves=[])
 
 
+def test_inner_backward_passes_that_free_their_graphs_free_what_was_rebuilt():
+    """Adversarial training: each attack step differentiates the model and is then done with it."""
+
+    class Attacked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = tower(nn.ReLU, 6)
+
+        def forward(self, x):
+            for _ in range(3):
+                x = x.detach().requires_grad_()
+                x = x + 0.1 * torch.autograd.grad(self.network(x).sum(), x)[0].sign()
+            return self.network(x.detach())
+
+    for setting in ("min", "lossless"):
+        # Each attack's input stays, for replays.
+        same_as_plain(setting, Attacked, saves=[], otherwise=1.1)
+
+
 def test_branches_that_are_differentiated_one_after_the_other():
     class Pair(nn.Module):
         def __init__(self):

@@ -90,7 +90,8 @@ def simulate(
         forced = tables.values[v].forced
         bare[v] = forms[v] if forced else ABSENT
         refill[v] = forms[v] if scratch.states[v].used and not forced else ABSENT
-    first = _step(tables, scratch, bare, drops, order, lasting, refill, floor)
+    wanted = refill[: len(refill) * tables.refills]
+    first = _step(tables, scratch, bare, drops, order, lasting, wanted, floor)
     for v in range(len(forms)):
         scratch.states[v].used = refill[v] != ABSENT
     return max(peak, first[0]), max(excess, first[1]), seconds

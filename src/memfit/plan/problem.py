@@ -86,6 +86,8 @@ class Problem:
     """What recording the step costs under any plan."""
     budget: int | None = None
     max_slowdown: float = math.inf
+    refills: bool = True
+    """Whether a call that has kept nothing may rebuild what the plan keeps, before backward."""
 
     @property
     def plain_seconds(self) -> float:

@@ -125,7 +125,8 @@ class Simulator:
         wanted, drops = self.choice_of(plan)
         at_hand = np.zeros_like(wanted)
         at_hand[list(coded)], at_hand[list(whole)] = CODE, WHOLE
-        missing = np.where((at_hand == ABSENT) & self.free, wanted, ABSENT).astype(np.int8)
+        to_refill = (at_hand == ABSENT) & self.free & self.problem.refills
+        missing = np.where(to_refill, wanted, ABSENT).astype(np.int8)
         fixed = drops, np.array(order, np.int32), self._mask(lasting)
         passes = 2
         while True:

@@ -62,6 +62,7 @@ class Tables(NamedTuple):
     nodes: Array
     edges: Array
     ballast: int
+    refills: bool
 
 
 class Scratch(NamedTuple):
@@ -111,6 +112,7 @@ def tabulate(problem: Problem) -> Tables:
         np.array(nodes, _NODE),
         np.array(edges, np.int32),
         problem.ballast,
+        problem.refills,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -57,17 +57,17 @@ class Effects:
     kernel: Callable[..., Any]
     """The quickest way to call it."""
     name: str
-    is_aten: bool
-    is_view: bool
+    is_aten: bool = False
+    is_view: bool = False
     """Whether it touches no data."""
-    reshapes_in_place: bool
-    is_blank: bool
-    is_random: bool
-    has_backends: bool
-    may_race: bool
-    can_rerun: bool
-    positions: dict[str, int]
-    roles: dict[int | str, Role]
+    reshapes_in_place: bool = False
+    is_blank: bool = False
+    is_random: bool = False
+    has_backends: bool = False
+    may_race: bool = False
+    can_rerun: bool = False
+    positions: dict[str, int] = field(default_factory=dict)
+    roles: dict[int | str, Role] = field(default_factory=dict)
     """By position and by name, for the arguments that are not simply read."""
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,6 +101,8 @@ def effects_of(func: Any) -> Effects:
 
 def _read_schema(func: Any) -> Effects:
     schema = _torch.schema_of(func)
+    if schema is None:
+        return Effects(func, func, func.name())
     namespace, name = schema.name.split("::")
     is_aten = namespace == "aten"
     is_random = torch.Tag.nondeterministic_seeded in func.tags
@@ -110,6 +112,8 @@ def _read_schema(func: Any) -> Effects:
         if argument.alias_info is not None and argument.alias_info.is_write:
             fills = is_random or argument.kwarg_only or name in _FILLS
             roles[position] = roles[argument.name] = Role.FILL if fills else Role.UPDATE
+        elif namespace == "c10d":  # collectives write to their arguments without saying so
+            roles[position] = roles[argument.name] = Role.UPDATE
     if is_aten and name in _LIKES:
         roles[0] = Role.SHAPE
     is_view = is_aten and (func.is_view or reshapes or name in _VIEWS) and name != "lift_fresh"

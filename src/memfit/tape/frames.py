@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
+import torch
 from torch import Tensor, nn
 
 from memfit import _torch
@@ -23,6 +24,23 @@ def _callers() -> Iterator[FrameType]:
 def running_modules() -> list[nn.Module]:
     """The modules that are being called, from the innermost out."""
     return [frame.f_locals["self"] for frame in _callers() if frame.f_code is _torch.MODULE_CALL]
+
+
+def called_from(package: str) -> bool:
+    """Whether code of this package is running, within the innermost module."""
+    for frame in _callers() if package in sys.modules else ():
+        if frame.f_code is _torch.MODULE_CALL:
+            break
+        if frame.f_globals.get("__name__", "").startswith(package):
+            return True
+    return False
+
+
+def may_run_raw_kernels() -> bool:
+    """Inside a custom `Function`, or in a compiled region, which is one if it needs gradients."""
+    if not _torch.in_forward_mode():
+        return True
+    return not torch.is_grad_enabled() and called_from(_torch.COMPILED_CODE)
 
 
 def handed_to_custom_function() -> list[Tensor]:

@@ -19,10 +19,11 @@ from torch import Tensor, UntypedStorage
 from memfit import _torch
 from memfit.tape import randomness, settings
 from memfit.tape.effects import Effects, Role, effects_of
-from memfit.tape.frames import handed_to_custom_function
+from memfit.tape.frames import called_from, handed_to_custom_function, may_run_raw_kernels
 from memfit.tape.layout import Layout
 from memfit.tape.precedent import Precedent
 from memfit.tape.replay import returned_tensors
+from memfit.tape.sharding import LEAVES_A_UNIT, Units
 from memfit.tape.shortcuts import shortcut_for
 from memfit.tape.tape import Tape
 from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref, Value
@@ -75,6 +76,8 @@ class Recorder(_torch.DispatchMode):
         super().__init__()
         self.tape, self.listener, self.recompute = tape, listener, recompute
         self._last_result: weakref.ref[Tensor] | None = None
+        self._units = Units(tape)
+        self._gathering = False
 
     @_torch.never_compiled
     def __torch_dispatch__(
@@ -103,10 +106,13 @@ class Recorder(_torch.DispatchMode):
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         effects = effects_of(func)
-        hidden = not _torch.in_forward_mode()
+        hidden = may_run_raw_kernels()
         if hidden:
             for tensor in (*handed_to_custom_function(), *_tensors_in(args, kwargs)):
                 self._pin_tensor(tensor, CUSTOM)
+        if effects.name == _torch.PROFILER_MARK:
+            for leaving in self._units.leaving(args):
+                self._pin(*leaving, LEAVES_A_UNIT)
         if not effects.is_view:
             return self._record(effects, args, kwargs, CUSTOM if hidden else None)
         if effects.reshapes_in_place and (buffer := self._known(args[0])):
@@ -170,9 +176,15 @@ class Recorder(_torch.DispatchMode):
 
     def _start(self, op: Op, written: list[Argument]) -> None:
         self.listener.op_starts(op)
+        if not written:
+            return
+        self._gathering = self.tape.is_sharded and called_from(_torch.FSDP_CODE)
         for argument in written:
-            argument.buffer.value.superseded = len(self.tape.ops)
-            self.listener.value_ends(argument.buffer, argument.storage, True)
+            value = argument.buffer.value
+            value.superseded = len(self.tape.ops)
+            # Gathering a weight again brings back what it held, so that is not to be set aside.
+            if not (self._gathering and value.is_source):
+                self.listener.value_ends(argument.buffer, argument.storage, True)
 
     def _end(
         self,
@@ -199,6 +211,8 @@ class Recorder(_torch.DispatchMode):
         # Only what an op seen in full has made can be told from the op alone.
         origin = None if pin else len(tape.ops)
         updated = [argument for argument in written if argument.role is not Role.TRACK]
+        if written and self._gathering:
+            pin = pin or "FSDP gathers it"
         for argument in updated:
             pin = pin or argument.value.pin
         pin = pin or (None if self.recompute else "recompute is off")
@@ -288,7 +302,10 @@ class Recorder(_torch.DispatchMode):
         for argument in written:
             buffer = argument.buffer
             buffer.writes += 1
-            if argument.role is Role.TRACK:
+            if self._gathering:
+                buffer.born = None
+                tape.set_value(buffer, None, pin).is_gathered = True
+            elif argument.role is Role.TRACK:
                 tape.set_value(buffer, None, "it is a running statistic")
             else:
                 tape.set_value(buffer, origin if buffer.born is not None else None, pin)

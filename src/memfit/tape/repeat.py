@@ -13,6 +13,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.tape.effects import Effects
+from memfit.tape.frames import may_run_raw_kernels
 from memfit.tape.precedent import Precedent, Read, Signature
 from memfit.tape.record import UNREAD, WRITES, Argument, Recorder
 from memfit.tape.replay import returned_tensors
@@ -34,7 +35,7 @@ class Repeater(Recorder):
                 self._announcer.announces, self._announcer = is_of_use, None
         precedents = self.listener.precedents
         precedent = precedents.get(len(self.tape.ops)) if precedents else None
-        if precedent and precedent.op.func is func and _torch.in_forward_mode():
+        if precedent and precedent.op.func is func and not may_run_raw_kernels():
             arguments = self._recognized(precedent, args, kwargs)
             if arguments is not None:
                 return self._repeat(precedent, arguments, args, kwargs)

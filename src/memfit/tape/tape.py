@@ -26,6 +26,8 @@ class Tape:
         self.ops: list[Op] = []
         self.values: list[Value] = []
         self.buffers: list[Buffer] = []
+        self.is_sharded = False
+        """Whether FSDP has gathered weights in this call."""
         self._living: dict[int, Buffer] = {}
         self._on_death: Any = self._bury  # bound once, and not for every buffer
 

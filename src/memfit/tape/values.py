@@ -63,6 +63,8 @@ class Value:
     """Whether it lives in a storage that is older than the call."""
     is_untouched: bool = False
     """Whether it is what a source held when the call began."""
+    is_gathered: bool = False
+    """Whether FSDP has put it there, and will do so again for backward."""
     is_blank: bool = False
     """Whether it is memory that no op has filled."""
     keepable: bool = True

@@ -58,6 +58,7 @@ class _Engine:
         self.live = self.peak = 0
         self.seconds = 0.0
         self.inboxes: defaultdict[Any, dict[int, _Gradient]] = defaultdict(dict)
+        self.unreduced: list[_Gradient] = []
 
     def hold(self, gradient: _Gradient) -> _Gradient:
         self.live += 0 if gradient.block.holders else gradient.block.nbytes
@@ -86,13 +87,21 @@ class _Engine:
             self.release(earlier)
         self.release(gradient)
 
+    def accumulate(self, gradient: _Gradient, leaf: Tensor) -> None:
+        if not _can_be_taken_over(gradient, leaf):
+            original, gradient = gradient, self.new(_dense(gradient.layout))
+            self.release(original)
+        tape = self.costs.call.tape
+        buffer = tape.is_sharded and _torch.is_ordinary(leaf) and tape.find(leaf.untyped_storage())
+        if buffer and buffer.value.is_gathered:
+            self.unreduced.append(gradient)
+
     def run(self, node: Any) -> Load:
         inbox = self.inboxes.pop(node, {})
         waiting, self.peak, self.seconds = self.live, self.live, 0.0
         if is_accumulator(node):
-            if inbox and not _can_be_taken_over(inbox[0], node.variable):
-                self.new(_dense(inbox[0].layout))
-                self.release(inbox[0])
+            if inbox:
+                self.accumulate(inbox[0], node.variable)
             return Load(waiting, self.peak, self.live, 0.0)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
@@ -110,6 +119,8 @@ class _Engine:
         running = self.live + effect.cost.workspace
         for gradient in inbox.values():
             self.release(gradient)
+        while self.unreduced and type(node).__name__ == _torch.FSDP_REDUCES:
+            self.release(self.unreduced.pop())
         self.peak = self.live
         for delivery in outgoing:
             self.deliver(*delivery)

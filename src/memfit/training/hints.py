@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -22,12 +21,16 @@ class Listener(Protocol):
     def hint(self, tensor: Tensor, hint: Hint) -> None: ...
 
 
-@contextmanager
-def directed_to(listener: Listener | None) -> Iterator[None]:
+def run_call(
+    listener: Listener | None,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     """Marks an optimized call. One that runs without a tape has no listener."""
     try:
         _thread.listener = listener
-        yield
+        return function(*args, **kwargs)
     finally:
         del _thread.listener
 

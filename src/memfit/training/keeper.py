@@ -152,13 +152,13 @@ class Keeper:
             return self._copy(read)
         # Through NumPy, a tensor can change between one read and the next.
         steady = value.is_source or read.storage.resizable()
-        if value.is_untouched:
+        base = _torch.base_of(read.tensor)
+        owner = read.tensor if base is None else base
+        if value.is_untouched or (value.is_gathered and isinstance(owner, nn.Parameter)):
             self.shelf.sources[value.index] = read.storage
         elif not (steady and value.index in self.shelf.whole):
             return self._copy(read, reuse=steady) if size * TINY <= result_bytes else None
         self.call.anchored.add(value.index)
-        base = _torch.base_of(read.tensor)
-        owner = read.tensor if base is None else base
         witnesses = self.shelf.witnesses.setdefault(value.index, {})
         if id(owner) not in witnesses:
             witnesses[id(owner)] = _witness_from_handler(owner)

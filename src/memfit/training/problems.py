@@ -42,7 +42,8 @@ def costed_problem(call: Call, costs: Costs, nodes: tuple[plan.Node, ...]) -> pl
             )
         )
     overhead = unit * overheads.recording_units(call)
-    return plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)
+    problem = plan.Problem(_values(call, costs), tuple(ops), nodes, before[-1], 0, overhead)
+    return replace(problem, refills=not call.tape.is_sharded)
 
 
 def plain_problem(call: Call, problem: plan.Problem, nodes: tuple[plan.Node, ...]) -> plan.Problem:

@@ -81,8 +81,7 @@ class Runner:
         self._calls += 1
         if own and guide and guide.is_idle and self._calls % IDLE_CALLS:
             self._last = _Past(own, guide.scenario, guide, None)
-            with hints.directed_to(None):
-                return function(*args, **kwargs)
+            return hints.run_call(None, function, args, kwargs)
 
         call = Call(self.settings.rules)
         store = Store(call)
@@ -93,8 +92,8 @@ class Runner:
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
         first_node = _torch.next_sequence_number()
         try:
-            with hints.directed_to(keeper), hooks, recorder:
-                output = function(*args, **kwargs)
+            with hooks, recorder:
+                output = hints.run_call(keeper, function, args, kwargs)
             store.recording = False
             recorder.announce_node()
             keeper.finish()
@@ -102,6 +101,9 @@ class Runner:
             with self._lock, _torch.without_torch_function():
                 self._conclude(store, keeper, kind, guide, inputs, output, nodes)
         except BaseException:
+            # An interrupt can strike between switching these on or off and the `with` block.
+            recorder.__exit__()
+            _torch.remove_saved_tensor_hooks(pack)
             keeper.abandon_plan()
             raise
         finally:

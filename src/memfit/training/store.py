@@ -14,16 +14,15 @@ from dataclasses import replace
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.errors import MemfitError
-from memfit.plan import Node, Plan
+from memfit.plan import Plan
 from memfit.plan.ancestry import irreplaceable
-from memfit.plan.simulator import Simulator, Step
+from memfit.plan.simulator import Step
 from memfit.tape.layout import stand_in
 from memfit.tape.replay import replaying
 from memfit.training.call import Call
 from memfit.training.decision import Decision
 from memfit.training.handles import Handle
-from memfit.training.problems import bare_problem
+from memfit.training.rescue import possible, rescue
 from memfit.training.shelf import UncodableError
 
 
@@ -61,8 +60,10 @@ class Store:
                 if saved.need == "shape":
                     return stand_in(saved.layout)
                 storage = handle.ready
-                if storage is None:
-                    storage = self._advance(handle) if self._decide else self._rescue(handle)
+                if storage is None and self._decide:
+                    storage = self._advance(handle)
+                elif storage is None:
+                    storage = rescue(self.call, handle, self.recording)
         return saved.layout.view(storage, saved.offset)
 
     def _advance(self, handle: Handle) -> UntypedStorage:
@@ -125,45 +126,10 @@ class Store:
         needs = [value for node in later for value in problem.nodes[node].needs]
         lasting = irreplaceable(problem, needs, shelf.whole.keys(), shelf.codes.keys())
         steps = decision.steps(self._plan, shelf.whole.keys(), shelf.codes.keys(), order, lasting)
-        self._upcoming = list(zip(order, _possible(steps), strict=True))[::-1]
+        self._upcoming = list(zip(order, possible(steps), strict=True))[::-1]
         self._pass = _torch.backward_pass_id()
 
     def _handles(self, group: tuple[int, ...]) -> Iterator[Handle]:
         for index in group:
             if handle := self.call.saves[index].handle():
                 yield handle
-
-    def _rescue(self, handle: Handle) -> UntypedStorage:
-        """Serve a backward pass that runs before there is a plan, such as a gradient penalty's.
-
-        Everything saved so far is rebuilt at once and kept from then on.
-        """
-        call, shelf = self.call, self.call.shelf
-        value = handle.saved.buffer.value.index
-        if value not in shelf.whole and value not in shelf.codes:
-            missing = []
-            for buffer in {saved.buffer for saved in call.live_saves() if saved.need != "shape"}:
-                index = buffer.value.index
-                call.insisted.add(index)
-                if buffer.storage and (storage := buffer.storage()) is not None:
-                    shelf.whole[index] = storage
-                elif index not in shelf.whole and index not in shelf.codes:
-                    missing.append(index)
-            needs = tuple(sorted(missing))
-            simulator = Simulator(bare_problem(call, Node(needs, 0.0)))
-            at_hand = shelf.whole.keys() | shelf.codes.keys()
-            steps = simulator.steps(Plan(), shelf.whole.keys(), shelf.codes.keys(), [0], at_hand)
-            try:
-                shelf.whole |= shelf.carry_out(_possible(steps)[0], needs, call.codec_for)
-            finally:
-                shelf.forget_views()
-        return shelf.whole[value] if value in shelf.whole else shelf.decode(value)
-
-
-def _possible(steps: list[list[Step]] | None) -> list[list[Step]]:
-    if steps is None:
-        raise MemfitError(
-            "Backward asks again for a tensor that was freed after its last use. "
-            "Pass retain_graph=True to the earlier backward pass."
-        )
-    return steps

@@ -1,0 +1,141 @@
+"""What each rank runs under torchrun. It writes every case's outcome to a file of its own."""
+
+import json
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+import sharded
+import torch
+import torch.distributed as dist
+from oracle import WIDTH, assert_identical, loss_of, measured, snapshot, tower
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+import memfit
+
+
+def layer():
+    return nn.Sequential(nn.Linear(WIDTH, 128), nn.GELU(), nn.Dropout(), nn.Linear(128, WIDTH))
+
+
+def ddp(model, **options):
+    return nn.parallel.DistributedDataParallel(model, **options)
+
+
+def fsdp(model, units=None, **options):
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in (*(units(model) if units else dict.fromkeys(model[:-1])), model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def with_a_shared_block(model):
+    model[7] = model[2]
+    return fsdp(model)
+
+
+def prefetching(model):
+    fsdp(model)
+    for place in range(7):
+        model[place].set_modules_to_forward_prefetch([model[place + 1], model[place + 2]])
+    return model
+
+
+class Summed(nn.Module):
+    """Collectives in the forward pass, which write in place and count no version."""
+
+    def forward(self, x):
+        mean, copies = x.detach().mean(0), [torch.empty_like(x) for _ in range(2)]
+        early = x * mean.sin()
+        dist.all_reduce(mean)
+        dist.all_gather(copies, x.detach().tanh())
+        return (early * mean.cos()).sin() * (copies[0] + copies[1])
+
+
+def with_collectives(model):
+    model[3].middle = Summed()
+    return ddp(model)
+
+
+HALVED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+WRAPS = {
+    "ddp": ddp,
+    "ddp, unused parameters": partial(ddp, find_unused_parameters=True),
+    "ddp, collectives": with_collectives,
+    "fsdp": fsdp,
+    "fsdp, no reshard": partial(fsdp, reshard_after_forward=False),
+    "fsdp, bf16": partial(fsdp, mp_policy=HALVED),
+    "fsdp, shared block": with_a_shared_block,
+    "fsdp, prefetching": prefetching,
+    "fsdp, grouped": partial(fsdp, units=lambda m: [[m[i], m[i + 1]] for i in range(0, 10, 2)]),
+    "fsdp, nested": partial(fsdp, units=lambda m: [u for b in m[:-1] for u in (b.middle, b)]),
+}
+CASES = [(name, "after") for name in WRAPS]
+CASES += [(name, when) for name in ("ddp", "fsdp") for when in ("before", "function")]
+
+
+def weights(model):
+    return snapshot([p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()])
+
+
+def train(name, when):
+    """The ranks differ in their sizes and budgets, and so in their plans."""
+    rank = dist.get_rank()
+    optimize = memfit.optimize(budget=(0.45, "min")[rank], strict=False)
+    torch.manual_seed(0)
+    model = tower(layer)
+    model = WRAPS[name](optimize(model) if when == "before" else model)
+    model = optimize(model) if when == "after" else model
+
+    def loss(x):
+        return loss_of(model(x))
+
+    loss = optimize(loss) if when == "function" else loss
+    optimizer, peaks = torch.optim.SGD(model.parameters(), lr=0.01), []
+    torch.manual_seed(rank)
+    for _ in range(4):
+        x = torch.randn(1024 if "collectives" in name else 1024 + 100 * rank, WIDTH)
+        peaks.append(measured(lambda x: loss(x).backward(), x)[1])
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model), max(peaks)
+
+
+def example(budget):
+    torch.manual_seed(0)
+    model = sharded.build()
+    _, peak = measured(sharded.train, model, budget)
+    return weights(model), peak
+
+
+def compare(optimized, plain):
+    (actual, peak), (expected, plain_peak) = optimized, plain
+    try:
+        assert_identical(actual, expected)
+    except AssertionError:
+        return {"fault": traceback.format_exc()}
+    return {"fault": None, "share": peak / plain_peak}
+
+
+def all_cases(folder):
+    plain = {name: train(name, None) for name in WRAPS}
+    outcomes = {f"{name}, {when}": compare(train(name, when), plain[name]) for name, when in CASES}
+    outcomes["example"] = compare(example(0.4), example(None))
+    (folder / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+
+
+def one_rank_fails(folder):
+    """Rank 1 does not fit and ends. Rank 0 then has no partner for its backward pass."""
+    model = memfit.optimize(fsdp(tower(layer)), budget=(0.5, 2048)[dist.get_rank()])
+    loss_of(model(torch.randn(1024, WIDTH))).backward()
+    (folder / "finished").touch()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    globals()[sys.argv[1]](Path(sys.argv[2]))
+    dist.destroy_process_group()

@@ -1,0 +1,64 @@
+"""Each example's loop ends with the weights of its plain run, at a clearly lower peak."""
+
+import copy
+import importlib
+
+import pytest
+import torch
+from oracle import SMALLER, assert_bytes, assert_identical, measured, snapshot
+
+import memfit
+
+LOOPS = [
+    ("with_trainer", {}),
+    ("with_lightning", {}),
+    ("with_accelerate", {}),
+    ("with_diffusers", {}),
+    ("mixed_precision", {"dtype": torch.float16}),
+    ("mixed_precision", {"dtype": torch.bfloat16}),
+    ("gradient_penalty", {}),
+    ("several_calls", {}),
+    ("hooked_loss", {}),
+]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    """It keeps its settings in class attributes."""
+    yield
+    from accelerate.state import AcceleratorState, GradientState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
+def outcome(example, **options):
+    torch.manual_seed(0)
+    try:
+        model = example.build()
+    except OSError:
+        pytest.skip("the pretrained weights can't be downloaded")
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    untrained = snapshot(trained)
+    _, peak = measured(lambda: example.train(model, **options))
+    assert not all(map(torch.equal, trained.values(), untrained.values()))
+    return snapshot([trained, dict(model.named_buffers()), torch.get_rng_state()]), peak
+
+
+@pytest.mark.parametrize(("name", "options"), LOOPS)
+def test_loop(name, options):
+    example = importlib.import_module(name)
+    expected, plain_peak = outcome(example, budget=None, **options)
+    actual, peak = outcome(example, **options)
+    print(f"{name}: {peak / plain_peak:.2f} of the plain peak")
+    assert_identical(actual, expected)
+    assert_bytes(peak, SMALLER * plain_peak, "the peak")
+
+
+def test_what_accelerate_unwraps_is_still_optimized_and_can_be_restored():
+    example = importlib.import_module("with_accelerate")
+    model = example.train(example.build())
+    twin = copy.deepcopy(model)
+    twin(torch.randn(8, 64, 32)).sum().backward()
+    assert memfit.report(twin).planned_bytes <= 0.4 * memfit.report(twin).plain_bytes
+    assert "forward" not in vars(memfit.restore(model))
