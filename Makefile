@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test format
+.PHONY: demo test test-oldest test-pinned sweep format
 
 demo: $(VENV)/.installed
 	$(BIN)/memfit compare densenet-bc-100 --input 16x3x32x32 --budget 25%
@@ -11,7 +12,16 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(PYTEST)
+
+test-oldest:
+	$(MAKE) test-pinned VENV=$(VENV)-oldest PINS="torch==2.11.* torchvision==0.26.*"
+
+test-pinned: $(VENV)/.installed-dev
+	$(PYTEST)
+
+sweep: $(VENV)/.installed-dev
+	$(PYTEST) tests/sweeps --everything
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .
@@ -25,5 +35,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install -e ".[dev]" $(PINS)
 	touch $@

@@ -57,7 +57,11 @@ def gradients(function, x, parameters=()):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(("d", "rule", "layer", "expected"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("d", "rule", "layer", "expected"),
+    CASES,
+    ids=lambda x: str(sorted(x) if isinstance(x, set) else x),
+)
 def test_rule(d, rule, layer, expected, channels_last):
     x = torch.randn(3, 4, *[(600, 25, 11)[d - 1]] * d)
     x = (x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x).requires_grad_()

@@ -79,7 +79,7 @@ def trace(
         # Gather the ops to replay. `queue[:sorted_to]` is settled and descends; the rest waits.
         queued, sorted_to, dropped = 0, 0, 0
         position, end = (0, len(values)) if refilling else (node.needs, node.end)
-        for_node = True
+        for_node, cursor = True, len(marks) - 1
         while True:
             for edge in range(position, end):
                 v = edge if refilling and for_node else edges[edge]
@@ -91,7 +91,9 @@ def trace(
                 producer = values[v].producer
                 if producer == PINNED:
                     return IMPOSSIBLE, 0, 0.0
-                if marks[producer] != step:
+                if refilling:
+                    marks[producer] = step
+                elif marks[producer] != step:
                     marks[producer] = step
                     place = queued
                     while place > sorted_to and queue[place - 1] < producer:
@@ -99,6 +101,12 @@ def trace(
                         place -= 1
                     queue[place] = producer
                     queued += 1
+            # A refill gathers most ops, and sorting each into the queue would take quadratic time.
+            while refilling and cursor >= 0 and sorted_to == queued:
+                if marks[cursor] == step:
+                    queue[queued] = cursor
+                    queued += 1
+                cursor -= 1
             if sorted_to == queued:
                 break
             position, end = ops[queue[sorted_to]].inputs, ops[queue[sorted_to]].overwrites

@@ -10,8 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,12 +20,12 @@ from memfit.tape import randomness, settings
 from memfit.tape.effects import Effects, Role, effects_of
 from memfit.tape.frames import called_from, handed_to_custom_function, may_run_raw_kernels
 from memfit.tape.layout import Layout
-from memfit.tape.precedent import Precedent
+from memfit.tape.listener import Argument, Listener
 from memfit.tape.replay import returned_tensors
 from memfit.tape.sharding import LEAVES_A_UNIT, Units
 from memfit.tape.shortcuts import shortcut_for
 from memfit.tape.tape import Tape
-from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref, Value
+from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref
 
 CUSTOM = "a custom Function or compiled region may write to it"
 UNSEEN = "it is written to outside PyTorch's ops"
@@ -34,41 +33,6 @@ _CPU = torch.device("cpu")
 _shared_ref = functools.lru_cache(maxsize=2**15)(Ref)
 WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
 UNREAD = (Role.FILL, Role.SHAPE)
-
-
-class Listener(Protocol):
-    """Whoever holds tensors on the tape's behalf."""
-
-    precedents: dict[int, Precedent] | None
-    """By the op's index, for as long as the call runs the ops of an earlier one."""
-
-    def node_made(self, result: Tensor) -> bool:
-        """The last op's result has got its node. Returns whether that was of any use."""
-
-    def op_starts(self, op: Op) -> None: ...
-
-    def op_ends(self, op: Op) -> None: ...
-
-    def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None: ...
-
-    def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool) -> None:
-        """A buffer is about to be written to. If not `intact`, that may have happened already."""
-
-    def secure(self, read: Argument, result_bytes: int) -> Value | None:
-        """Hold on to a pinned input for replays, or decline. May answer with a copy's value."""
-
-    def hold_note(self, storage: UntypedStorage) -> Value:
-        """Hold on to a storage that only replays read."""
-
-
-@dataclass(slots=True)
-class Argument:
-    tensor: Tensor
-    storage: UntypedStorage
-    buffer: Buffer
-    value: Value
-    layout: Layout
-    role: Role
 
 
 class Recorder(_torch.DispatchMode):

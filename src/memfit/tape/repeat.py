@@ -14,8 +14,9 @@ from torch import Tensor
 from memfit import _torch
 from memfit.tape.effects import Effects
 from memfit.tape.frames import may_run_raw_kernels
+from memfit.tape.listener import Argument
 from memfit.tape.precedent import Precedent, Read, Signature
-from memfit.tape.record import UNREAD, WRITES, Argument, Recorder
+from memfit.tape.record import UNREAD, WRITES, Recorder
 from memfit.tape.replay import returned_tensors
 from memfit.tape.values import Op, refs_in
 

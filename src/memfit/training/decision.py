@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from memfit.measure.available import available_bytes
+from memfit.measure.heap import map_large_blocks
 from memfit.plan import Plan, Problem
 from memfit.plan.search import adjust, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator, Step
@@ -35,6 +36,9 @@ class Scenario:
         limits = replace(problem, budget=self.budget_bytes, max_slowdown=settings.max_slowdown)
         self.simulator = Simulator(limits)
         self._fitting: list[Plan] = []
+        fills_memory = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
+        if fills_memory and analysis.device.type == "cpu":
+            map_large_blocks()
 
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.

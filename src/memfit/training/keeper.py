@@ -12,29 +12,28 @@ from collections.abc import Callable, Hashable
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
+from memfit.measure.heap import HeapWatch
 from memfit.rules import needs_of, result_serves
-from memfit.tape.effects import Role
 from memfit.tape.layout import Layout, stand_ins_are_free
-from memfit.tape.record import Argument, Recorder
+from memfit.tape.record import Recorder
 from memfit.tape.replay import replaying
-from memfit.tape.values import Buffer, Hint, Op, Value
+from memfit.tape.values import Buffer, Hint, Op
+from memfit.training.anchors import Anchors
 from memfit.training.call import Call
 from memfit.training.decision import Decision
-from memfit.training.handles import Checksum, Handle, Saved, Server, Untouched, Witness
+from memfit.training.handles import Handle, Saved, Server, Untouched, Witness
 from memfit.training.lending import calls_agree, results_agree
 from memfit.training.substitutes import Substitutes
 
-TINY = 16
-"""A pinned input this many times smaller than an op's result is copied, to replay that op."""
 CROWDED = 64
 """With more buffers than this to watch, those that can only stay whole are let be."""
 
 
-class Keeper:
+class Keeper(Anchors):
     def __init__(
         self, call: Call, server: Server, guide: Decision | None, locate: Callable[[], str]
     ) -> None:
-        self.call, self.tape, self.shelf = call, call.tape, call.shelf
+        super().__init__(call)
         self.server, self.locate = server, locate
         self.guide = guide
         """The decision that is being followed, until the call strays from it."""
@@ -45,7 +44,7 @@ class Keeper:
         self._watched: dict[Buffer, UntypedStorage] = {}
         self._substitutes = Substitutes(call)
         self._crowd = CROWDED
-        self._copies: dict[int, Value] = {}
+        self._heap = HeapWatch()
 
     def pack(self, tensor: Tensor, recorder: Recorder) -> Handle | Untouched:
         if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
@@ -127,6 +126,8 @@ class Keeper:
             plan = self.guide.plan
             if value.index in plan.kept or value.index in plan.coded:
                 self._hold(buffer, storage, watch=value.index in plan.coded)
+        elif buffer.born == len(self.tape.ops) and buffer.device.type == "cpu":
+            self._heap.allocated(buffer.nbytes)
 
     def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool) -> None:
         value, shelf = buffer.value, self.shelf
@@ -144,35 +145,6 @@ class Keeper:
             shelf.whole[value.index] = storage.clone()
             if not any(witness.moved for witness in shelf.witnesses.get(value.index, {}).values()):
                 shelf.witnesses.pop(value.index, None)
-
-    def secure(self, read: Argument, result_bytes: int) -> Value | None:
-        """Holding what plain PyTorch would free could cost more than replays save, so don't."""
-        value, size = read.value, read.buffer.nbytes
-        if read.role is Role.STATISTIC and size <= TINY * read.layout.nbytes:
-            return self._copy(read)
-        # Through NumPy, a tensor can change between one read and the next.
-        steady = value.is_source or read.storage.resizable()
-        base = _torch.base_of(read.tensor)
-        owner = read.tensor if base is None else base
-        if value.is_untouched or (value.is_gathered and isinstance(owner, nn.Parameter)):
-            self.shelf.sources[value.index] = read.storage
-        elif not (steady and value.index in self.shelf.whole):
-            return self._copy(read, reuse=steady) if size * TINY <= result_bytes else None
-        self.call.anchored.add(value.index)
-        witnesses = self.shelf.witnesses.setdefault(value.index, {})
-        if id(owner) not in witnesses:
-            witnesses[id(owner)] = _witness_from_handler(owner)
-        if not read.storage.resizable() and _may_be_an_array(owner):
-            place = int(read.tensor.storage_offset()) * read.layout.dtype.itemsize, read.layout.span
-            if place not in witnesses:
-                witnesses[place] = Checksum(read.storage, *place)
-        return value
-
-    def hold_note(self, storage: UntypedStorage) -> Value:
-        value = self.tape.add_copy(storage)
-        self.shelf.whole[value.index] = storage
-        self.call.anchored.add(value.index)
-        return value
 
     # The end of the forward pass
 
@@ -229,12 +201,6 @@ class Keeper:
         if watch:
             self._watched[buffer] = storage
 
-    def _copy(self, read: Argument, reuse: bool = True) -> Value:
-        copy = self._copies.get(read.value.index)
-        if copy is None or not reuse:
-            copy = self._copies[read.value.index] = self.hold_note(read.storage.clone())
-        return copy
-
     def _settle(self) -> None:
         """Give each watched buffer that the model has let go of its smallest form."""
         call, watched = self.call, self._watched
@@ -251,15 +217,3 @@ class Keeper:
                 if call.is_needed(buffer) and call.codec_of(buffer) is None:
                     del watched[buffer]
             self._crowd = len(watched) + CROWDED
-
-
-def _witness_from_handler(tensor: Tensor) -> Witness:
-    if type(tensor) is nn.Parameter:
-        return Witness(tensor)
-    with _torch.sharing_versions():
-        return Witness.of(tensor)
-
-
-def _may_be_an_array(tensor: Tensor) -> bool:
-    """Of tensors that can't be resized, all but mapped weights and a data loader's batches."""
-    return tensor.is_cpu and not isinstance(tensor, nn.Parameter) and not tensor.is_shared()
