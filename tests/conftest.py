@@ -31,6 +31,12 @@ def _repeatable():
 
 
 @pytest.fixture(autouse=True)
+def _usual_heap(monkeypatch):
+    """A test that feigns short memory must not slow the allocator for all later ones."""
+    monkeypatch.setattr("memfit.measure.heap._glibc", lambda: None)
+
+
+@pytest.fixture(autouse=True)
 def prices(monkeypatch):
     """Seconds for each byte that a kernel holds, in place of the clock's, so that plans repeat."""
     table, measured = {"dear": 4e-10, "cheap": 1e-10}, Bench.cost

@@ -45,6 +45,7 @@ def outcome(example, **options):
     return snapshot([trained, dict(model.named_buffers()), torch.get_rng_state()]), peak
 
 
+@pytest.mark.filterwarnings("error:memfit")
 @pytest.mark.parametrize(("name", "options"), LOOPS)
 def test_loop(name, options):
     example = importlib.import_module(name)

@@ -48,7 +48,7 @@ class Summed(nn.Module):
     """Collectives in the forward pass, which write in place and count no version."""
 
     def forward(self, x):
-        mean, copies = x.detach().mean(0), [torch.empty_like(x) for _ in range(2)]
+        mean, copies = x.detach().mean(0), [torch.zeros_like(x) for _ in range(2)]
         early = x * mean.sin()
         dist.all_reduce(mean)
         dist.all_gather(copies, x.detach().tanh())

@@ -156,6 +156,10 @@ def test_a_gradient_penalty_inside_the_call():
 
     for setting in ("min", "lossless"):
         same_as_plain(setting, Penalized, saves=[])
+    model = memfit.optimize(Penalized(), budget="min")
+    for _ in range(5):
+        backprop(model, rows())
+    assert memfit.report(model).plans_made == 1
 
 
 def test_inner_backward_passes_that_free_their_graphs_free_what_was_rebuilt():

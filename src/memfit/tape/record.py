@@ -123,9 +123,7 @@ class Recorder(_torch.DispatchMode):
         arguments, ordinary = [], True
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for place, arg in places:
-            for tensor in arg if isinstance(arg, list | tuple) else (arg,):
-                if not isinstance(tensor, Tensor):
-                    continue
+            for tensor in returned_tensors(arg):
                 if not _torch.is_ordinary(tensor):
                     ordinary = False
                     continue

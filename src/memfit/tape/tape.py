@@ -51,12 +51,16 @@ class Tape:
         return buffer
 
     def add_buffer(self, storage: UntypedStorage, born: int | None) -> Buffer:
-        watch = _Watch(storage, self._on_death)
-        watch.address = _torch.address_of(storage)
-        buffer = Buffer(storage.nbytes(), storage.device, born, watch, len(self.ops))
-        self._living[watch.address] = buffer
+        buffer = Buffer(storage.nbytes(), storage.device, born, None, len(self.ops))
+        self.follow(buffer, storage)
         self.buffers.append(buffer)
         return buffer
+
+    def follow(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        """Take a storage for a new buffer's, or for a dead one's that has been rebuilt."""
+        watch = buffer.storage = _Watch(storage, self._on_death)
+        watch.address = _torch.address_of(storage)
+        self._living[watch.address] = buffer
 
     def add_copy(self, storage: UntypedStorage) -> Value:
         """A value in a storage of memfit's own."""

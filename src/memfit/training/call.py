@@ -23,6 +23,8 @@ class Call:
         """Pinned values that replays read."""
         self.insisted: set[int] = set()
         """Values that are kept under any plan: by a hint, or for a backward pass in the call."""
+        self.spent: list[Saved] = []
+        """What a backward pass in the call has been served, and is about to free."""
         self.hints: list[tuple[int, Hint]] = []
         self.survivors: list[Buffer] = []
         """What was made in the call and outlives it."""

@@ -104,6 +104,8 @@ class Keeper(Anchors):
                 self.abandon_plan()
         if self._watched:
             self._settle()
+        if self.call.spent:
+            self._release_spent()
 
     def op_ends(self, op: Op) -> None:
         if self.guide:
@@ -200,6 +202,19 @@ class Keeper(Anchors):
         self.shelf.whole[buffer.value.index] = storage
         if watch:
             self._watched[buffer] = storage
+
+    def _release_spent(self) -> None:
+        """Let go of pinned values that only a backward pass in the call has needed."""
+        call, shelf = self.call, self.shelf
+        freed = [saved.buffer for saved in call.spent if saved.handle() is None]
+        call.spent = [saved for saved in call.spent if saved.handle() is not None]
+        for buffer in freed:
+            index = buffer.value.index
+            if buffer.value.pin and index not in call.anchored and not call.has_saves(buffer):
+                self._watched.pop(buffer, None)
+                buffer.died = buffer.died and len(self.tape.ops)
+                shelf.whole.pop(index, None)
+                shelf.codes.pop(index, None)
 
     def _settle(self) -> None:
         """Give each watched buffer that the model has let go of its smallest form."""

@@ -20,13 +20,19 @@ PASSING = "it was rebuilt for a backward pass inside the call"
 def rescue(call: Call, handle: Handle, recording: bool) -> UntypedStorage:
     """Rebuilds at once all that the pass can reach from here, and no other branch."""
     shelf, value = call.shelf, handle.saved.buffer.value.index
+    lasts = not recording or _torch.graph_is_retained()
+    if lasts and not handle.saved.buffer.value.pin:
+        call.insisted.add(value)
     if value in shelf.whole or value in shelf.codes:
         return shelf.whole[value] if value in shelf.whole else shelf.decode(value)
     handles = [each for each in {handle, *_ahead(handle)} if each.saved.need != "shape"]
     found, rebuilt = _storages(call, handles)
-    if not recording or _torch.graph_is_retained():
+    if lasts:
         shelf.whole |= found | rebuilt
-        call.insisted.update(each.saved.buffer.value.index for each in handles)
+        # The tape must come out the same whether a value was kept or rebuilt.
+        for buffer in {each.saved.buffer for each in handles} if recording else ():
+            if buffer.value.index in rebuilt:
+                call.tape.follow(buffer, rebuilt[buffer.value.index])
         return shelf.whole[value]
 
     # Autograd frees each handle as its node runs. Until then the forward pass holds these.

@@ -50,6 +50,8 @@ class Store:
     def serve(self, handle: Handle) -> Tensor:
         if not self.recording:
             return self._tensor_for(handle)
+        if not _torch.graph_is_retained():
+            self.call.spent.append(handle.saved)
         with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
             return self._tensor_for(handle)
 
