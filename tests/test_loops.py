@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 import torch
-from oracle import SMALLER, assert_bytes, assert_identical, measured, snapshot
+from oracle import SMALLER, assert_bytes, assert_identical, measured, same_as_plain, snapshot, tower
 
 import memfit
 
@@ -54,6 +54,15 @@ def test_loop(name, options):
     print(f"{name}: {peak / plain_peak:.2f} of the plain peak")
     assert_identical(actual, expected)
     assert_bytes(peak, SMALLER * plain_peak, "the peak")
+
+
+def test_optimizing_after_accelerate_has_prepared_the_model():
+    from accelerate import Accelerator
+
+    def build():
+        return Accelerator(mixed_precision="bf16").prepare(tower())
+
+    same_as_plain("mid", build)
 
 
 def test_what_accelerate_unwraps_is_still_optimized_and_can_be_restored():

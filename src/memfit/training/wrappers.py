@@ -34,6 +34,9 @@ class OptimizedForward:
         """The `forward` that the instance had of its own, if any."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.replaced is None:
+            # The compiler of torch 2.11 can't follow `__get__`.
+            return _run(self.runner, type(self.module).forward, None, (self.module, *args), kwargs)
         return _run(self.runner, self.__wrapped__, self.module, args, kwargs)
 
     @property
@@ -154,7 +157,7 @@ def _run(
     kwargs: dict[str, Any],
 ) -> Any:
     if torch.compiler.is_compiling():
-        if torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if torch.is_grad_enabled():
             _warn_of_compile()
         return function(*args, **kwargs)
     return runner.run(function, module, args, kwargs)
@@ -166,7 +169,8 @@ _warned_of_compile = False
 @_torch.runs_while_compiling
 def _warn_of_compile() -> None:
     global _warned_of_compile
-    if not _warned_of_compile:
+    # Asked here, because traced code on torch 2.11 is always told that it is being exported.
+    if not _warned_of_compile and not torch.compiler.is_exporting():
         _warned_of_compile = True
         warnings.warn(
             "memfit: no budget applies inside torch.compile. Compile parts of the model, and "
