@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import gc
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -27,10 +27,13 @@ _USED_LATER = (
     "_C._set_fp32_precision_setter _C._get_mkldnn_enabled _C._get_cudnn_enabled "
     "_C._profiler._ExperimentalConfig _assert_async _neg_view _ops.HigherOrderOperator "
     "Tensor._is_zerotensor Tensor._make_subclass UntypedStorage._cdata "
-    "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl"
+    "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl "
+    "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks"
 )
 
 try:
+    from torch.optim.optimizer import _default_to_fused_or_foreach
+    from torch.utils import _pytree
     from torch.utils._python_dispatch import TorchDispatchMode
 
     operator.attrgetter(*_USED_LATER.split())(torch)  # to fail now, and not in mid-step
@@ -45,6 +48,9 @@ try:
     without_torch_function = _C.DisableTorchFunction
     without_autocast = _C._DisableAutocast
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+    profiler_range = _C._profiler._RecordFunctionFast
+    """Names a stretch in a profiler's trace. It is no op, and costs next to nothing."""
+    read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default
     _use_count = _C._storage_Use_Count
     _top_hooks = _C._autograd._top_saved_tensors_default_hooks
@@ -226,6 +232,11 @@ def _saved_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(slots), tuple(name for name in saved if name not in slots)
 
 
+def slot_names(node: Any) -> tuple[str, ...]:
+    kind: type = type(node)
+    return _saved_names(kind)[0]
+
+
 def slots_of(name: str) -> tuple[str, ...] | None:
     """The tensors that the built-in node of this name saves, if there is such a node."""
     kind = getattr(_C._functions, name, None)
@@ -243,18 +254,21 @@ def packed_in(node: Any, slot: str) -> list[Any]:
 
 
 def all_packed(node: Any) -> list[Any]:
-    kind: type = type(node)
-    return [each for slot in _saved_names(kind)[0] for each in packed_in(node, slot)]
+    return [each for slot in slot_names(node) for each in packed_in(node, slot)]
 
 
 def setting_of(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
-def all_settings(node: Any) -> list[Any]:
-    """What a node has saved apart from tensors."""
+def setting_names(node: Any) -> tuple[str, ...]:
+    """Of what a node has saved apart from tensors."""
     kind: type = type(node)
-    return [setting_of(node, name) for name in _saved_names(kind)[1]]
+    return _saved_names(kind)[1]
+
+
+def all_settings(node: Any) -> list[Any]:
+    return [setting_of(node, name) for name in setting_names(node)]
 
 
 # The state of this thread
@@ -319,7 +333,68 @@ def replicate(module: torch.nn.Module) -> torch.nn.Module:
 REPLICATE = "_replicate_for_data_parallel"
 
 
+def registries_of(module: torch.nn.Module) -> list[Any]:
+    """The containers that setting an attribute of a module writes to."""
+    own = module._parameters, module._buffers, module._modules, module._non_persistent_buffers_set
+    return [vars(module), *(each for each in own if isinstance(each, dict | set))]
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
+    return leaf._post_accumulate_grad_hooks or {}
+
+
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, nested)
+
+
+def steps_all_at_once(parameters: list[Tensor]) -> bool:
+    """Whether torch's optimizers use their `foreach` kernels on these, unless told otherwise."""
+    return _default_to_fused_or_foreach(parameters, False)[1]
+
+
 # Allocator events
+
+
+def profiler_is_running() -> bool:
+    return bool(_C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+
+
+class Event(NamedTuple):
+    """An op or another range in the profiler's trace, or else one allocation or release."""
+
+    time: int
+    name: str = ""
+    sequence: int = -1
+    """For an op in grad mode, the number of the node that it may make; for a node, its own."""
+    children: Sequence[Event] = ()
+    address: int = 0
+    nbytes: int = 0
+    """Negative for a release."""
+
+
+NODE_EVENT = "autograd::engine::evaluate_function: "
+"""How the name of a backward node's range begins."""
+
+
+def traced(run: Callable[[], object], device: torch.device) -> list[Event]:
+    """What `run` does, with the allocations on devices of this type. No profiler may be running."""
+    kinds = _C._profiler._EventType
+
+    def convert(events: Iterable[Any]) -> Iterator[Event]:
+        for event in sorted(events, key=lambda event: event.start_time_ns):
+            time, fields = event.start_time_ns, event.extra_fields
+            if event.tag == kinds.TorchOp:
+                yield Event(time, event.name, fields.sequence_number, [*convert(event.children)])
+            elif event.tag == kinds.Allocation and fields.device.type == device.type:
+                yield Event(time, address=fields.ptr, nbytes=fields.alloc_size)
+
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        run()
+    return list(convert(profiler.kineto_results.experimental_event_tree()))
 
 
 @contextmanager

@@ -5,20 +5,12 @@ import sys
 import pytest
 import transformers
 
-from memfit.cli import main
-
 TINY = ["densenet-bc-16", "--input", "4x3x16x16", "--rounds", "1"]
 
 
 @pytest.fixture
-def compare(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["memfit", "compare", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+def compare(command):
+    return lambda *arguments: command("compare", *arguments)
 
 
 def test_as_a_module():

@@ -7,6 +7,8 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from memfit.cli.usage import UsageError, first_line
+from memfit.errors import MemfitError
 from memfit.models import DenseNet
+from memfit.text import format_shape
 
 IMAGES = (16, 3, 224, 224)
 _KINDS = (
@@ -41,10 +45,27 @@ class Subject:
         dtypes = (p.dtype for p in self.model.parameters() if p.is_floating_point())
         return torch.randn(shape, device=device, dtype=next(dtypes, None))
 
-    def __call__(self, batch: Tensor) -> Any:
+    def arguments(self, batch: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self.keywords:
-            return self.model(**dict.fromkeys(self.keywords, batch), **self.options)
-        return self.model(batch)
+            return (), dict.fromkeys(self.keywords, batch) | self.options
+        return (batch,), {}
+
+    def __call__(self, batch: Tensor) -> Any:
+        args, kwargs = self.arguments(batch)
+        return self.model(*args, **kwargs)
+
+    @contextmanager
+    def blaming_the_shape(self, batch: Tensor) -> Iterator[None]:
+        try:
+            yield
+        except MemfitError:
+            raise
+        except Exception as error:
+            given, usual = format_shape(batch.shape), format_shape(self.usual_shape)
+            raise UsageError(
+                f"The model fails on an input of {given} ({first_line(error)}). "
+                f"Give a shape that it takes, such as --input {usual}."
+            ) from error
 
 
 def load(name: str) -> Subject:

@@ -13,9 +13,9 @@ from torch import Tensor
 import memfit
 from memfit.cli.cases import Case
 from memfit.cli.catalog import Subject
-from memfit.cli.usage import UsageError, first_line
+from memfit.cli.usage import UsageError
 from memfit.measure.peak import peak_bytes, time_ratio
-from memfit.training.graph import tensors_in
+from memfit.profiling.step import default_loss
 
 
 @dataclass
@@ -58,7 +58,7 @@ class _Step:
         self.clear()
         torch.manual_seed(0)
         with torch.set_grad_enabled(bool(self.leaves)):
-            loss = _loss(self.subject(self.batch))
+            loss = default_loss(self.subject(self.batch))
         if self.leaves:
             loss.backward()
 
@@ -81,17 +81,8 @@ def compare(
             f"--grad {case} leaves nothing to differentiate in this model. Try --grad params."
         )
     announce(f"{case}: plain step")
-    try:
+    with subject.blaming_the_shape(batch):
         plain_bytes = plain.peak()
-    except UsageError:
-        raise
-    except Exception as error:
-        shape = "x".join(map(str, batch.shape))
-        usual = "x".join(map(str, subject.usual_shape))
-        raise UsageError(
-            f"The model fails on an input of {shape} ({first_line(error)}). "
-            f"Give a shape that it takes, such as --input {usual}."
-        ) from error
     if case is Case.NO_GRAD:
         return Comparison(case, plain_bytes)
 
@@ -107,16 +98,6 @@ def compare(
     announce(f"{case}: timing")
     ratio = time_ratio(plain, lean, rounds, batch.device)
     return Comparison(case, plain_bytes, optimized_bytes, ratio, equal)
-
-
-def _loss(output: Any) -> Tensor:
-    loss = getattr(output, "loss", None)
-    if isinstance(loss, Tensor):
-        return loss
-    sums = [tensor.sum() for tensor in tensors_in(output) if tensor.is_floating_point()]
-    if not sums:
-        raise UsageError("The model returns no floating-point tensor to take a loss of.")
-    return sum(sums[1:], sums[0])
 
 
 def _same_gradients(plain: _Step, lean: _Step) -> bool:

@@ -6,6 +6,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 import torch
@@ -22,15 +23,35 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     This resets an accelerator's peak statistics, so it is for tools and not for training loops.
     """
     gc.collect()
+    if device.type == "cpu" and _torch.profiler_is_running():
+        return _on_another_thread(lambda: _cpu_peak(run))
     if device.type == "cpu":
-        with _torch.cpu_allocations() as sizes:
-            run()
-        return max(accumulate(sizes, initial=0))
+        return _cpu_peak(run)
     module = torch.get_device_module(device)
     module.reset_peak_memory_stats(device)
     before = module.memory_allocated(device)
     run()
     return int(module.max_memory_allocated(device) - before)
+
+
+def _cpu_peak(run: Run) -> int:
+    with _torch.cpu_allocations() as sizes:
+        run()
+    return max(accumulate(sizes, initial=0))
+
+
+def _on_another_thread(measure: Callable[[], int]) -> int:
+    """A thread has one profiler at a time."""
+    inference = torch.inference_mode(torch.is_inference_mode_enabled())
+    grad = torch.is_grad_enabled()
+    casts = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+    def in_the_same_modes() -> int:
+        with inference, torch.set_grad_enabled(grad), torch.autocast("cpu", *casts):
+            return measure()
+
+    with ThreadPoolExecutor(1, initializer=torch.get_num_threads) as worker:
+        return worker.submit(in_the_same_modes).result()
 
 
 def seconds(run: Run, device: torch.device) -> float:

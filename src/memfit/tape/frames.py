@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -21,6 +22,10 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _callers_within_module() -> Iterator[FrameType]:
+    return itertools.takewhile(lambda frame: frame.f_code is not _torch.MODULE_CALL, _callers())
+
+
 def running_modules() -> list[nn.Module]:
     """The modules that are being called, from the innermost out."""
     return [frame.f_locals["self"] for frame in _callers() if frame.f_code is _torch.MODULE_CALL]
@@ -28,12 +33,10 @@ def running_modules() -> list[nn.Module]:
 
 def called_from(package: str) -> bool:
     """Whether code of this package is running, within the innermost module."""
-    for frame in _callers() if package in sys.modules else ():
-        if frame.f_code is _torch.MODULE_CALL:
-            break
-        if frame.f_globals.get("__name__", "").startswith(package):
-            return True
-    return False
+    return package in sys.modules and any(
+        frame.f_globals.get("__name__", "").startswith(package)
+        for frame in _callers_within_module()
+    )
 
 
 def may_run_raw_kernels() -> bool:
@@ -45,9 +48,7 @@ def may_run_raw_kernels() -> bool:
 
 def handed_to_custom_function() -> list[Tensor]:
     """The tensors given to the running `Function.forward`, which a raw kernel may write to."""
-    for frame in _callers():
-        if frame.f_code is _torch.MODULE_CALL:
-            break
+    for frame in _callers_within_module():
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
             names, rest, _, found = inspect.getargvalues(frame)
             return returned_tensors([found.get(name) for name in (*names, rest or "")])

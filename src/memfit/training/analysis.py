@@ -16,9 +16,10 @@ from memfit.tape.tape import Tape
 from memfit.training import problems
 from memfit.training.call import Call
 from memfit.training.costs import Costs
-from memfit.training.gradients import loads
+from memfit.training.gradients import Load, loads
 from memfit.training.graph import Graph
-from memfit.training.stages import nodes_of, stages_of
+from memfit.training.handles import Saved
+from memfit.training.stages import Stage, nodes_of, stages_of
 
 
 class SavedTensor(NamedTuple):
@@ -29,6 +30,10 @@ class SavedTensor(NamedTuple):
     value: int
     shape_only: bool
     pin: str | None
+    plain_value: int
+    """What plain PyTorch holds for it, since `value` may be a substitute."""
+    load: Load
+    """That of its node."""
 
 
 class Analysis:
@@ -55,17 +60,13 @@ class Analysis:
             stages = stages_of(call, graph, loads(graph, costs))
             nodes, self.groups = nodes_of(stages, plainly=False)
             self.problem = problems.costed_problem(call, costs, nodes)
-        self.plain = problems.plain_problem(call, self.problem, nodes_of(stages, plainly=True)[0])
+        plain_nodes, self.plain_groups = nodes_of(stages, plainly=True)
+        self.plain = problems.plain_problem(call, self.problem, plain_nodes)
+        self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
-        names = {saved: stage.name for stage in stages for saved in stage.saves}
-        self.saved = [
-            SavedTensor(
-                s.index, s.module, name, s.layout, value.index, s.need == "shape", value.pin
-            )
-            for s, name in sorted(names.items(), key=lambda item: item[0].index)
-            for value in [s.buffer.value]
-        ]
+        described = (_describe(saved, stage) for stage in stages for saved in stage.saves)
+        self.saved = sorted(described, key=lambda saved: saved.save)
         made = [buffer for buffer in tape.buffers if buffer.born is not None]
         self.device = max(made, key=problems.size_of).device if made else torch.device("cpu")
 
@@ -96,9 +97,15 @@ def structure_of(call: Call) -> Hashable:
         frozenset(call.shelf.sources),
         tuple([(saved.index, saved.buffer.value.index, saved.need) for saved in saves]),
         tuple([codec and codec.exact for codec in codecs]),
-        frozenset([buffer.value.index for buffer in call.survivors]),
-        frozenset(call.insisted),
-        tuple(call.hints),
+        call.constraints(),
+    )
+
+
+def _describe(saved: Saved, stage: Stage) -> SavedTensor:
+    value, plain = saved.buffer.value, (saved.instead_of or saved.buffer).value
+    where = saved.index, saved.module, stage.name, saved.layout
+    return SavedTensor(
+        *where, value.index, saved.need == "shape", value.pin, plain.index, stage.load
     )
 
 

@@ -72,7 +72,7 @@ def optimize(
     settings = Settings.checked(budget, max_slowdown, recompute, strict, rules, planner)
 
     def apply(target: Any) -> Any:
-        _check(target, "optimize")
+        check_target(target, "optimize")
         if isinstance(target, torch.jit.ScriptModule):
             raise TypeError("A TorchScript module can't be optimized. Pass the eager module.")
         warm_up()
@@ -86,7 +86,7 @@ def optimize(
 
 def restore(target: Target) -> Target:
     """Undo `optimize`. Returns the module, or the original function."""
-    _check(target, "restore")
+    check_target(target, "restore")
     if isinstance(target, nn.Module):
         wrappers.unwrap_module(target)
         return target
@@ -96,25 +96,22 @@ def restore(target: Target) -> Target:
 
 def report(target: Callable[..., Any]) -> Report:
     """The plan of the last call of an optimized module or function."""
-    _check(target, "report")
-    found = getattr(target, wrappers.MARK, None)
-    if isinstance(target, nn.Module):
-        found = wrappers.forward_of(target)
-    if found is None:
+    check_target(target, "report")
+    runner = wrappers.runner_of(target)
+    if runner is None:
         name = getattr(target, "__name__", type(target).__name__)
         raise NotOptimizedError(f"{name} is not optimized. Pass what memfit.optimize returned.")
-    result: Report = found.runner.report()
-    return result
+    return runner.report()
 
 
 class NotOptimizedError(MemfitError, ValueError):
     pass
 
 
-def _check(target: object, verb: str) -> None:
+def check_target(target: object, verb: str) -> None:
     if isinstance(target, type) or not callable(target):
         given = f"the class {target.__name__}" if isinstance(target, type) else f"{target!r:.60}"
         raise TypeError(
             f"memfit.{verb} takes a module or a function, not {given}. "
-            'For example: memfit.optimize(model, budget="6GiB").'
+            f"Pass the model itself first, as in memfit.{verb}(model, ...)."
         )

@@ -74,7 +74,10 @@ class Call:
         return (
             len(self.tape.values),
             tuple([(s.index, s.buffer.value.index, s.layout, s.need) for s in self.live_saves()]),
-            frozenset([buffer.value.index for buffer in self.survivors]),
-            frozenset(self.insisted),
-            tuple(self.hints),
+            self.constraints(),
         )
+
+    def constraints(self) -> Hashable:
+        """What the model, and not the plan, has decided about its values."""
+        survivors = frozenset([buffer.value.index for buffer in self.survivors])
+        return survivors, frozenset(self.insisted), tuple(self.hints)

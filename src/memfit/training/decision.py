@@ -29,7 +29,7 @@ class Scenario:
         self.analysis, self.settings = analysis, settings
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
         self.dropped = dropped
-        plain = Simulator(with_held(analysis.plain, held))
+        plain = self.plain = Simulator(with_held(analysis.plain, held))
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()
         problem = with_held(analysis.problem, held)
@@ -68,7 +68,13 @@ class Scenario:
 
     @property
     def minimum_bytes(self) -> int:
-        return max(self.first_peak(self._smallest), LEAST_BYTES)
+        return max(self.first_peak(self.smallest), LEAST_BYTES)
+
+    @functools.cached_property
+    def cautious(self) -> Scenario:
+        """What a budget must suit: it is checked before the caller can drop what the loss is of."""
+        dropped = self.dropped - self.analysis.roots
+        return self if dropped == self.dropped else Scenario(self.analysis, self.settings, dropped)
 
     def first_peak(self, plan: Plan) -> int:
         return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
@@ -77,7 +83,7 @@ class Scenario:
         """`hints` are plans for the same ops at other sizes. They spare a search if they can."""
         simulator, limit, budget = self.simulator, self.settings.max_slowdown, self.budget_bytes
         if self.settings.planner:
-            return self.decision(self._smallest, searched=True)
+            return self.decision(self.smallest, searched=True)
         if hints:
             fitting = self._fitting if self.surely_fits else []
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
@@ -89,8 +95,8 @@ class Scenario:
             plan = search(simulator, budget, limit, [*hints, *self._fitting])
             if self.first_peak(plan) <= budget:
                 return self.decision(plan, searched=True)
-        least = max(self.first_peak(self._smallest), budget or 0)
-        return self.decision(search(simulator, least, limit, [self._smallest]), searched=True)
+        least = max(self.first_peak(self.smallest), budget or 0)
+        return self.decision(search(simulator, least, limit, [self.smallest]), searched=True)
 
     def _budget_bytes(self) -> int | None:
         budget = self.settings.budget
@@ -107,7 +113,7 @@ class Scenario:
         return not self.admits(problem.ballast + max(alone))
 
     @functools.cached_property
-    def _smallest(self) -> Plan:
+    def smallest(self) -> Plan:
         if self.settings.planner:
             return self.simulator.adopt(self.settings.planner(self.simulator.problem))
         limit = self.settings.max_slowdown
@@ -135,7 +141,7 @@ class Decision:
             scenario.analysis,
             scenario.simulator,
         )
-        self.plan, self.peaks, self.searched = plan, peaks, searched
+        self.plan, self.peaks, self.seconds, self.searched = plan, peaks, seconds, searched
         self.fits = scenario.admits(peaks.first)
         self.keeps_all = not seconds
         settings = scenario.settings

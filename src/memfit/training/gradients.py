@@ -6,8 +6,9 @@ copy and whether sums happen in place. So the dry run follows each storage.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,12 +27,17 @@ class Load(NamedTuple):
     after: int
     """The most while its results are added to those of other nodes, its saved tensors freed."""
     seconds: float
+    workspace: int = 0
+    settled: int = 0
+    """The part of `running` that ends up in `.grad`."""
 
 
 @dataclass(eq=False)
 class _Block:
     nbytes: int
     holders: int = 0
+    made_by: int = 0
+    """The node's place in the order, from 1."""
 
 
 @dataclass(eq=False)
@@ -49,13 +55,16 @@ def loads(graph: Graph, costs: Costs) -> list[Load]:
         if _torch.is_ordinary(root):
             gradient = engine.new(_dense(Layout.of(root)))
             engine.deliver(gradient, root.grad_fn, root.output_nr)
-    return [engine.run(node) for node in graph.order]
+    found = [engine.run(node) for node in graph.order]
+    _, *totals = accumulate(engine.settled[place] for place in range(len(found) + 1))
+    return [load._replace(settled=total) for load, total in zip(found, totals, strict=True)]
 
 
 class _Engine:
     def __init__(self, costs: Costs) -> None:
         self.costs = costs
-        self.live = self.peak = 0
+        self.live = self.peak = self.place = 0
+        self.settled: Counter[int] = Counter()
         self.seconds = 0.0
         self.inboxes: defaultdict[Any, dict[int, _Gradient]] = defaultdict(dict)
         self.unreduced: list[_Gradient] = []
@@ -73,7 +82,8 @@ class _Engine:
         self.live -= 0 if gradient.block.holders else gradient.block.nbytes
 
     def new(self, layout: Layout) -> _Gradient:
-        return self.hold(_Gradient(layout, _Block(allocated_bytes(layout.nbytes, layout.device))))
+        block = _Block(allocated_bytes(layout.nbytes, layout.device), made_by=self.place)
+        return self.hold(_Gradient(layout, block))
 
     def deliver(self, gradient: _Gradient, node: Any, position: int) -> None:
         inbox = self.inboxes[node]
@@ -91,12 +101,14 @@ class _Engine:
         if not _can_be_taken_over(gradient, leaf):
             original, gradient = gradient, self.new(_dense(gradient.layout))
             self.release(original)
+        self.settled[gradient.block.made_by] += gradient.block.nbytes
         tape = self.costs.call.tape
         buffer = tape.is_sharded and _torch.is_ordinary(leaf) and tape.find(leaf.untyped_storage())
         if buffer and buffer.value.is_gathered:
             self.unreduced.append(gradient)
 
     def run(self, node: Any) -> Load:
+        self.place += 1
         inbox = self.inboxes.pop(node, {})
         waiting, self.peak, self.seconds = self.live, self.live, 0.0
         if is_accumulator(node):
@@ -106,7 +118,7 @@ class _Engine:
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
         effect = self.costs.node(node, [each.layout if each else None for each in incoming])
-        new = [_Block(nbytes) for nbytes in effect.new_blocks]
+        new = [_Block(nbytes, made_by=self.place) for nbytes in effect.new_blocks]
         outgoing = []
         for flow, (successor, position) in zip(effect.flows, node.next_functions, strict=True):
             if flow is None:
@@ -124,7 +136,8 @@ class _Engine:
         self.peak = self.live
         for delivery in outgoing:
             self.deliver(*delivery)
-        return Load(waiting, running, self.peak, effect.cost.seconds + self.seconds)
+        seconds = effect.cost.seconds + self.seconds
+        return Load(waiting, running, self.peak, seconds, effect.cost.workspace)
 
 
 def _dense(layout: Layout) -> Layout:

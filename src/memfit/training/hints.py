@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
+from memfit.tape.tape import Tape
 from memfit.tape.values import Hint
 from memfit.training.graph import tensors_in
 
@@ -18,6 +19,8 @@ _thread = threading.local()
 
 
 class Listener(Protocol):
+    tape: Tape
+
     def hint(self, tensor: Tensor, hint: Hint) -> None: ...
 
 
@@ -37,6 +40,11 @@ def run_call(
 
 def inside_a_call() -> bool:
     return hasattr(_thread, "listener")
+
+
+def running_tape() -> Tape | None:
+    listener: Listener | None = getattr(_thread, "listener", None)
+    return listener.tape if listener else None
 
 
 def keep(x: Hinted) -> Hinted:

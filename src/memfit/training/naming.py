@@ -17,17 +17,22 @@ class Locator:
         self._root = root
         self._callers = len(running_modules())
         self._names: dict[int, str] = {}
+        self.modules: dict[str, nn.Module] = {}
+        """All that have a name so far."""
 
     def __call__(self) -> str:
-        if self._root is not None and not self._names:
-            self._learn(self._root, "")
         name = ""
         for module in running_modules()[::-1][self._callers :]:
-            if id(module) not in self._names:
-                self._learn(module, type(module).__name__)
-            name = self._names[id(module)]
+            name = self.name_of(module)
         return name
+
+    def name_of(self, module: nn.Module) -> str:
+        if self._root is not None and not self._names:
+            self._learn(self._root, "")
+        if id(module) not in self._names:
+            self._learn(module, type(module).__name__)
+        return self._names[id(module)]
 
     def _learn(self, root: nn.Module, prefix: str) -> None:
         for name, module in root.named_modules(prefix=prefix):
-            self._names.setdefault(id(module), name)
+            self.modules.setdefault(self._names.setdefault(id(module), name), module)

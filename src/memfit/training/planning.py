@@ -99,6 +99,10 @@ class Plans:
         _remember(self._by_tape, tape, kind)
         return kind
 
+    def adopt(self, other: Plans) -> None:
+        for tape, kind in other._by_tape.items():
+            _remember(self._by_tape, tape, kind)
+
     def has_seen(self, outline: Hashable) -> bool:
         return any(kind.analysis.outline == outline for kind in self._by_tape.values())
 

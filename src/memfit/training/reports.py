@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from memfit.text import format_shape, format_table
 from memfit.training.analysis import SavedTensor
 from memfit.training.decision import Decision
 from memfit.units import format_bytes
@@ -50,12 +51,10 @@ class Report:
     def __str__(self) -> str:
         table = [("module", "op", "shape", "bytes", "form")]
         for row in self.rows:
-            shape = "x".join(map(str, row.shape)) or "scalar"
+            shape = format_shape(row.shape)
             form = f"{row.form}: {row.reason}" if row.reason else row.form
             table.append((row.module or "-", row.op, shape, format_bytes(row.bytes), form))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n".join([*lines, "", repr(self)])
+        return f"{format_table(table)}\n\n{self!r}"
 
 
 def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
@@ -70,14 +69,17 @@ def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made
     )
 
 
-def _row(saved: SavedTensor, decision: Decision) -> Row:
-    reason = ""
+def form_of(saved: SavedTensor, decision: Decision) -> str:
     if saved.shape_only:
-        form = "shape"
-    elif saved.value in decision.plan.coded:
-        form = "code"
-    elif saved.pin and decision.scenario.settings.recompute:
-        form, reason = "pinned", saved.pin
-    else:
-        form = "kept" if saved.value in decision.plan.kept else "recomputed"
+        return "shape"
+    if saved.value in decision.plan.coded:
+        return "code"
+    if saved.pin and decision.scenario.settings.recompute:
+        return "pinned"
+    return "kept" if saved.value in decision.plan.kept else "recomputed"
+
+
+def _row(saved: SavedTensor, decision: Decision) -> Row:
+    form = form_of(saved, decision)
+    reason = (saved.pin or "") if form == "pinned" else ""
     return Row(saved.module, saved.op, tuple(saved.layout.size), saved.layout.nbytes, form, reason)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.errors import BudgetError, MemfitError
@@ -38,6 +40,19 @@ IDLE_CALLS = 100
 """While a plan has nothing to do, one call in so many is taped, in case the model has changed."""
 
 
+_called: ContextVar[set[Runner]] = ContextVar("called")
+
+
+@contextmanager
+def collecting_runners() -> Iterator[set[Runner]]:
+    """Those that are called, so that a tool can tell which parts of a step are optimized."""
+    token = _called.set(set())
+    try:
+        yield _called.get()
+    finally:
+        _called.reset(token)
+
+
 @dataclass
 class _Past:
     """A call whose forward pass is over."""
@@ -50,16 +65,26 @@ class _Past:
     """For how many ops it did, if not to the end."""
     sizes: Sizes | None = None
     """Its own, if `kind` only lent it a plan."""
+    survivors: dict[int, weakref.ref[UntypedStorage]] = field(default_factory=dict)
+
+    def note_what_is_dropped(self) -> None:
+        """Those of its outputs that the caller has let go of by now."""
+        dropped = frozenset(
+            value
+            for value, reference in self.survivors.items()
+            if (storage := reference()) is None or not _torch.has_tensors(storage)
+        )
+        self.scenario = self.kind.scenario(dropped)
 
 
 class Runner:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, quiet: bool = False) -> None:
         self.settings = settings
         self._lock = threading.RLock()
         self._plans = Plans(settings)
         self._last: _Past | None = None
         self._calls = 0
-        self._warned: set[str] = set()
+        self._warned = {"budget", "hooks", "path"} if quiet else set()
 
     def run(
         self,
@@ -68,6 +93,7 @@ class Runner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
+        _called.get(set()).add(self)
         if self._steps_aside():
             return function(*args, **kwargs)
         warm_up()
@@ -125,6 +151,26 @@ class Runner:
                 kind = Kind(rescaled(kind.analysis, past.sizes), self.settings)
                 decision = kind.scenario(past.scenario.dropped).decision(decision.plan, False)
             return report_of(decision, refilled, kind.minimum_bytes(decision), self._plans.made)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a call like the last would follow a plan of its own, if it needs one."""
+        past = self._last
+        return past is None or (past.sizes is None and past.kind.expected is not None)
+
+    def foresee(self) -> Scenario | None:
+        """The last call, as a backward pass that started now would find it."""
+        if self._last:
+            self._last.note_what_is_dropped()
+        return self._last.scenario if self._last else None
+
+    def last_decision(self) -> Decision | None:
+        with self._lock:
+            return self._plans.decide(self._last.kind, self._last.scenario) if self._last else None
+
+    def adopt_plans(self, other: Runner) -> None:
+        with self._lock:
+            self._plans.adopt(other._plans)
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -185,17 +231,17 @@ class Runner:
         self._last = past
         if not self._plans.can_fit(kind):
             self._refuse(kind, kind.holding_all)
-        survivors = {
+        past.survivors = {
             buffer.value.index: weakref.ref(storage)
             for buffer, storage in call.tape.living()
             if buffer.value.index in kind.observed
         }
-        store.open(partial(self._start_backward, past), survivors)
+        store.open(partial(self._start_backward, past))
 
-    def _start_backward(self, past: _Past, dropped: frozenset[int]) -> Decision:
+    def _start_backward(self, past: _Past) -> Decision:
         with self._lock:
             kind = past.kind
-            past.scenario = kind.scenario(dropped)
+            past.note_what_is_dropped()
             decision = kind.expected = self._plans.decide(kind, past.scenario)
             budget, problem = past.scenario.budget_bytes, decision.simulator.problem
             if not decision.fits:

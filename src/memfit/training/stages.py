@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from memfit import _torch
 from memfit.plan import Node
@@ -31,7 +31,7 @@ def stages_of(call: Call, graph: Graph, loads: list[Load]) -> list[Stage]:
         packed = _torch.all_packed(node)
         saves = [h.saved for h in packed if isinstance(h, Handle) and h.saved in unclaimed]
         unclaimed.difference_update(saves)
-        stages.append(Stage(_op_name(node), saves, load))
+        stages.append(Stage(op_name(type(node).__name__, _torch.is_generated(node)), saves, load))
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 
@@ -86,8 +86,9 @@ def _stand_in_bytes(saved: Saved) -> int:
     return allocated_bytes(saved.layout.span, saved.layout.device) if costly else 0
 
 
-def _op_name(node: Any) -> str:
-    name = re.sub(r"Backward\d*$", "", type(node).__name__)
-    if not _torch.is_generated(node):
+def op_name(node: str, is_generated: bool) -> str:
+    """The forward op, from the name of its node."""
+    name = re.sub(r"Backward\d*$", "", node)
+    if not is_generated:
         return name
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()

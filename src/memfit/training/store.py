@@ -25,27 +25,25 @@ from memfit.training.handles import Handle
 from memfit.training.rescue import possible, rescue
 from memfit.training.shelf import UncodableError
 
+REBUILDING = "memfit::rebuild"
+"""What a profiler's trace calls the replays and the decoding before a node."""
+
 
 class Store:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.recording = True
         self._lock = threading.RLock()
-        self._decide: Callable[[frozenset[int]], Decision] | None = None
-        self._survivors: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._decide: Callable[[], Decision] | None = None
         self._decision: Decision | None = None
         self._plan = Plan()
         self._pass = -2
         self._upcoming: list[tuple[int, list[Step]]] = []
         self._lent: list[weakref.ref[Handle]] = []
 
-    def open(
-        self,
-        decide: Callable[[frozenset[int]], Decision],
-        survivors: dict[int, weakref.ref[UntypedStorage]],
-    ) -> None:
-        """When backward starts, `decide` is told which of `survivors` the caller has let go of."""
-        self._decide, self._survivors = decide, survivors
+    def open(self, decide: Callable[[], Decision]) -> None:
+        """`decide` is called when backward starts."""
+        self._decide = decide
 
     def serve(self, handle: Handle) -> Tensor:
         if not self.recording:
@@ -58,7 +56,7 @@ class Store:
     def _tensor_for(self, handle: Handle) -> Tensor:
         saved, storage = handle.saved, handle.ready
         if storage is None:
-            with self._lock, replaying():
+            with self._lock, replaying(), _torch.profiler_range(REBUILDING):
                 if saved.need == "shape":
                     return stand_in(saved.layout)
                 storage = handle.ready
@@ -99,12 +97,7 @@ class Store:
 
     def _start(self) -> Decision:
         assert self._decide is not None
-        dropped = frozenset(
-            value
-            for value, reference in self._survivors.items()
-            if (storage := reference()) is None or not _torch.has_tensors(storage)
-        )
-        self._decision = self._decide(dropped)
+        self._decision = self._decide()
         self._plan = self._decision.plan
         return self._decision
 

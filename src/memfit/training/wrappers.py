@@ -138,6 +138,12 @@ def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[
     return optimized
 
 
+def runner_of(target: Callable[..., Any]) -> Runner | None:
+    """That of an optimized module or function."""
+    found = forward_of(target) if isinstance(target, nn.Module) else getattr(target, MARK, None)
+    return found.runner if found else None
+
+
 def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     mark: Mark | None = getattr(wrapper, MARK, None)
     if mark is None:

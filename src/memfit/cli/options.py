@@ -1,0 +1,85 @@
+"""The arguments that several commands share, and what is made of them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from torch import Tensor
+
+from memfit.cli import catalog, usage
+from memfit.cli.usage import UsageError
+from memfit.training.settings import Settings
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="densenet-bc-100, a torchvision name, timm:NAME, hf:NAME, or file.py:factory."
+    ),
+]
+Shape = Annotated[
+    str | None, typer.Option("--input", help="The batch's shape, such as 16x3x224x224.")
+]
+Budget = Annotated[
+    str | None, typer.Option(help="A size such as 6GiB, a share such as 25%, min or auto.")
+]
+Device = Annotated[str | None, typer.Option(help="CUDA if there is one, else the CPU.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
+Inference = Annotated[
+    bool, typer.Option("--inference", help="A forward pass in eval mode, under no_grad.")
+]
+
+
+def settings(
+    budget: str | None, max_slowdown: float | None = None, recompute: bool = True
+) -> dict[str, Any]:
+    """The arguments for `optimize`, checked."""
+    options: dict[str, Any] = {
+        "budget": None if budget is None else usage.parse_budget(budget),
+        "max_slowdown": max_slowdown,
+        "recompute": recompute,
+    }
+    try:
+        Settings.checked(**options, strict=True, rules=None)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    return options
+
+
+@contextmanager
+def progress(quiet: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function that says what is being done."""
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("loading the model")
+
+        def announce(text: str) -> None:
+            bar.update(task, description=text)
+            if not console.is_terminal and not quiet:
+                print(text, file=sys.stderr)
+
+        yield announce
+
+
+def load(model: str, shape: str | None, device: str | None) -> tuple[catalog.Subject, Tensor]:
+    """The model, and a random batch for it."""
+    sizes = None if shape is None else usage.parse_shape(shape)
+    target = usage.parse_device(device)
+    torch.manual_seed(0)
+    subject = catalog.load(model)
+    subject.model.to(target)
+    try:
+        return subject, subject.batch(sizes or subject.usual_shape, target)
+    except RuntimeError as error:
+        raise UsageError(
+            f"No input of {shape} can be made ({usage.first_line(error)}). Try a smaller one."
+        ) from error

@@ -1,0 +1,90 @@
+"""`memfit profile` and `memfit graph`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+import memfit
+from memfit.cli import options
+from memfit.cli.usage import UsageError
+from memfit.paths import check_writable
+from memfit.profiling.diagram import NO_DOT
+
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_SOURCES, _PICTURES = (".dot", ".gv"), (".svg", ".png", ".pdf")
+
+
+def profile(
+    model: options.Model,
+    shape: options.Shape = None,
+    budget: options.Budget = None,
+    optimizer: Annotated[
+        str | None, typer.Option(help=f"Add the memory of one of {', '.join(_OPTIMIZERS)}.")
+    ] = None,
+    inference: options.Inference = False,
+    html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
+    device: options.Device = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show where the memory of a step of MODEL goes. With --budget, optimize it first."""
+    settings = options.settings(budget)
+    if optimizer is not None and optimizer.lower() not in _OPTIMIZERS:
+        raise UsageError(f"--optimizer {optimizer!r} is none of {', '.join(_OPTIMIZERS)}.")
+    if optimizer and inference:
+        raise UsageError("Inference has no optimizer. Leave out --optimizer or --inference.")
+    if html is not None:
+        check_writable(html)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's own chatter
+    with options.progress(as_json) as announce:
+        subject, batch = options.load(model, shape, device)
+        subject.model.train(not inference)
+        if budget is not None:
+            memfit.optimize(subject.model, **settings)
+        stepper = _OPTIMIZERS[optimizer.lower()](subject.model.parameters()) if optimizer else None
+        announce("profiling")
+        with subject.blaming_the_shape(batch), torch.set_grad_enabled(not inference):
+            result = memfit.profile(subject.model, *subject.arguments(batch), optimizer=stepper)
+        if html is not None:
+            announce(f"writing {html}")
+            result.save_html(html)
+    print(json.dumps(result.to_dict(), indent=2) if as_json else result)
+
+
+def graph(
+    model: options.Model,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", help="A .dot, .svg, .png or .pdf file.")
+    ],
+    shape: options.Shape = None,
+    budget: options.Budget = None,
+    inference: options.Inference = False,
+    device: options.Device = None,
+) -> None:
+    """Draw the ops of MODEL, with one colour for each storage. With --budget, optimize it first."""
+    settings, suffix = options.settings(budget), output.suffix.lower()
+    if suffix not in _SOURCES + _PICTURES:
+        raise UsageError(
+            f"-o {str(output)!r} must end in one of {', '.join(_SOURCES + _PICTURES)}."
+        )
+    if suffix in _PICTURES and shutil.which("dot") is None:
+        raise UsageError(NO_DOT)
+    check_writable(output)
+    with options.progress(quiet=False) as announce:
+        subject, batch = options.load(model, shape, device)
+        subject.model.train(not inference)
+        if budget is not None:
+            memfit.optimize(subject.model, **settings)
+        with subject.blaming_the_shape(batch), torch.set_grad_enabled(not inference):
+            diagram = memfit.graph(subject.model, *subject.arguments(batch))
+        announce(f"writing {output}")
+        is_source = suffix in _SOURCES
+        output.write_bytes(
+            diagram.source.encode() if is_source else diagram.pipe(format=suffix[1:])
+        )

@@ -1,0 +1,183 @@
+"""`max_batch_size`.
+
+The search comes from below. Each size is first studied, and its step is run only if it is predicted
+to fit. What is then measured corrects the next prediction.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from memfit.errors import BudgetError
+from memfit.measure.available import available_bytes
+from memfit.measure.peak import peak_bytes
+from memfit.profiling.moments import peak_of
+from memfit.profiling.predicted import predicted_timeline
+from memfit.profiling.sandbox import Sandbox
+from memfit.profiling.step import Loss, Step
+from memfit.profiling.study import DEFAULTS, Study
+from memfit.training.decision import AUTO_SHARE
+from memfit.training.runner import Runner
+from memfit.training.settings import parse_budget
+from memfit.units import format_bytes
+
+GROWTH = 4
+"""The most that one size exceeds the last."""
+PRECISION = 0.005
+FLAT = 256
+"""A step that takes no more at so many times the size does not depend on it."""
+
+
+def max_batch_size(
+    target: Callable[..., Any],
+    make_args: Callable[[int], Any],
+    budget: int | str,
+    *,
+    loss: Loss | None = None,
+) -> int:
+    """The largest `n` for which a step on `make_args(n)` allocates at most `budget`.
+
+    Args:
+        target: A module or a function. An optimized one is taken with its settings.
+        make_args: Gives a tensor, a tuple of arguments, or a dict of keyword arguments.
+        budget: Bytes, a size such as "6GiB", or "auto". As for `optimize`, parameters, inputs and
+            the optimizer's state are outside it. The loss is inside.
+        loss: As for `profile`.
+    """
+    limit = parse_budget(budget)
+    if limit == "min" or isinstance(limit, float):
+        raise ValueError(
+            f'budget={budget!r} depends on the batch size. Give a size such as "6GiB", or "auto".'
+        )
+    if not callable(make_args):
+        raise TypeError(
+            "make_args must be a function of the batch size, such as "
+            f"lambda n: torch.randn(n, 3, 224, 224), not {make_args!r:.60}."
+        )
+    own = Step("max_batch_size", target, (), None, loss).runner
+    prober = _Prober(target, make_args, loss, None if limit == "auto" else limit)
+    try:
+        first = prober.probe(1)
+    except ValueError:  # batch norm may need two samples
+        first = prober.probe(2)
+    best = _search(prober.probe, first) if first.fits else first
+    if not best.fits or best.refused:
+        raise BudgetError(
+            f"No batch fits a budget of {format_bytes(best.limit)}: one of {best.n} needs "
+            f"{format_bytes(best.needed)}. Raise the budget, or optimize the model "
+            f'{"" if own is None else "anew "}with budget="min".',
+            best.needed,
+        )
+    if own and best.runner:
+        own.adopt_plans(best.runner)  # another search might end on a slightly larger plan
+    return best.n
+
+
+@dataclass
+class _Probe:
+    n: int
+    limit: int
+    needed: int = 0
+    fits: bool = False
+    load: float = 0.0
+    """Grows with `n`, and is about 1 at the largest that fits."""
+    can_foresee: bool = False
+    refused: bool = False
+    """Whether a share of the plain peak is out of reach, as it may not be at a larger size."""
+    runner: Runner | None = None
+
+
+class _Prober:
+    def __init__(
+        self, target: Any, make_args: Callable[[int], Any], loss: Loss | None, limit: int | None
+    ) -> None:
+        self._target, self._make_args, self._loss, self._limit = target, make_args, loss, limit
+        self._correction = 1.0
+        """The last measured peak over its prediction."""
+
+    def probe(self, n: int) -> _Probe:
+        # The sandbox of a step that is not run puts back the random numbers that the inputs take.
+        with Sandbox(Step("max_batch_size", self._target, (), None, None)):
+            made = self._make_args(n)
+        args, kwargs = ((), made) if isinstance(made, Mapping) else (made, None)
+        with Sandbox(Step("max_batch_size", self._target, args, kwargs, self._loss)) as box:
+            probe = _Probe(n, self._limit or int(AUTO_SHARE * available_bytes(box.device)))
+            try:
+                self._fill_in(probe, box)
+            except torch.OutOfMemoryError:
+                probe.fits, probe.needed = False, max(probe.needed, probe.limit + 1)
+        return probe
+
+    def _fill_in(self, probe: _Probe, box: Sandbox) -> None:
+        step, own = box.step, box.step.runner
+        study = Study(box, own.settings if own else DEFAULTS)
+        scenario, predicted, least_load = study.scenario, 0, None
+        if scenario:
+            decision = study.call.runner.last_decision() if own else None
+            probe.can_foresee, probe.runner = True, study.call.runner if own else None
+            predicted = peak_of(predicted_timeline(study, decision)).bytes
+            predicted = max(predicted, decision.peaks.first if decision else 0)
+            probe.needed = math.ceil(predicted * self._correction)
+            if own and decision and own.settings.budget not in (None, "min"):
+                is_share, inner = isinstance(own.settings.budget, float), scenario.budget_bytes or 0
+                probe.refused = own.settings.strict and not decision.fits
+                if not is_share and inner <= probe.limit:  # plans fill it, whatever the size
+                    ceiling = inner if own.settings.strict else probe.limit
+                    least_load = study.least_budget / ceiling
+                if probe.refused and not is_share:
+                    probe.needed = study.least_budget
+                    return
+            if probe.needed > probe.limit:
+                return
+        box.reset()
+        arguments = step.arguments()
+        run = box.watch.following()(lambda: step.run(arguments, probe.runner))
+        probe.needed = peak_bytes(run, box.device)
+        self._correction = probe.needed / predicted if predicted else 1.0
+        probe.fits, probe.load = (
+            probe.needed <= probe.limit,
+            least_load or probe.needed / probe.limit,
+        )
+
+
+def _search(probe: Callable[[int], _Probe], first: _Probe) -> _Probe:
+    fitting, too_large, expected = [first], math.inf, 0.0
+    while too_large > (1 + PRECISION) * fitting[-1].n + 1:
+        last = fitting[-1]
+        for small in fitting:
+            if last.n >= FLAT * small.n and last.load <= small.load:
+                raise ValueError(
+                    f"A step on make_args({last.n}) takes no more memory than one on "
+                    f"make_args({small.n}). make_args must make a batch of the size it is given."
+                )
+        aim = _extrapolate(fitting[-2:])
+        if aim < last.n + 1 and not last.can_foresee:
+            break
+        # Memory may grow faster than it has so far, so go half the way until a guess has held.
+        is_trusted = abs(expected - last.load) <= 0.01 * last.load
+        n = int(min(aim if is_trusted else (last.n + aim) / 2, GROWTH * last.n))
+        n = max(n, last.n + 1, int((1 + PRECISION) * last.n))
+        n = n if n < too_large else int(last.n + too_large) // 2
+        expected = last.load + (1 - last.load) * (n - last.n) / max(aim - last.n, 1e-9)
+        if (result := probe(n)).fits:
+            fitting.append(result)
+        else:
+            too_large = n
+    return fitting[-1]
+
+
+def _extrapolate(probes: list[_Probe]) -> float:
+    """The size at which the load reaches 1: on a line, or on a power where that comes sooner."""
+    before, last = probes[0], probes[-1]
+    if before is last:
+        return last.n / max(last.load, 1 / GROWTH)
+    if last.load <= before.load:
+        return 2.0 * GROWTH * last.n
+    line = last.n + (1 - last.load) * (last.n - before.n) / (last.load - before.load)
+    power = math.log(last.load / max(before.load, 1e-12)) / math.log(last.n / before.n)
+    return float(last.n * last.load ** (-1 / power)) if power > 1 else line

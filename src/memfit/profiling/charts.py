@@ -1,0 +1,108 @@
+"""The report's charts, as SVG that takes its text colour from the page."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections.abc import Sequence
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from memfit.profiling.curve import Point
+from memfit.profiling.moments import Moment, peak_of
+from memfit.units import format_bytes
+
+COLOURS = {
+    "parameters": "#8a94a6",
+    "buffers": "#b5a58d",
+    "inputs": "#6fb7c9",
+    "optimizer_state": "#9a7bd0",
+    "gradients": "#3aa885",
+    "activations": "#4c8fe0",
+    "activation_gradients": "#eba23a",
+    "workspace": "#e0627a",
+    "optimizer_temporaries": "#cf8fc9",
+}
+"""In the order of stacking. Each reads on a light and on a dark page."""
+LEFT, RIGHT = 0.13, 0.98
+"""Where the axes lie in a chart's width."""
+_FORWARD, _BACKWARD, _GREY = 200, 300, "#888888"
+
+
+def columns_of(timeline: Sequence[Moment]) -> list[Moment]:
+    """A fixed number of columns for each pass, so that two charts line up."""
+    turn = _turn(timeline)
+    return _columns(timeline[:turn], _FORWARD) + _columns(timeline[turn:], _BACKWARD)
+
+
+def _turn(moments: Sequence[Moment]) -> int:
+    later = (i for i, moment in enumerate(moments) if moment.phase not in ("forward", "loss"))
+    return next(later, len(moments))
+
+
+def _columns(moments: Sequence[Moment], count: int) -> list[Moment]:
+    """The highest of each stretch, so that the peak stays."""
+    bounds = [len(moments) * column // count for column in range(count + 1) if moments]
+    return [peak_of(moments[a : max(b, a + 1)]) for a, b in itertools.pairwise(bounds)]
+
+
+def timeline_chart(moments: Sequence[Moment], top: int) -> str:
+    figure, axes = _chart()
+    unit, suffix = _unit(top)
+    kinds = [kind for kind in COLOURS if kind in peak_of(moments).breakdown]
+    # The last column is given twice, for its right edge.
+    layers = [[m.breakdown[kind] / unit for m in (*moments, *moments[-1:])] for kind in kinds]
+    colours = [COLOURS[kind] for kind in kinds]
+    axes.stackplot(range(len(layers[0])), layers, colors=colours, step="post", linewidth=0)
+    axes.set(xlim=(0, max(len(moments), 1)), ylim=(0, 1.05 * max(top, 1) / unit))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:g} {suffix}"))
+    turn = _turn(moments)
+    axes.set_xticks([turn / 2], ["forward"])
+    if turn < len(moments):
+        axes.axvline(turn, color=_GREY, linewidth=0.8, linestyle=":")
+        axes.set_xticks([turn / 2, (turn + len(moments)) / 2], ["forward", "backward"])
+    return _svg(figure)
+
+
+def frontier_chart(points: Sequence[Point]) -> str:
+    figure, axes = _chart()
+    unit, suffix = _unit(points[-1].bytes)
+    sizes, slowdowns = [point.bytes / unit for point in points], [p.slowdown for p in points]
+    axes.plot(sizes, slowdowns, "o-", color=COLOURS["activations"], clip_on=False)
+    for number, place in enumerate(zip(sizes, slowdowns, strict=True), start=1):
+        axes.annotate(str(number), place, (5, 5), textcoords="offset points", fontsize=9)
+    axes.set(xlim=(0, 1.06 * sizes[-1] or 1), ylim=(1, 1.15 * max(*slowdowns, 1.05) - 0.15))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:g} {suffix}"))
+    axes.yaxis.set_major_formatter("{x:.2f}x")
+    return _svg(figure)
+
+
+def _unit(top: int) -> tuple[int, str]:
+    suffix = format_bytes(top // 2).split()[1]
+    return 1024 ** "BKMGT".index(suffix[0]), suffix
+
+
+def _chart() -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(6, 2.9))
+    axes = figure.add_axes((LEFT, 0.11, RIGHT - LEFT, 0.86))
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, pad=6, labelsize=9)
+    axes.grid(axis="y", color=_GREY, alpha=0.3, linewidth=0.6)
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "memfit"}):
+        figure.savefig(text, format="svg", transparent=True, metadata=nothing)
+    # Inside HTML it needs no prologue and no namespaces, and its style rule would reach the page.
+    svg = text.getvalue()
+    return re.sub(r' xmlns(:\w+)?="[^"]*"|<style.*?</style>', "", svg[svg.index("<svg") :])

@@ -1,0 +1,62 @@
+"""`frontier`: memory against time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from memfit.errors import MemfitError
+from memfit.plan.search import search
+from memfit.profiling.sandbox import Sandbox
+from memfit.profiling.step import Loss, Step
+from memfit.profiling.study import Study
+from memfit.training.decision import Scenario
+from memfit.training.settings import BUDGETED_SLOWDOWN
+
+BUDGETS = 8
+"""How many are tried, in equal ratios from the least to the plain peak."""
+
+
+class Point(NamedTuple):
+    bytes: int
+    """A budget that `optimize` can meet."""
+    slowdown: float
+    """The estimated step time over the plain one."""
+
+
+def frontier(
+    target: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    loss: Loss | None = None,
+) -> list[Point]:
+    """The `(bytes, slowdown)` points that plans can reach, from the least memory to plain PyTorch.
+
+    This runs one forward pass that keeps nothing, and no backward pass.
+    """
+    with Sandbox(Step("frontier", target, args, kwargs, loss)) as box:
+        scenario = Study(box).scenario
+    if scenario is None:
+        raise MemfitError(
+            "This step has no backward pass, so there is nothing to trade. Call frontier with "
+            "gradients enabled, on a model or an input that requires them."
+        )
+    return points_of(scenario)
+
+
+def points_of(scenario: Scenario) -> list[Point]:
+    cautious, simulator, plain = scenario.cautious, scenario.simulator, scenario.plain_bytes
+    least, hints = cautious.minimum_bytes, [cautious.smallest]
+    points = [Point(plain, 1.0)]
+    for index in range(BUDGETS if least < plain else 0):
+        budget = int(least * (plain / least) ** (index / BUDGETS))
+        hints.append(search(simulator, budget, BUDGETED_SLOWDOWN, [hints[0], hints[-1]]))
+        decision = scenario.decision(hints[-1], searched=True)
+        slowdown = simulator.slowdown(decision.seconds)
+        points.append(Point(max(decision.peaks.first, least), slowdown))
+    front: list[Point] = []
+    for point in sorted(points):
+        if not front or point.slowdown < front[-1].slowdown:
+            front.append(point)
+    return front

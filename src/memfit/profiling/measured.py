@@ -1,0 +1,139 @@
+"""A step's timeline from the allocator's own events.
+
+Nothing hooks into autograd, since that would change what it allocates. A block's kind follows from
+where it was allocated and how long it lived.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from memfit import _torch
+from memfit.profiling.moments import STEP_KINDS, Moment
+from memfit.profiling.sandbox import Sandbox
+from memfit.profiling.watch import LOSS
+from memfit.training.runner import Runner
+from memfit.training.stages import op_name
+from memfit.training.store import REBUILDING
+
+WARM_UPS = 3
+"""The most steps that an optimized model takes to get a plan for its size."""
+_MARK = "memfit mark "
+
+
+def measured_timeline(box: Sandbox, runners: set[Runner]) -> list[Moment]:
+    """That of a step in the middle of training. `runners` are those that it calls."""
+    step, watch = box.step, box.watch
+    for _ in range(WARM_UPS if runners and step.has_gradients else 0):
+        box.reset()
+        with watch.following():
+            step.run(step.arguments())
+        if all(runner.is_settled for runner in runners):
+            break
+
+    places: list[tuple[str, str]] = []
+    phase = "forward"
+
+    def mark(new_phase: str | None = None) -> None:
+        nonlocal phase
+        phase = new_phase or phase
+        with _torch.profiler_range(f"{_MARK}{len(places)}"):
+            places.append((phase, LOSS if phase == "loss" else watch.name))
+
+    box.reset()
+    arguments = step.arguments()
+    gc.collect()
+    with watch.following(mark):
+        events = _torch.traced(lambda: step.run(arguments, announce=mark), box.device)
+    reader = _Reader(places)
+    reader.read(events, None)
+    return reader.timeline()
+
+
+@dataclass(eq=False)
+class _Scope:
+    """One op, or one backward node."""
+
+    phase: str
+    module: str
+    op: str
+    is_open: bool = False
+    """Whether an op inside it may be a scope of its own."""
+
+
+@dataclass(eq=False)
+class _Block:
+    nbytes: int
+    scope: _Scope
+    kind: str
+
+
+class _Reader:
+    def __init__(self, places: list[tuple[str, str]]) -> None:
+        self._places = places
+        self._phase, self._module = "forward", ""
+        self._modules: dict[int, str] = {}
+        """By the sequence number of a node."""
+        self._changes: list[tuple[_torch.Event, _Scope]] = []
+
+    def read(self, events: Iterable[_torch.Event], scope: _Scope | None) -> None:
+        for event in events:
+            if not event.name:
+                self._changes.append((event, scope or self._between_ops()))
+            elif event.name.startswith(_MARK):
+                self._phase, self._module = self._places[int(event.name.removeprefix(_MARK))]
+            else:
+                self.read(event.children, self._scope_of(event, scope))
+
+    def _between_ops(self) -> _Scope:
+        return _Scope(self._phase, self._module, "", is_open=self._phase == "backward")
+
+    def _scope_of(self, event: _torch.Event, outer: _Scope | None) -> _Scope | None:
+        if event.name.startswith(_torch.NODE_EVENT):
+            node = event.name.removeprefix(_torch.NODE_EVENT).rpartition("::")[2]
+            self._module = self._modules.get(event.sequence, self._module)
+            return _Scope("backward", self._module, op_name(node, node[-1].isdigit()), True)
+        if event.sequence >= 0 and not (outer and outer.is_open and "::" not in event.name):
+            self._modules[event.sequence] = self._module
+        if event.name == REBUILDING:
+            return _Scope("recompute", self._module, "", is_open=True)
+        if "::" not in event.name or (outer and not outer.is_open):
+            return outer
+        op = event.name.removeprefix("aten::")
+        if outer is None:
+            return _Scope(self._phase, self._module, op, is_open=self._phase == "backward")
+        # Backward runs without grad mode, so an op that has it is a checkpoint's.
+        if outer.phase == "recompute" or event.sequence >= 0:
+            return _Scope("recompute", self._module, op)
+        return outer
+
+    def timeline(self) -> list[Moment]:
+        changes = self._blocks()
+        moments: dict[_Scope, Moment] = {}
+        live = dict.fromkeys(STEP_KINDS, 0)
+        for block, sign, scope in changes:
+            live[block.kind] += sign * block.nbytes
+            if sign > 0 and (scope not in moments or sum(live.values()) > moments[scope].bytes):
+                moments.pop(scope, None)  # so that it comes after what ran inside it
+                moments[scope] = Moment(scope.phase, scope.module, scope.op, dict(live))
+        end = [Moment("backward", "", "", live)] if self._phase == "backward" else []
+        return [*moments.values(), *end]
+
+    def _blocks(self) -> list[tuple[_Block, int, _Scope]]:
+        """Each allocation and release in order. What backward leaves behind is `.grad`."""
+        living: dict[int, _Block] = {}
+        changes = []
+        for event, scope in sorted(self._changes, key=lambda change: change[0].time):
+            if event.nbytes > 0:
+                kind = "gradients" if scope.phase == "backward" else "activations"
+                living[event.address] = _Block(event.nbytes, scope, kind)
+                changes.append((living[event.address], 1, scope))
+            elif block := living.pop(event.address, None):
+                if block.scope is scope:
+                    block.kind = "workspace"
+                elif block.kind == "gradients":
+                    block.kind = "activation_gradients"
+                changes.append((block, -1, scope))
+        return changes

@@ -1,0 +1,124 @@
+"""The memory of an optimizer's step, from a twin that works on other tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from memfit import _torch
+from memfit.errors import MemfitError
+from memfit.profiling.moments import STEP_KINDS, Moment
+from memfit.tape.layout import allocated_bytes
+from memfit.tape.replay import returned_tensors
+from memfit.training.graph import tensors_in
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    name: str
+    state_bytes: int
+    temporary_bytes: int
+
+
+def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> OptimizerMemory:
+    """`sparse` has the ids of the parameters whose gradients are."""
+    # On the meta device this takes no memory, but only torch's own code is known to be safe there.
+    if type(optimizer).__module__.startswith("torch.optim") and not sparse:
+        with contextlib.suppress(Exception):
+            return _rehearse(optimizer, "meta", sparse)
+    try:
+        return _rehearse(optimizer, None, sparse)
+    except Exception as error:
+        raise MemfitError(
+            f"A copy of the {type(optimizer).__name__} optimizer could not take a step "
+            f"({type(error).__name__}: {error}). Profile without optimizer=."
+        ) from error
+
+
+def with_optimizer(timeline: list[Moment], memory: OptimizerMemory | None) -> list[Moment]:
+    if memory is None:
+        return timeline
+    held = {"optimizer_state": memory.state_bytes, "optimizer_temporaries": 0}
+    gradients = max((moment.breakdown["gradients"] for moment in timeline), default=0)
+    stepping = dict.fromkeys(STEP_KINDS, 0) | held
+    stepping |= {"gradients": gradients, "optimizer_temporaries": memory.temporary_bytes}
+    moments = [Moment(m.phase, m.module, m.op, m.breakdown | held) for m in timeline]
+    return [*moments, Moment("optimizer", "", "step", stepping)]
+
+
+def _rehearse(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> OptimizerMemory:
+    twin = _twin(optimizer, device, sparse)
+    devices = {p.device for group in twin.param_groups for p in group["params"]}
+    with _Counter(devices):
+        twin.step()
+    with _Counter(devices) as counter:
+        twin.step()
+    state = {t.untyped_storage(): t.device for t in tensors_in(twin.state) if _counts(t, devices)}
+    state_bytes = sum(allocated_bytes(storage.nbytes(), where) for storage, where in state.items())
+    return OptimizerMemory(type(optimizer).__name__, state_bytes, counter.peak)
+
+
+def _twin(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> Optimizer:
+    others: dict[int, Any] = {}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            other = nn.Parameter(torch.ones_like(parameter, device=device), parameter.requires_grad)
+            if id(parameter) in sparse:
+                other.grad = (
+                    other.detach()[:1].to_sparse(1).sparse_resize_(other.shape, 1, other.dim() - 1)
+                )
+            elif parameter.requires_grad:
+                other.grad = torch.ones_like(other)
+            others[id(parameter)] = other
+    for tensor in tensors_in(optimizer.state):
+        if device and tensor.dim():
+            others[id(tensor)] = torch.empty_like(tensor, device=device)
+    twin = others[id(optimizer)] = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        # A scheduler leaves a `step` there that is tied to the original, as hooks may be.
+        if name != "step":
+            vars(twin)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, others)
+    for group, own in zip(optimizer.param_groups, twin.param_groups, strict=True):
+        if device and own.get("foreach", False) is None and not own.get("fused"):
+            own["foreach"] = _torch.steps_all_at_once(group["params"])
+    return twin
+
+
+def _counts(tensor: Tensor, devices: set[torch.device]) -> bool:
+    return tensor.device in devices and tensor.layout is torch.strided
+
+
+class _Counter(_torch.DispatchMode):
+    """The most bytes that new tensors take at once."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        super().__init__()
+        self._devices = devices
+        self._live = self.peak = 0
+
+    @_torch.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _torch.read_scalar and args[0].is_meta:
+            return 1.0
+        result = func(*args, **(kwargs or {}))
+        given = returned_tensors((args, tuple((kwargs or {}).values())))
+        old = {t.untyped_storage() for t in given if _counts(t, self._devices)}
+        new = {t.untyped_storage() for t in returned_tensors(result) if _counts(t, self._devices)}
+        for storage in new - old:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, nbytes: int) -> None:
+        self._live += nbytes
+        self.peak = max(self.peak, self._live)

@@ -1,0 +1,124 @@
+"""A profile's tables: a row for each saved tensor, and one for each module."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from memfit import _torch
+from memfit.profiling.moments import Moment
+from memfit.profiling.purposes import Purpose
+from memfit.profiling.study import Part, Study
+from memfit.profiling.watch import LOSS
+from memfit.training.decision import Decision
+from memfit.training.reports import form_of
+
+
+@dataclass(frozen=True)
+class SavedRow:
+    """One tensor that one op saves in plain PyTorch. Weights and inputs cost nothing."""
+
+    module: str
+    op: str
+    slot: str
+    """What the op calls it, such as "input" or "result"."""
+    shape: tuple[int, ...]
+    bytes: int
+    gradients: tuple[str, ...]
+    """The gradients that need its data: parameters by name, and "input" for the op's input."""
+    form: str
+    """What becomes of it when optimized, as in a `Report`."""
+
+
+@dataclass(frozen=True)
+class ModuleRow:
+    """The bytes include those of its submodules, each storage once."""
+
+    name: str
+    type: str
+    parameter_bytes: int
+    saved_bytes: int
+    """In plain PyTorch. A tensor that two modules save counts for both."""
+    kept_bytes: int
+    """What is left of that when optimized."""
+    peak_bytes: int
+    """The step's highest level while it runs."""
+    saved: tuple[SavedRow, ...]
+    """By its own ops."""
+
+
+def tensor_bytes(tensors: Iterable[Tensor]) -> int:
+    """Each storage counts once."""
+    sizes = {}
+    for tensor in tensors:
+        if _torch.is_ordinary(tensor):
+            sizes[id(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+        else:
+            sizes[id(tensor)] = tensor.numel() * tensor.element_size()
+    return sum(sizes.values())
+
+
+def module_rows(
+    title: str,
+    modules: Mapping[str, nn.Module],
+    study: Study,
+    decision: Decision | None,
+    timeline: list[Moment],
+) -> list[ModuleRow]:
+    """`decision` may be from another call with the same tape."""
+    own: defaultdict[str, list[SavedRow]] = defaultdict(list)
+    plain: defaultdict[str, dict[object, int]] = defaultdict(dict)
+    kept: defaultdict[str, dict[object, int]] = defaultdict(dict)
+    for part, its in ((study.call, decision), (study.loss, None)) if study.scenario else ():
+        for row, whole, left in _saved_rows(part, its, is_loss=part is study.loss):
+            own[row.module].append(row)
+            for name in _with_parents(row.module):
+                plain[name].update(whole)
+                kept[name].update(left)
+    peaks: defaultdict[str, int] = defaultdict(int)
+    for moment in timeline:
+        for name in _with_parents(moment.module):
+            peaks[name] = max(peaks[name], moment.bytes)
+
+    types = {"": title} | {name: type(module).__name__ for name, module in modules.items()}
+    types |= {LOSS: ""} if own[LOSS] else {}
+    rows = []
+    for name, kind in types.items():
+        members = [modules[name]] if name and name in modules else [] if name else modules.values()
+        parameters = tensor_bytes(p for member in members for p in member.parameters(bool(name)))
+        sizes = parameters, sum(plain[name].values()), sum(kept[name].values()), peaks[name]
+        rows.append(ModuleRow(name, kind, *sizes, tuple(own[name])))
+    return rows
+
+
+def _with_parents(name: str) -> list[str]:
+    steps = name.split(".")
+    return [".".join(steps[:depth]) for depth in range(len(steps) + 1)]
+
+
+def _saved_rows(
+    part: Part, decision: Decision | None, is_loss: bool
+) -> Iterator[tuple[SavedRow, dict[object, int], dict[object, int]]]:
+    """Each row with the storage that it holds, plainly and under the decision."""
+    if part.scenario is None:
+        return
+    analysis = part.scenario.analysis
+    planned = {s.save: s for s in decision.analysis.saved} if decision else {}
+    for saved in analysis.saved:
+        whole: dict[object, int] = {
+            (is_loss, saved.plain_value): analysis.plain.values[saved.plain_value].nbytes
+        }
+        form, left = "kept", whole
+        if decision and not decision.is_idle and saved.save in planned:
+            twin = planned[saved.save]
+            form, value = form_of(twin, decision), decision.analysis.problem.values[twin.value]
+            nbytes = value.code.nbytes if form == "code" and value.code else value.nbytes
+            left = {} if form in ("shape", "recomputed") else {(is_loss, twin.value): nbytes}
+        slot, gradients = part.purposes.get(saved.save, Purpose(gradients=("input",)))
+        module, layout = LOSS if is_loss else saved.module, saved.layout
+        needs = () if saved.shape_only else gradients
+        row = SavedRow(module, saved.op, slot, tuple(layout.size), layout.nbytes, needs, form)
+        yield row, whole, left

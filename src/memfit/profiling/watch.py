@@ -1,0 +1,64 @@
+"""Following which module is running, with no change to the model."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as every_module
+
+from memfit import _torch
+from memfit.training.naming import Locator
+
+LOSS = "(loss)"
+"""Stands for a module's name, for what the loss does."""
+
+
+class Watch:
+    def __init__(self, root: nn.Module | None, meet: Callable[[nn.Module], object]) -> None:
+        """`meet` is told of each module before it runs."""
+        self.locator, self._meet = Locator(root), meet
+        self.calls: list[tuple[str, int]] = []
+        """The running modules from the outermost in, each with a number for this call of it."""
+        self._count = 0
+        self._thread = 0
+        self._on_switch: Callable[[], object] = lambda: None
+        if root is not None:
+            self.locator.name_of(root)
+
+    @property
+    def name(self) -> str:
+        return self.calls[-1][0] if self.calls else ""
+
+    @contextmanager
+    def following(self, on_switch: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Hooks on single modules would turn off fast paths, such as the transformer's."""
+        self._on_switch, self.calls, self._thread = on_switch, [], threading.get_ident()
+        with (
+            every_module.register_module_forward_pre_hook(self._enter),
+            every_module.register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def _is_ours(self) -> bool:
+        if torch.compiler.is_compiling():
+            return False
+        return threading.get_ident() == self._thread or _torch.backward_pass_id() != -1
+
+    @_torch.never_compiled
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if self._is_ours():
+            self._count += 1
+            self.calls.append((self.locator.name_of(module), self._count))
+            self._meet(module)
+            self._on_switch()
+
+    @_torch.never_compiled
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._is_ours() and self.calls:
+            self.calls.pop()
+            self._on_switch()
