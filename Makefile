@@ -35,5 +35,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[dev]" $(PINS)
+	$(BIN)/pip install --no-compile -e ".[dev]" $(PINS)
 	touch $@

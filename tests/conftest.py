@@ -1,4 +1,5 @@
 import collections
+import gc
 
 import pytest
 import torch
@@ -12,6 +13,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run the sweeps in full")
+
+
+def pytest_collection_finish():
+    """The meter collects before each reading, and need not visit every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

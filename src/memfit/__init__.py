@@ -2,9 +2,11 @@
 
 from memfit import models, plan
 from memfit.errors import BudgetError, MemfitError
+from memfit.inference import optimize_inference
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
+from memfit.reports import Report
 from memfit.rules import register_rule
-from memfit.training import Report, drop, keep, optimize, report, restore
+from memfit.training import drop, keep, optimize, report, restore
 
 __all__ = [
     "BudgetError",
@@ -18,6 +20,7 @@ __all__ = [
     "max_batch_size",
     "models",
     "optimize",
+    "optimize_inference",
     "plan",
     "profile",
     "register_rule",

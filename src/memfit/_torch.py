@@ -28,7 +28,8 @@ _USED_LATER = (
     "_C._profiler._ExperimentalConfig _assert_async _neg_view _ops.HigherOrderOperator "
     "Tensor._is_zerotensor Tensor._make_subclass UntypedStorage._cdata "
     "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl "
-    "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks"
+    "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks "
+    "_C._select_conv_backend _subclasses.FakeTensorMode"
 )
 
 try:
@@ -50,6 +51,7 @@ try:
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
     profiler_range = _C._profiler._RecordFunctionFast
     """Names a stretch in a profiler's trace. It is no op, and costs next to nothing."""
+    flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
     read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default
     _use_count = _C._storage_Use_Count
@@ -195,6 +197,28 @@ def kernel_of(op: Any) -> Callable[..., Any]:
     return kernel
 
 
+def is_aten(function: Any) -> bool:
+    return isinstance(function, torch._ops.OpOverload) and function.namespace == "aten"
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an op is written in terms of other ops."""
+    return bool(op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd))
+
+
+def convolves_with_mkldnn(
+    image: Sequence[int], kernel: Any, named: dict[str, Any], op: str
+) -> bool:
+    """For a convolution on the CPU, from an image's shape, a kernel's layout and its arguments."""
+    x, weight = (torch.empty((), dtype=kernel.dtype).expand(s) for s in (image, kernel.size))
+    padding = [1] if isinstance(named["padding"], str) else named["padding"]
+    steps = named["stride"], padding, named["dilation"], "transpose" in op, [0], named["groups"]
+    try:
+        return "Mkldnn" in _C._select_conv_backend(x, weight, None, *steps).name
+    except RuntimeError:
+        return True
+
+
 def schema_of(op: Any) -> Any:
     """None for an op that takes functions, such as `cond`."""
     return None if isinstance(op, torch._ops.HigherOrderOperator) else op._schema
@@ -295,6 +319,34 @@ def is_transforming() -> bool:
     )
 
 
+@contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """Autocast would keep a copy of every weight."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def fake_mode() -> Any:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def size_conditions(fake: Any, symbols: Iterable[Any]) -> list[Any]:
+    """What export has assumed of these symbols, in the graph that has this fake tensor."""
+    import sympy
+
+    sizes, known = fake.fake_mode.shape_env, set(symbols)
+    ranges = [(symbol, sizes.var_to_range[symbol]) for symbol in known]
+    checks = [check for each in sizes.deferred_runtime_asserts.values() for check in each]
+    found = [sizes.replace(each.expr) for each in (*sizes.guards, *checks)]
+    found += [sympy.Ge(symbol, bounds.lower) for symbol, bounds in ranges]
+    found += [sympy.Le(symbol, bounds.upper) for symbol, bounds in ranges if bounds.upper < 2**62]
+    return [each for each in found if each.free_symbols & known and each.free_symbols <= known]
+
+
 def backend_switches() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
     """A getter and a setter for each setting that picks a convolution's or a product's kernel."""
     flags = "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic", "cudnn_benchmark"
@@ -318,6 +370,14 @@ FSDP_OPENS, FSDP_CLOSES = "FSDP::pre_forward", "FSDP::post_forward"
 """How the profiler marks around a unit's forward pass begin."""
 FSDP_REDUCES = "RegisterPostBackwardFunctionBackward"
 """The node at which a unit's gradients give way to their shards."""
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[Tensor | None, ...]:
+    return *module._parameters.values(), *module._buffers.values()
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
@@ -397,9 +457,14 @@ def traced(run: Callable[[], object], device: torch.device) -> list[Event]:
     return list(convert(profiler.kineto_results.experimental_event_tree()))
 
 
+ALLOCATION_MARK = "memfit mark"
+
+
 @contextmanager
 def cpu_allocations() -> Iterator[list[int]]:
     """The signed sizes of this thread's allocator events, in a list that is filled on exit.
+
+    It has a 0 for each range that is named `ALLOCATION_MARK`.
 
     This is the legacy profiler: unlike the current one, it leaves a trace that is being taken on
     another thread whole.
@@ -420,5 +485,10 @@ def cpu_allocations() -> Iterator[list[int]]:
         if collecting:
             gc.enable()
         threads = _C._autograd._disable_profiler_legacy()
-    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events = [
+        event
+        for thread in threads
+        for event in thread
+        if event.cpu_memory_usage() or event.name() == ALLOCATION_MARK
+    ]
     sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]

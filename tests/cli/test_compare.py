@@ -30,6 +30,15 @@ def test_each_case_gets_a_row(compare):
     assert lean["input"] < lean["no-conv"] < lean["all"] <= rows["all"]["plain_bytes"]
 
 
+def test_inference(compare):
+    arguments = "densenet-bc-10", "--input", "8x3x16x16", "--rounds", "1", "--inference"
+    (row,) = json.loads(compare(*arguments, "--budget", "30%", "--json")[1])["rows"]
+    assert row["optimized_bytes"] <= 0.3 * row["plain_bytes"]
+    assert row["difference"] < 1e-5
+    assert "no_grad" in compare(*arguments)[1]
+    assert compare(*arguments, "--grad", "input")[0] == 2
+
+
 def test_a_budget_holds(compare):
     _, out, _ = compare(*TINY, "--budget", "0.6", "--json")
     (row,) = json.loads(out)["rows"]

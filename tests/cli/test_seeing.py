@@ -14,6 +14,8 @@ def test_profile(command, tmp_path):
     assert lean["peak_bytes"] <= 0.81 * lean["plain"]["peak_bytes"]
     forward = json.loads(command("profile", *TINY, "--inference", "--json")[1])
     assert forward["peak_bytes"] < lean["peak_bytes"]
+    lean = json.loads(command("profile", *TINY, "--inference", "--budget", "min", "--json")[1])
+    assert lean["peak_bytes"] < forward["peak_bytes"] / 2
 
 
 @pytest.mark.parametrize(

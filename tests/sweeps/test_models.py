@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import NO_LARGER, assert_bytes, assert_identical, measured, snapshot
+from oracle import NO_LARGER, assert_bytes, assert_identical, measured, same_as_no_grad, snapshot
 from torch.utils._pytree import tree_leaves
 
 import memfit
@@ -69,19 +69,23 @@ def check(build, batch, record_property):
     assert_bytes(peaks[1], NO_LARGER * peaks[0], "the peak")
 
 
-def classify(create, case, record_property):
-    name, _, side = case.partition(":")
-    shape = 2, 3, int(side or 96), int(side or 96)
-    check(lambda: create(name), lambda: ((torch.randn(shape),), {}), record_property)
-
-
-@pytest.mark.sweep(TORCHVISION.split(), 1)
-def test_torchvision(case, record_property):
+def from_torchvision(case):
     from torchvision import models
 
     segments = case in models.list_models(models.segmentation)
     options = {"weights_backbone": None} if segments else {"num_classes": 10}
-    classify(lambda name: models.get_model(name, **options), case, record_property)
+    return models.get_model(case.partition(":")[0], **options)
+
+
+def from_timm(case):
+    import timm
+
+    return timm.create_model(case.partition(":")[0], num_classes=10)
+
+
+@pytest.mark.sweep(TORCHVISION.split(), 1)
+def test_torchvision(case, record_property):
+    check(lambda: from_torchvision(case), lambda: images_for(case)(2), record_property)
 
 
 @pytest.mark.sweep(DETECTORS.split(), 1)
@@ -106,13 +110,19 @@ def test_detector(case, record_property):
 
 @pytest.mark.sweep(TIMM.split(), 1)
 def test_timm(case, record_property):
-    import timm
-
-    classify(lambda name: timm.create_model(name, num_classes=10), case, record_property)
+    check(lambda: from_timm(case), lambda: images_for(case)(2), record_property)
 
 
 @pytest.mark.sweep(f"{ENCODERS} {DECODERS} {MIXTURES} {ENCODER_DECODERS}".split(), 4)
 def test_transformer(case, record_property):
+    def batch():
+        arguments = padded_tokens(4)
+        return (), arguments | {"labels": arguments["input_ids"]}
+
+    check(lambda: transformer(case), batch, record_property)
+
+
+def transformer(case):
     import transformers
 
     usual = transformers.AutoConfig.for_model(case)
@@ -125,10 +135,47 @@ def test_transformer(case, record_property):
         head = transformers.AutoModelForMaskedLM
     else:
         head = transformers.AutoModelForCausalLM
+    return head.from_config(config)
 
-    def batch():
-        tokens = torch.randint(2, 128, (4, 64))
-        mask = torch.arange(64) < torch.tensor([64, 50, 64, 33])[:, None]
-        return (), {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens}
 
-    check(lambda: head.from_config(config), batch, record_property)
+def padded_tokens(batch):
+    mask = torch.arange(64) < torch.tensor([64, 50, 64, 33] * batch)[:batch, None]
+    return {"input_ids": torch.randint(2, 128, (batch, 64)), "attention_mask": mask.long()}
+
+
+def check_inference(model, batch, record_property):
+    """Unsplit, the same bits in no more memory. Split as far as it goes, at two other sizes."""
+    # Some start with a head of zeros, which would hide any error.
+    for weight in model.eval().parameters():
+        weight.data += 0.02 * torch.randn_like(weight) * (not weight.any())
+    args, kwargs = batch(2)
+    whole = memfit.optimize_inference(model, args, kwargs, split=False)
+    plain, peak = same_as_no_grad(model, whole, *args, exactly=True, **kwargs)
+    assert_bytes(peak, plain, "the unsplit peak")
+    lean = memfit.optimize_inference(model, args, kwargs, budget="min")
+    for size in (1, 5):
+        args, kwargs = batch(size)
+        plain, peak = same_as_no_grad(model, lean, *args, **kwargs)
+        assert_bytes(peak, plain, "the peak")
+    record_property("share", peak / plain)
+
+
+def images_for(case):
+    side = int(case.partition(":")[2] or 96)
+    return lambda batch: ((torch.randn(batch, 3, side, side),), {})
+
+
+@pytest.mark.sweep(TORCHVISION.split(), 1)
+def test_torchvision_inference(case, record_property):
+    check_inference(from_torchvision(case), images_for(case), record_property)
+
+
+@pytest.mark.sweep(TIMM.split(), 1)
+def test_timm_inference(case, record_property):
+    check_inference(from_timm(case), images_for(case), record_property)
+
+
+@pytest.mark.sweep(f"{ENCODERS} gpt2 llama".split(), 1)
+def test_transformer_inference(case, record_property):
+    options = {} if case in ENCODERS.split() else {"use_cache": False}
+    check_inference(transformer(case), lambda n: ((), padded_tokens(n) | options), record_property)

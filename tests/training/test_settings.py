@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import memfit
-from memfit.training.settings import parse_budget
+from memfit.budgets import parse_budget
 
 
 @pytest.mark.parametrize(

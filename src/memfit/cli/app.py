@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -13,7 +13,13 @@ from rich.table import Table
 
 from memfit.cli import options, seeing
 from memfit.cli.cases import Case
-from memfit.cli.compare import Comparison, NothingToDifferentiateError, compare
+from memfit.cli.compare import (
+    Comparison,
+    InferenceComparison,
+    NothingToDifferentiateError,
+    compare,
+    compare_inference,
+)
 from memfit.cli.usage import UsageError
 from memfit.errors import BudgetError, MemfitError
 from memfit.paths import UnwritableError
@@ -42,18 +48,23 @@ def _compare(
         float | None, typer.Option(help="Step time over plain: 1.1, or 3 with a budget.")
     ] = None,
     recompute: Annotated[bool, typer.Option(help="Whether ops may be replayed.")] = True,
+    inference: options.Inference = False,
     device: options.Device = None,
     rounds: Annotated[int, typer.Option(min=1, help="Pairs of timed steps.")] = 3,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure a training step of MODEL, plain and optimized."""
+    """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
     settings = options.settings(budget, max_slowdown, recompute)
     if grad not in _GRADS:
         raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
+    if inference and (grad, max_slowdown, recompute) != ("params", None, True):
+        raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
+    rows: list[Any] = []
     with options.progress(as_json) as announce:
         subject, batch = options.load(model, shape, device)
-        rows = []
-        for case in Case if grad == "each" else [Case(grad)]:
+        if inference:
+            rows.append(compare_inference(subject, batch, settings["budget"], rounds, announce))
+        for case in [] if inference else Case if grad == "each" else [Case(grad)]:
             try:
                 rows.append(compare(subject, batch, case, settings, rounds, announce))
             except (BudgetError, NothingToDifferentiateError) as error:
@@ -69,27 +80,38 @@ def _compare(
             "budget": budget,
         }
         print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
+        return
+    print(printable(f"{model}, input {format_shape(batch.shape)}, on {batch.device}"))
+    if inference:
+        _print_inference(rows[0])
     else:
-        _print_table(f"{model}, input {format_shape(batch.shape)}, on {batch.device}", rows)
+        _print_table(rows)
 
 
 app.command("profile")(seeing.profile)
 app.command("graph")(seeing.graph)
 
 
-def _print_table(title: str, rows: list[Comparison]) -> None:
+def _figures(plain: int, optimized: int, time_ratio: float | None) -> list[str]:
+    return [format_bytes(optimized), f"{optimized / max(plain, 1):.2f}x", f"{time_ratio:.2f}x"]
+
+
+def _print_inference(row: InferenceComparison) -> None:
+    table = Table("no_grad", "optimized", "memory", "time", "outputs")
+    figures = _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
+    verdict = f"within {row.difference:.0e}" if row.difference else "equal"
+    table.add_row(format_bytes(row.plain_bytes), *figures, verdict)
+    Console().print(table)
+
+
+def _print_table(rows: list[Comparison]) -> None:
     table = Table("grad", "plain", "optimized", "memory", "time", "gradients")
     for row in rows:
         cells = [format_bytes(row.plain_bytes)] if row.plain_bytes is not None else []
         if row.plain_bytes and row.optimized_bytes is not None:
-            cells += [
-                format_bytes(row.optimized_bytes),
-                f"{row.optimized_bytes / row.plain_bytes:.2f}x",
-                f"{row.time_ratio:.2f}x",
-                "equal" if row.gradients_equal else "DIFFERENT",
-            ]
+            cells += _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
+            cells.append("equal" if row.gradients_equal else "DIFFERENT")
         table.add_row(row.grad, *cells, *["-"] * (5 - len(cells)))
-    print(printable(title))
     Console().print(table)
     for row in rows:
         if row.note:

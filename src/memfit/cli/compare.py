@@ -16,6 +16,7 @@ from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
 from memfit.measure.peak import peak_bytes, time_ratio
 from memfit.profiling.step import default_loss
+from memfit.training.graph import tensors_in
 
 
 @dataclass
@@ -98,6 +99,37 @@ def compare(
     announce(f"{case}: timing")
     ratio = time_ratio(plain, lean, rounds, batch.device)
     return Comparison(case, plain_bytes, optimized_bytes, ratio, equal)
+
+
+@dataclass
+class InferenceComparison:
+    plain_bytes: int
+    optimized_bytes: int
+    time_ratio: float
+    difference: float
+    """The largest in any output, over that output's largest magnitude."""
+
+
+@torch.no_grad()
+def compare_inference(
+    subject: Subject, batch: Tensor, budget: Any, rounds: int, announce: Callable[[str], object]
+) -> InferenceComparison:
+    subject.model.eval()
+    outputs: list[Any] = []
+    announce("plain call")
+    with subject.blaming_the_shape(batch):
+        plain_bytes = peak_bytes(lambda: outputs.append(subject(batch)), batch.device)
+    announce("exporting and planning")
+    model = memfit.optimize_inference(subject.model, *subject.arguments(batch), budget=budget)
+    lean = replace(subject, model=model)
+    optimized_bytes = peak_bytes(lambda: outputs.append(lean(batch)), batch.device)
+    pairs = zip(*(map(Tensor.double, tensors_in(output)) for output in outputs), strict=True)
+    differences = [(b - a).abs().max() / a.abs().max().clamp(1e-30) for a, b in pairs if a.numel()]
+    announce("timing")
+    ratio = time_ratio(lambda: subject(batch), lambda: lean(batch), rounds, batch.device)
+    return InferenceComparison(
+        plain_bytes, optimized_bytes, ratio, float(max(differences, default=0))
+    )
 
 
 def _same_gradients(plain: _Step, lean: _Step) -> bool:

@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 import memfit
 from memfit.cli import options
+from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
 from memfit.paths import check_writable
 from memfit.profiling.diagram import NO_DOT
@@ -44,9 +45,7 @@ def profile(
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's own chatter
     with options.progress(as_json) as announce:
         subject, batch = options.load(model, shape, device)
-        subject.model.train(not inference)
-        if budget is not None:
-            memfit.optimize(subject.model, **settings)
+        _prepare(subject, batch, settings["budget"], inference)
         stepper = _OPTIMIZERS[optimizer.lower()](subject.model.parameters()) if optimizer else None
         announce("profiling")
         with subject.blaming_the_shape(batch), torch.set_grad_enabled(not inference):
@@ -78,9 +77,7 @@ def graph(
     check_writable(output)
     with options.progress(quiet=False) as announce:
         subject, batch = options.load(model, shape, device)
-        subject.model.train(not inference)
-        if budget is not None:
-            memfit.optimize(subject.model, **settings)
+        _prepare(subject, batch, settings["budget"], inference)
         with subject.blaming_the_shape(batch), torch.set_grad_enabled(not inference):
             diagram = memfit.graph(subject.model, *subject.arguments(batch))
         announce(f"writing {output}")
@@ -88,3 +85,11 @@ def graph(
         output.write_bytes(
             diagram.source.encode() if is_source else diagram.pipe(format=suffix[1:])
         )
+
+
+def _prepare(subject: Subject, batch: torch.Tensor, budget: Any, inference: bool) -> None:
+    model = subject.model.train(not inference)
+    if budget is not None and inference:
+        subject.model = memfit.optimize_inference(model, *subject.arguments(batch), budget=budget)
+    elif budget is not None:
+        memfit.optimize(model, budget=budget)

@@ -13,12 +13,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from memfit import _torch
+from memfit.measure.gauge import Gauge
 from memfit.measure.peak import seconds
 
 CACHE_SIZE = 20_000
@@ -125,12 +125,11 @@ def _bare() -> Iterator[None]:
 @_bare()
 def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
     kernel, results = prepare(), []
-    with _torch.cpu_allocations() if device.type == "cpu" else _device_allocations(device) as sizes:
+    with Gauge(device) as gauge:
         elapsed = seconds(lambda: results.append(kernel.run()), device)
-    peak = max(accumulate(sizes, initial=0))
-    return Cost(
-        elapsed, peak - sum(sizes), peak + kernel.scratch_bytes, kernel.describe(results[0])
-    )
+        gauge.mark()
+    ((peak, left),) = gauge.readings
+    return Cost(elapsed, peak - left, peak + kernel.scratch_bytes, kernel.describe(results[0]))
 
 
 @_bare()
@@ -150,14 +149,3 @@ def _view_seconds() -> float:
             torch.empty(0, dtype=torch.uint8, device=cpu).set_(storage, 0, (0,), (1,))
 
     return min(seconds(run, cpu) for _ in range(3)) / count
-
-
-@contextmanager
-def _device_allocations(device: torch.device) -> Iterator[list[int]]:
-    """A bound: all allocations before all frees. The true peak would mean resetting the user's."""
-    sizes: list[int] = []
-    before = torch.accelerator.memory_stats(device)
-    yield sizes
-    after = torch.accelerator.memory_stats(device)
-    for key, sign in (("allocated_bytes.all.allocated", 1), ("allocated_bytes.all.freed", -1)):
-        sizes.append(sign * (after.get(key, 0) - before.get(key, 0)))

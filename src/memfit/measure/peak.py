@@ -6,12 +6,12 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 import torch
 
 from memfit import _torch
+from memfit.measure.threads import on_a_fresh_thread
 
 Run = Callable[[], object]
 
@@ -24,7 +24,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     """
     gc.collect()
     if device.type == "cpu" and _torch.profiler_is_running():
-        return _on_another_thread(lambda: _cpu_peak(run))
+        return on_a_fresh_thread(lambda: _cpu_peak(run))  # a thread has one profiler at a time
     if device.type == "cpu":
         return _cpu_peak(run)
     module = torch.get_device_module(device)
@@ -38,20 +38,6 @@ def _cpu_peak(run: Run) -> int:
     with _torch.cpu_allocations() as sizes:
         run()
     return max(accumulate(sizes, initial=0))
-
-
-def _on_another_thread(measure: Callable[[], int]) -> int:
-    """A thread has one profiler at a time."""
-    inference = torch.inference_mode(torch.is_inference_mode_enabled())
-    grad = torch.is_grad_enabled()
-    casts = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-
-    def in_the_same_modes() -> int:
-        with inference, torch.set_grad_enabled(grad), torch.autocast("cpu", *casts):
-            return measure()
-
-    with ThreadPoolExecutor(1, initializer=torch.get_num_threads) as worker:
-        return worker.submit(in_the_same_modes).result()
 
 
 def seconds(run: Run, device: torch.device) -> float:

@@ -13,7 +13,10 @@ from typing import Any
 
 import torch
 
+from memfit.budgets import AUTO_SHARE, parse_budget
 from memfit.errors import BudgetError
+from memfit.inference.cases import Arguments
+from memfit.inference.lean import LeanModule
 from memfit.measure.available import available_bytes
 from memfit.measure.peak import peak_bytes
 from memfit.profiling.moments import peak_of
@@ -21,9 +24,7 @@ from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
 from memfit.profiling.study import DEFAULTS, Study
-from memfit.training.decision import AUTO_SHARE
 from memfit.training.runner import Runner
-from memfit.training.settings import parse_budget
 from memfit.units import format_bytes
 
 GROWTH = 4
@@ -108,7 +109,10 @@ class _Prober:
         with Sandbox(Step("max_batch_size", self._target, args, kwargs, self._loss)) as box:
             probe = _Probe(n, self._limit or int(AUTO_SHARE * available_bytes(box.device)))
             try:
-                self._fill_in(probe, box)
+                if box.step.lean:
+                    _ask_lean(probe, box.step.lean, Arguments(*box.step.arguments()))
+                else:
+                    self._fill_in(probe, box)
             except torch.OutOfMemoryError:
                 probe.fits, probe.needed = False, max(probe.needed, probe.limit + 1)
         return probe
@@ -143,6 +147,17 @@ class _Prober:
             probe.needed <= probe.limit,
             least_load or probe.needed / probe.limit,
         )
+
+
+def _ask_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:
+    """Its schedule comes with a measured peak."""
+    case = lean.prepare(arguments)
+    is_share = isinstance(lean.options.budget, float)
+    probe.needed, probe.can_foresee, probe.refused = case.schedule.peak, True, not case.fits
+    probe.fits = probe.needed <= probe.limit and (case.fits or is_share)
+    probe.load = probe.needed / probe.limit
+    if case.limit and case.limit <= probe.limit and not is_share:
+        probe.load = case.minimum_bytes / case.limit
 
 
 def _search(probe: Callable[[int], _Probe], first: _Probe) -> _Probe:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from memfit.budgets import BUDGETED_SLOWDOWN
 from memfit.errors import MemfitError
 from memfit.plan.search import search
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
 from memfit.profiling.study import Study
 from memfit.training.decision import Scenario
-from memfit.training.settings import BUDGETED_SLOWDOWN
 
 BUDGETS = 8
 """How many are tried, in equal ratios from the least to the plain peak."""

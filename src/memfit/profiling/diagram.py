@@ -88,7 +88,7 @@ def graph(
             elif name := call[0][0]:
                 with into.subgraph(name=f"cluster_{call[0][1]}") as cluster:
                     cluster.attr(
-                        **_as_text({"label": name, "tooltip": type(modules[name]).__name__})
+                        **_as_text({"label": name, "tooltip": type(modules.get(name)).__name__})
                     )
                     draw(cluster, list(group), depth + 1)
             else:

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from memfit import _torch
 from memfit.errors import MemfitError
+from memfit.measure.counter import StorageCounter
 from memfit.profiling.moments import STEP_KINDS, Moment
 from memfit.tape.layout import allocated_bytes
-from memfit.tape.replay import returned_tensors
 from memfit.training.graph import tensors_in
 
 
@@ -57,11 +56,11 @@ def with_optimizer(timeline: list[Moment], memory: OptimizerMemory | None) -> li
 def _rehearse(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> OptimizerMemory:
     twin = _twin(optimizer, device, sparse)
     devices = {p.device for group in twin.param_groups for p in group["params"]}
-    with _Counter(devices):
+    with StorageCounter(devices):
         twin.step()
-    with _Counter(devices) as counter:
+    with StorageCounter(devices) as counter:
         twin.step()
-    state = {t.untyped_storage(): t.device for t in tensors_in(twin.state) if _counts(t, devices)}
+    state = {t.untyped_storage(): t.device for t in tensors_in(twin.state) if counter.counts(t)}
     state_bytes = sum(allocated_bytes(storage.nbytes(), where) for storage, where in state.items())
     return OptimizerMemory(type(optimizer).__name__, state_bytes, counter.peak)
 
@@ -90,35 +89,3 @@ def _twin(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> 
         if device and own.get("foreach", False) is None and not own.get("fused"):
             own["foreach"] = _torch.steps_all_at_once(group["params"])
     return twin
-
-
-def _counts(tensor: Tensor, devices: set[torch.device]) -> bool:
-    return tensor.device in devices and tensor.layout is torch.strided
-
-
-class _Counter(_torch.DispatchMode):
-    """The most bytes that new tensors take at once."""
-
-    def __init__(self, devices: set[torch.device]) -> None:
-        super().__init__()
-        self._devices = devices
-        self._live = self.peak = 0
-
-    @_torch.never_compiled
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is _torch.read_scalar and args[0].is_meta:
-            return 1.0
-        result = func(*args, **(kwargs or {}))
-        given = returned_tensors((args, tuple((kwargs or {}).values())))
-        old = {t.untyped_storage() for t in given if _counts(t, self._devices)}
-        new = {t.untyped_storage() for t in returned_tensors(result) if _counts(t, self._devices)}
-        for storage in new - old:
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, nbytes: int) -> None:
-        self._live += nbytes
-        self.peak = max(self.peak, self._live)

@@ -11,11 +11,12 @@ import torch
 from torch.optim import Optimizer
 
 from memfit import _torch
+from memfit.budgets import AUTO_SHARE
 from memfit.errors import MemfitError
 from memfit.measure.available import available_bytes
 from memfit.profiling.curve import points_of
 from memfit.profiling.measured import measured_timeline
-from memfit.profiling.moments import Moment, peak_of
+from memfit.profiling.moments import STEP_KINDS, Moment, peak_of
 from memfit.profiling.optimizers import OptimizerMemory, optimizer_memory, with_optimizer
 from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.result import Profile, Variant
@@ -23,7 +24,7 @@ from memfit.profiling.rows import module_rows, tensor_bytes
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
 from memfit.profiling.study import DEFAULTS, Study
-from memfit.training.decision import AUTO_SHARE, Decision
+from memfit.training.decision import Decision
 from memfit.training.settings import Settings
 from memfit.units import format_bytes
 
@@ -61,13 +62,14 @@ def profile(
     with Sandbox(step) as box:
         study, notes = Study(box), list[str]()
         plain, optimized, decision, advised = _variants(box, study, notes)
+        case = step.lean and step.lean.last_case
         sparse = [key for key, leaf in box.leaves.items() if _has_sparse_gradient(leaf)]
         memory = optimizer_memory(optimizer, sparse) if optimizer else None
 
     plain = replace(plain, timeline=with_optimizer(plain.timeline, memory))
     if optimized:
         optimized = replace(optimized, timeline=with_optimizer(optimized.timeline, memory))
-    is_optimized = bool(optimized and study.runners)
+    is_optimized = bool(optimized and (study.runners or case))
     own = optimized if is_optimized and optimized else plain
     notes += _advice(own.timeline, memory) if study.scenario else []
 
@@ -81,7 +83,7 @@ def profile(
         plain=plain,
         optimized=optimized,
         advised=advised,
-        minimum_bytes=study.least_budget if scenario else None,
+        minimum_bytes=study.least_budget if scenario else case.minimum_bytes if case else None,
         resident={"parameters": tensor_bytes(parameters), "buffers": tensor_bytes(buffers)},
         input_bytes=sum(t.numel() * t.element_size() for t in dict.fromkeys(step.inputs)),
         modules=module_rows(step.name, modules, study, decision, own.timeline),
@@ -96,7 +98,7 @@ def _variants(
 ) -> tuple[Variant, Variant | None, Decision | None, str]:
     """The plain step and the optimized one, with its plan and the call that asks for that."""
     if study.scenario is None:
-        return Variant(_measure(box, study, notes) or [], predicted=False), None, None, ""
+        return *_forward_alone(box, study), None, ""
     own, room = box.step.runner, _room(box.device)
     plain = Variant(predicted_timeline(study), predicted=True)
     fits = plain.peak_bytes <= room
@@ -121,6 +123,20 @@ def _variants(
         return plain, Variant(measured, False, decision.slowdown if decision else 1.0), decision, ""
     optimized = Variant(predicted_timeline(study, decision), True, decision.slowdown)
     return plain if measured is None else Variant(measured, False), optimized, decision, advised
+
+
+def _forward_alone(box: Sandbox, study: Study) -> tuple[Variant, Variant | None]:
+    measured = Variant(_measure(box, study, []) or [], predicted=False)
+    case = box.step.lean and box.step.lean.last_case
+    if not case:
+        return measured, None
+    plain = [
+        Moment(
+            "forward", "", op, dict(zip(STEP_KINDS, (0, activations, 0, workspace), strict=True))
+        )
+        for op, activations, workspace in case.plain
+    ]
+    return Variant(plain, predicted=True), replace(measured, slowdown=case.schedule.slowdown)
 
 
 def _advised(study: Study, fits: bool) -> tuple[Decision, str]:

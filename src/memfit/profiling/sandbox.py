@@ -45,6 +45,7 @@ class Sandbox:
             self._undo.callback(np.random.set_state, np.random.get_state())
             self._undo.callback(torch.set_rng_state, torch.get_rng_state())
             self._undo.callback(self._write_back)
+            self._undo.enter_context(torch.set_grad_enabled(self.step.has_gradients))
             for tensor in self.step.inputs:
                 self._note(tensor)
             if self.step.root is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.errors import MemfitError
+from memfit.inference.lean import LeanModule
 from memfit.training.api import check_target
 from memfit.training.graph import differentiable_outputs, tensors_in
 from memfit.training.runner import Runner
@@ -55,11 +56,13 @@ class Step:
         self.runner = runner_of(target)
         self._arguments = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
         self._loss = loss
-        self.has_gradients = torch.is_grad_enabled()
+        self.lean = target if isinstance(target, LeanModule) else None
+        self.has_gradients = torch.is_grad_enabled() and not self.lean
 
     @property
     def name(self) -> str:
-        return getattr(self.target, "__name__", type(self.target).__name__)
+        target = self.lean.model if self.lean else self.target
+        return getattr(target, "__name__", type(target).__name__)
 
     @property
     def inputs(self) -> list[Tensor]:

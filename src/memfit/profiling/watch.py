@@ -12,13 +12,15 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from memfit import _torch
+from memfit.inference.program import Op
+from memfit.inference.routine import Observer, observed_by
 from memfit.training.naming import Locator
 
 LOSS = "(loss)"
 """Stands for a module's name, for what the loss does."""
 
 
-class Watch:
+class Watch(Observer):
     def __init__(self, root: nn.Module | None, meet: Callable[[nn.Module], object]) -> None:
         """`meet` is told of each module before it runs."""
         self.locator, self._meet = Locator(root), meet
@@ -41,8 +43,16 @@ class Watch:
         with (
             every_module.register_module_forward_pre_hook(self._enter),
             every_module.register_module_forward_hook(self._leave, always_call=True),
+            observed_by(self),
         ):
             yield
+
+    def starts(self, op: Op) -> None:
+        """Optimized inference calls no modules, but knows whose each op is."""
+        outer = [call for call in self.calls if call[1] > 0]
+        prefix = f"{outer[-1][0]}." if outer and outer[-1][0] else ""
+        self.calls = outer + [(prefix + path, number) for path, number in op.modules]
+        self._on_switch()
 
     def _is_ours(self) -> bool:
         if torch.compiler.is_compiling():
@@ -60,5 +70,5 @@ class Watch:
     @_torch.never_compiled
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_ours() and self.calls:
-            self.calls.pop()
+            self.calls = [call for call in self.calls if call[1] > 0][:-1]
             self._on_switch()

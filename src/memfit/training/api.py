@@ -10,8 +10,8 @@ from torch import nn
 
 from memfit.errors import MemfitError
 from memfit.plan.search import warm_up
+from memfit.reports import Report
 from memfit.training import wrappers
-from memfit.training.reports import Report
 from memfit.training.settings import Planner, Settings
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -97,6 +97,8 @@ def restore(target: Target) -> Target:
 def report(target: Callable[..., Any]) -> Report:
     """The plan of the last call of an optimized module or function."""
     check_target(target, "report")
+    if own := getattr(target, "__memfit_report__", None):
+        return own()  # type: ignore[no-any-return]
     runner = wrappers.runner_of(target)
     if runner is None:
         name = getattr(target, "__name__", type(target).__name__)

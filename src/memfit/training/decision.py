@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from memfit.budgets import AUTO_SHARE, BUDGETED_SLOWDOWN, LEAST_BYTES
 from memfit.measure.available import available_bytes
 from memfit.measure.heap import map_large_blocks
 from memfit.plan import Plan, Problem
@@ -16,10 +17,7 @@ from memfit.plan.search import adjust, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator, Step
 from memfit.training.analysis import Analysis
 from memfit.training.problems import with_held
-from memfit.training.settings import BUDGETED_SLOWDOWN, LEAST_BYTES, Settings
-
-AUTO_SHARE = 0.85
-"""Of free memory. The rest is for fragmentation, the loss and whatever else the process does."""
+from memfit.training.settings import Settings
 
 
 class Scenario:

@@ -7,10 +7,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from memfit.budgets import LEAST_BYTES
 from memfit.training.analysis import Analysis
 from memfit.training.decision import Decision, Scenario
 from memfit.training.lending import NEAR, Inputs
-from memfit.training.settings import LEAST_BYTES, Settings
+from memfit.training.settings import Settings
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")

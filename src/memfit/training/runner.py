@@ -18,6 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 from memfit import _torch
 from memfit.errors import BudgetError, MemfitError
 from memfit.plan.search import warm_up
+from memfit.reports import Report
 from memfit.tape.record import Recorder
 from memfit.tape.repeat import Repeater
 from memfit.training import hints
@@ -30,7 +31,7 @@ from memfit.training.keeper import Keeper
 from memfit.training.lending import Inputs
 from memfit.training.naming import Locator
 from memfit.training.planning import Kind, Plans
-from memfit.training.reports import Report, report_of
+from memfit.training.reports import report_of
 from memfit.training.rescaling import Sizes, rescaled
 from memfit.training.settings import Settings
 from memfit.training.store import Store

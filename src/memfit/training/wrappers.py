@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from memfit import _torch
-from memfit.errors import MemfitError
+from memfit.errors import MemfitError, check_version
 from memfit.training.runner import Runner
 from memfit.training.settings import Settings
 
@@ -63,11 +63,7 @@ class OptimizedForward:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > PICKLE_VERSION:
-            raise MemfitError(
-                f"This model was saved by a newer memfit (format {state['version']}; this one "
-                f"reads up to {PICKLE_VERSION}). Upgrade memfit."
-            )
+        check_version(state["version"], PICKLE_VERSION)
         self.module, self.replaced = state["module"], state["replaced"]
         self.runner = Runner(Settings(**state["settings"]))
 

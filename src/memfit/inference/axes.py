@@ -1,0 +1,167 @@
+"""Along which dimensions an op keeps its elements apart.
+
+A rule is asked about one dimension of an op's results. It answers with the dimension of each
+operand that a part of it comes from, or with None if it can't vouch for that. An op with no rule
+runs whole.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from memfit.inference.fused import FusedCall
+from memfit.inference.program import Op, Program
+from memfit.inference.variants import is_pointwise
+
+Shape = tuple[int, ...]
+Needs = tuple[int | None, ...] | None
+Rule = Callable[[dict[str, Any], list[Shape], Shape, int], Needs]
+"""Takes the op's arguments by name, its operands' shapes, its result's shape, and the dimension."""
+
+
+def needs_of(program: Program, op: Op, dim: int) -> Needs:
+    if op.writes or op.is_ordered or not all(program.layouts[v] for v in op.reads + op.results):
+        return None
+    shapes, result = list(map(program.shape, op.reads)), program.shape(op.results[0])
+    if isinstance(op.call, FusedCall):
+        return op.call.batch_dims(list(map(len, shapes))) if dim == 0 else None
+    rule = _broadcast if is_pointwise(op) else _RULES.get(re.sub(r"(?<=[a-z])[123]d", "", op.name))
+    return rule(op.named, shapes, result, dim) if rule and op.named and shapes else None
+
+
+def _aligned(shape: Shape, result: Shape, dim: int) -> int | None:
+    own = dim - len(result) + len(shape)
+    return own if own >= 0 and shape[own] == result[dim] else None
+
+
+def _broadcast(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    return tuple(_aligned(shape, result, dim) for shape in shapes)
+
+
+def _first(shapes: list[Shape], dim: int, count: int = 1) -> Needs:
+    """The first operands are cut, and the weights after them are whole."""
+    return (*[dim] * min(count, len(shapes)), *[None] * (len(shapes) - count))
+
+
+def _before(trailing: Callable[[dict[str, Any], list[Shape]], int], count: int = 1) -> Rule:
+    """For an op that mixes its last so many dimensions."""
+
+    def rule(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+        return (
+            _first(shapes, dim, count) if dim < len(shapes[0]) - trailing(named, shapes) else None
+        )
+
+    return rule
+
+
+def _listed(named: dict[str, Any], rank: int) -> set[int]:
+    """The dimensions that an op names. None of them means all."""
+    given = named.get("dim", named.get("dims"))
+    dims = [given] if isinstance(given, int) else given or range(rank)
+    return {each % max(rank, 1) for each in dims}
+
+
+def _along(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    """For an op that mixes the dimensions it names, and may drop them."""
+    rank = len(shapes[0])
+    mixed = _listed(named, rank)
+    if len(result) < rank:
+        rest = [each for each in range(rank) if each not in mixed]
+        return _first(shapes, rest[dim]) if len(rest) == len(result) else None
+    return None if dim in mixed or len(result) != rank else _first(shapes, dim)
+
+
+def _together(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    """The same for operands that lie side by side."""
+    if dim in _listed(named, len(result)) or any(len(s) != len(result) for s in shapes):
+        return None
+    return (dim,) * len(shapes) if all(shape[dim] == result[dim] for shape in shapes) else None
+
+
+def _slice(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    is_all = shapes == [result] and named["step"] == 1 and not named["start"]
+    return (dim,) if is_all else _along(named, shapes, result, dim)
+
+
+def _stack(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    new = named["dim"] % len(result)
+    return None if dim == new else (dim - (dim > new),) * len(shapes)
+
+
+def _transpose(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    one, other = named.get("dim0", -2) % len(result), named.get("dim1", -1) % len(result)
+    return ({one: other, other: one}.get(dim, dim),)
+
+
+def _matmul(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    *added, left, right = shapes
+    if min(len(left), len(right)) < 2 or dim == len(result) - 1:
+        return None
+    needs = [_aligned(shape, result, dim) for shape in (*added, left)]
+    return *needs, None if dim == len(result) - 2 else _aligned(right, result, dim)
+
+
+def _attention(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    is_apart = dim < len(result) - (3 if named["enable_gqa"] else 2)
+    return _broadcast(named, shapes, result, dim) if is_apart else None
+
+
+def _einsum(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    sources, arrow, target = named["equation"].replace(" ", "").partition("->")
+    if not arrow or "." in sources:
+        return None
+    terms, letter = sources.split(","), target[dim]
+    if any(term.count(letter) > 1 for term in terms):
+        return None
+    places = [(term.find(letter), shape) for term, shape in zip(terms, shapes, strict=True)]
+    return tuple(at if at >= 0 and shape[at] == result[dim] else None for at, shape in places)
+
+
+def _when(holds: Callable[[dict[str, Any], list[Shape], int], bool], count: int = 1) -> Rule:
+    return lambda named, shapes, _, dim: (
+        _first(shapes, dim, count) if holds(named, shapes, dim) else None
+    )
+
+
+def _pooled(named: dict[str, Any], shapes: list[Shape]) -> int:
+    """All but the first dimension count as mixed, which holds with a batch dimension or without."""
+    return len(shapes[0]) - 1
+
+
+_TABLE: list[tuple[str, Rule]] = [
+    ("to _to_copy contiguous clone alias masked_fill where copy __and__ __or__", _broadcast),
+    ("zeros_like ones_like full_like type_as expand expand_as", _broadcast),
+    ("conv conv_transpose convolution", _when(lambda _, s, d: d == 0 and len(s[0]) == len(s[1]))),
+    ("batch_norm", _when(lambda named, _, dim: dim != 1 and not named["training"])),
+    ("instance_norm", _when(lambda named, _, dim: dim == 0 and named["running_mean"] is None)),
+    ("group_norm channel_shuffle", _when(lambda _, __, dim: dim == 0)),
+    ("prelu", _when(lambda _, __, dim: dim != 1)),
+    ("grid_sampler", _when(lambda _, __, dim: dim == 0, count=2)),
+    ("max_pool max_pool_with_indices avg_pool", _before(_pooled)),
+    ("adaptive_avg_pool adaptive_max_pool", _before(_pooled)),
+    ("upsample_nearest _upsample_nearest_exact upsample_linear", _before(_pooled)),
+    ("upsample_bilinear upsample_trilinear upsample_bicubic", _before(_pooled)),
+    ("max_unpool", _before(_pooled, count=2)),
+    ("pixel_shuffle pixel_unshuffle im2col", _before(lambda _, __: 3)),
+    ("tril triu col2im", _before(lambda _, __: 2)),
+    ("linear", _before(lambda _, __: 1)),
+    ("layer_norm rms_norm", _before(lambda named, _: len(named["normalized_shape"]))),
+    ("pad constant_pad_nd", _before(lambda named, _: len(named["pad"]) // 2)),
+    ("embedding", lambda _, shapes, __, dim: (None, dim) if dim < len(shapes[1]) else None),
+    ("softmax log_softmax cumsum glu roll flip sort topk narrow index_select", _along),
+    ("split split_with_sizes chunk select unbind", _along),
+    ("sum mean prod amax amin max min argmax argmin var std var_mean logsumexp", _along),
+    ("linalg_vector_norm any all", _along),
+    ("cat concat concatenate gather", _together),
+    ("slice", _slice),
+    ("stack", _stack),
+    ("transpose mT t", _transpose),
+    ("permute", lambda named, _, result, dim: (named["dims"][dim] % len(result),)),
+    ("repeat", _when(lambda n, s, dim: len(n["repeats"]) == len(s[0]) and n["repeats"][dim] == 1)),
+    ("matmul mm bmm addmm baddbmm", _matmul),
+    ("scaled_dot_product_attention", _attention),
+    ("einsum", _einsum),
+]
+_RULES = {name: rule for names, rule in _TABLE for name in names.split()}

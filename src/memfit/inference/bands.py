@@ -1,0 +1,202 @@
+"""Following an image's rows through a program, and the overlap that bands of them need.
+
+A band runs the ops unchanged, as a smaller image would. Padding then spoils a margin of rows at
+each edge that is not the image's own, and bands overlap so that those can be thrown away.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from memfit.inference.axes import needs_of
+from memfit.inference.program import Call, Cut, Op, Program
+from memfit.inference.stretch import Band
+
+ROWS = 2
+"""Their dimension in what a convolution takes."""
+_BLUR = {"nearest": 0, "nearest_exact": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2}
+"""How many rows to each side an upsampling reads."""
+
+
+class Reach(NamedTuple):
+    """Output row `o` reads the input rows from `(o * stride - before) / scale` on, `extent` long.
+
+    With a scale, the input is thought of as having each row so many times.
+    """
+
+    stride: int = 1
+    before: int = 0
+    extent: int = 1
+    scale: int = 1
+
+    def margins(self, top: int, bottom: int, rows: int, result_rows: int) -> tuple[int, int]:
+        """How many rows of the result are spoilt, if so many of the input's are."""
+        last = ((rows - bottom) * self.scale + self.before - self.extent) // self.stride
+        first = -(-(top * self.scale + self.before) // self.stride)
+        return max(first, 0), max(result_rows - 1 - last, 0)
+
+
+def reach_of(program: Program, op: Op) -> Reach | None:
+    """For an op that mixes neighbouring rows."""
+    match = re.fullmatch(r"(_?[a-z_]+?)([123])d|pad", op.name)
+    if not match or not op.named or not all(program.layouts[v] for v in op.reads + op.results):
+        return None
+    shape, result, named = program.shape(op.reads[0]), program.shape(op.results[0]), op.named
+    if len(shape) <= ROWS or (match[2] and len(shape) != ROWS + int(match[2])) or 0 in shape:
+        return None
+
+    def first(name: str, default: int = 1) -> Any:
+        given = named.get(name) or default
+        return given[0] if isinstance(given, list | tuple) else given
+
+    kind = match[1] or "pad"
+    if kind in ("conv", "conv_transpose", "max_pool", "avg_pool"):
+        size = program.shape(op.reads[1])[ROWS] if "conv" in kind else first("kernel_size")
+        extent, padding = first("dilation") * (size - 1) + 1, first("padding", 0)
+        padding = {"valid": 0, "same": (extent - 1) // 2}.get(padding, padding)
+        if kind == "conv_transpose":
+            return Reach(1, extent - 1 - padding, extent, first("stride"))
+        return Reach(first("stride", size), padding, extent)
+    if kind == "pad" and named["mode"] != "circular":
+        above, below = [*named["pad"], *[0] * 6][2 * (len(shape) - 1 - ROWS) :][:2]
+        # A reflection brings rows from further in.
+        return (
+            Reach(1, above + 2 * below, 2 * (above + below) + 1) if min(above, below) >= 0 else None
+        )
+    blur = _BLUR.get(kind.partition("upsample_")[2])
+    if blur is None or "scale_factors" not in named or named.get("align_corners"):
+        return None
+    scales = [new / old for new, old in zip(result[ROWS:], shape[ROWS:], strict=True)]
+    # Only a power of two puts rows in the same places, whichever row a band starts at.
+    if any(math.log2(scale) % 1 or scale < 1 for scale in scales):
+        return None
+    if list(named["scale_factors"] or scales) != scales:
+        return None
+    scale = int(scales[0])
+    return Reach(1, blur * scale, 2 * blur * scale + 1, scale)
+
+
+def follow_rows(program: Program, frozen: Collection[int]) -> dict[int, Fraction]:
+    """Give the ops their cuts. Returns for each value how many rows it has to one of the image."""
+    dims: dict[int, int] = {}
+    rates: dict[int, Fraction] = {}
+    image_rows = 0
+    for index, op in enumerate(program.ops):
+        if not op.results or any(value in frozen for value in op.results):
+            continue
+        reach = reach_of(program, op)
+        cut = (
+            Cut(ROWS, (ROWS, *[None] * (len(op.reads) - 1)))
+            if reach
+            else _cut_of(program, op, dims)
+        )
+        if cut is None or cut.dim is None:
+            continue
+        cut_reads = [
+            (v, need) for v, need in zip(op.reads, cut.needs, strict=True) if need is not None
+        ]
+        rows = program.shape(cut_reads[0][0])[cut_reads[0][1]]
+        image_rows = image_rows or rows
+        known = {rates[value] for value, _ in cut_reads if value in rates}
+        if len(known) > 1:
+            continue
+        rate = known.pop() if known else Fraction(rows, image_rows)
+        rates |= {value: rate for value, _ in cut_reads}
+        rates |= dict.fromkeys(op.results, rate * reach.scale / reach.stride if reach else rate)
+        dims |= dict.fromkeys(op.results, cut.dim)
+        program.ops[index] = replace(op, cuts={**op.cuts, "rows": cut})
+    return rates
+
+
+def _cut_of(program: Program, op: Op, dims: dict[int, int]) -> Cut | None:
+    if op.name in ("expand", "expand_as", "slice") and op.named.get("dim", ROWS) == ROWS:
+        return None  # its arguments may hold the number of rows
+    shape = program.shape(op.results[0])
+    for dim in range(1, len(shape)):
+        needs = needs_of(program, op, dim) if shape[dim] > 1 else None
+        pairs = zip(op.reads, needs or (), strict=False)
+        if needs and any(need is not None and dims.get(value) == need for value, need in pairs):
+            return Cut(dim, needs)
+    return None
+
+
+def for_a_band(program: Program, op: Op) -> Op:
+    """The op with the image's size taken out of its arguments."""
+    if "scale_factors" not in op.named or not isinstance(op.call, Call):
+        return op
+    pairs = zip(program.shape(op.results[0]), program.shape(op.reads[0]), strict=True)
+    scales = [new / old for new, old in pairs][ROWS:]
+    named = op.named | {"output_size": None, "scale_factors": scales}
+    return replace(op, call=Call(op.call.function, named.values(), {}))
+
+
+class Overlap(NamedTuple):
+    """For one stretch, in units that are a whole number of rows of each of its tensors."""
+
+    unit: Fraction
+    """In rows of the image."""
+    units: int
+    above: int
+    below: int
+
+    def bands(self, count: int) -> Iterator[Band]:
+        bounds = [band * self.units // count for band in range(count + 1)]
+        for start, end in itertools.pairwise(bounds):
+            above, below = max(start - self.above, 0), max(self.units - end - self.below, 0)
+            yield Band(above, below, start, end if end < self.units else None)
+
+    def share(self, count: int) -> float:
+        """That of the largest band."""
+        most = -(-self.units // count) + min(self.above + self.below, (count - 1) * max(self[2:]))
+        return min(most / self.units, 1.0)
+
+
+class Margins:
+    """Grows a stretch op by op."""
+
+    def __init__(
+        self, program: Program, rates: dict[int, Fraction], reaches: dict[int, Reach | None]
+    ) -> None:
+        """`reaches` goes by an op's first result."""
+        self._program, self._rates, self._reaches = program, rates, reaches
+        self._spoilt: dict[int, tuple[int, int]] = {}
+        self._rows: dict[int, int] = {}
+        self._extents: dict[Fraction, int] = {}
+        """By rate, the fewest rows that a tensor has."""
+
+    def add(self, op: Op) -> None:
+        cut = op.cuts.get("rows")
+        if cut is None or cut.dim is None:
+            return
+        pairs = [(v, need) for v, need in zip(op.reads, cut.needs, strict=True) if need is not None]
+        for value, dim in (*pairs, *((value, cut.dim) for value in op.results)):
+            rows = self._rows[value] = self._program.shape(value)[dim]
+            rate = self._rates[value]
+            self._extents[rate] = min(self._extents.get(rate, rows), rows)
+        top, bottom = map(max, zip(*(self._spoilt.get(v, (0, 0)) for v, _ in pairs), strict=True))
+        if reach := self._reaches[op.results[0]]:
+            top, bottom = reach.margins(
+                top, bottom, *(self._rows[v[0]] for v in (op.reads, op.results))
+            )
+        self._spoilt |= dict.fromkeys(op.results, (top, bottom))
+
+    def overlap(self, outputs: Sequence[int]) -> Overlap | None:
+        cut = [value for value in outputs if value in self._spoilt]
+        if not cut:
+            return None
+        rates = list(self._extents)
+        unit = Fraction(
+            math.lcm(*(r.denominator for r in rates)), math.gcd(*(r.numerator for r in rates))
+        )
+        units = min(int(rows / (rate * unit)) for rate, rows in self._extents.items())
+        above, below = (
+            max(math.ceil(self._spoilt[value][side] / (self._rates[value] * unit)) for value in cut)
+            for side in (0, 1)
+        )
+        return Overlap(unit, units, above, below) if units > 1 else None

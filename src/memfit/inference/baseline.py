@@ -1,0 +1,63 @@
+"""What the model takes under `no_grad`, without running it.
+
+Its Python holds some tensors past their last use, which no graph shows. So it runs once more on
+fake tensors, while their storages are counted.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from memfit.inference.capture import Capture
+from memfit.inference.costs import Costs
+from memfit.inference.lifetimes import Lifetimes
+from memfit.inference.program import Program
+from memfit.measure.counter import StorageCounter
+from memfit.tape.effects import effects_of
+
+
+class Level(NamedTuple):
+    op: str
+    activations: int
+    workspace: int
+
+
+def plain_levels(
+    capture: Capture,
+    program: Program,
+    costs: Costs,
+) -> list[Level]:
+    workspaces = {
+        _key(op.name, program.shape(op.reads[0]), program.shape(op.results[0])): costs.workspace(
+            op, 1.0
+        )
+        for op in program.ops
+        if op.reads
+    } | {None: 0}
+    levels = []
+
+    def note(func: Any, given: list[Tensor], made: list[Tensor]) -> None:
+        name = effects_of(func).name
+        key = _key(name, tuple(given[0].shape), tuple(made[0].shape)) if given and made else None
+        levels.append(Level(name, counter.live, int(workspaces.get(key, 0))))
+
+    counter = StorageCounter({layout.device for layout in program.layouts if layout}, note)
+    try:
+        capture.run_on_fakes(program.layouts[program.weights : program.inputs], counter)
+    except Exception:  # sizes depend on the data, or the model knows only of export's fakes
+        lifetimes = Lifetimes(program.ops, program.outputs)
+        during = lifetimes.levels(np.array([program.nbytes(v) for v in lifetimes.values]))[0]
+        pairs = zip(program.ops, during, strict=True)
+        return [Level(op.name, int(level), int(costs.workspace(op, 1.0))) for op, level in pairs]
+    return levels
+
+
+def _key(op: str, read: tuple[int, ...], made: tuple[int, ...]) -> Hashable:
+    """The counter sees inside other ops, so only these have a workspace that it misses."""
+    family = re.search("conv|fused|scaled_dot_product", op)
+    return family and (family[0], read, made)

@@ -1,0 +1,119 @@
+"""What an op costs when it does a share of its work.
+
+Seconds come from nominal rates and not from the clock, so a schedule and its peak repeat.
+Workspaces start as guesses, and each rehearsal replaces some by measurements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+
+from memfit import _torch
+from memfit.inference.fused import FusedCall
+from memfit.inference.program import Op, Program
+
+
+class Rates(NamedTuple):
+    call_seconds: float
+    flops: float
+    bytes: float
+    weight_bytes: float
+    """A kernel reads all its weights however small the slice, and on a CPU it repacks them."""
+
+
+ONE_CORE = Rates(2e-5, 1.1e11, 8e9, 2.5e9)
+ACCELERATOR = Rates(2e-5, 3e13, 1e12, 5e11)
+PRODUCT_CALLS = 6
+"""Setting up a convolution or a product takes as long as so many other calls."""
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+
+
+class Costs:
+    def __init__(self, program: Program, device: torch.device) -> None:
+        self._program, self._device = program, device
+        self._measured: defaultdict[int, dict[float, int]] = defaultdict(dict)
+        self._guesses: dict[tuple[int, float], float] = {}
+        self.rates = ACCELERATOR
+        if device.type == "cpu":
+            cores = torch.get_num_threads()
+            speeds = cores * ONE_CORE.flops, *(math.sqrt(cores) * rate for rate in ONE_CORE[2:])
+            self.rates = Rates(ONE_CORE.call_seconds, *speeds)
+
+    def seconds(self, op: Op) -> tuple[float, float]:
+        """What each run takes whatever its size, and what the whole of its work takes besides."""
+        rates, flops = self.rates, self._flops(op)
+        if op.base is not None and not op.consumes:
+            return rates.call_seconds / 2, 0.0
+        weights = self._weight_bytes(op) if flops else 0
+        touched = sum(map(self._program.nbytes, op.results)) + self._data_bytes(op)
+        calls = (
+            4 * PRODUCT_CALLS if isinstance(op.call, FusedCall) else PRODUCT_CALLS if flops else 1
+        )
+        fixed = calls * rates.call_seconds + weights / rates.weight_bytes
+        return fixed, flops / rates.flops + touched / rates.bytes
+
+    def workspace(self, op: Op, share: float) -> float:
+        known = self._measured.get(op.origin, {})
+        if share in known:
+            return known[share]
+        if known and not (op.name.startswith("conv") and self._device.type == "cpu"):
+            nearest = min(known, key=lambda other: abs(math.log(other / share)))
+            return known[nearest] * share / nearest
+        if (op.origin, share) not in self._guesses:
+            self._guesses[op.origin, share] = self._guess(op, share)
+        return self._guesses[op.origin, share]
+
+    def learn(self, workspaces: dict[tuple[int, float], int]) -> None:
+        for (origin, share), nbytes in workspaces.items():
+            self._measured[origin][share] = nbytes
+
+    def _data_bytes(self, op: Op) -> int:
+        return sum(self._program.nbytes(v) for v in op.reads if v >= self._program.weights)
+
+    def _weight_bytes(self, op: Op) -> int:
+        if isinstance(op.call, FusedCall):
+            return sum(weight.nbytes for weight in op.call.module.parameters())
+        return sum(self._program.nbytes(v) for v in op.reads if v < self._program.weights)
+
+    def _flops(self, op: Op) -> float:
+        program = self._program
+        if not op.reads or not all(map(program.shape, (op.reads[0], op.results[0]))):
+            return 0
+        first, made = program.shape(op.reads[0]), program.elements(op.results[0])
+        if isinstance(op.call, FusedCall):
+            weights = sum(weight.numel() for weight in op.call.module.parameters())
+            return 2 * math.prod(first[:2]) * weights + 4 * made * first[1]
+        if op.name.startswith("conv") or op.name == "linear":
+            each = math.prod(program.shape(op.reads[1])[1:])
+            return 2 * each * (math.prod(first) if "transpose" in op.name else made)
+        if op.name in _PRODUCTS:
+            return 2 * made * math.prod(program.shape(op.reads[-2])[-1:])
+        if op.name == "scaled_dot_product_attention":
+            return 4 * made * math.prod(program.shape(op.reads[1])[-2:-1])
+        return 0
+
+    def _guess(self, op: Op, share: float) -> float:
+        program = self._program
+        if op.origin < 0 or not op.reads or not program.layouts[op.results[0]]:
+            return 0
+        read, made = (share * program.nbytes(value) for value in (op.reads[0], op.results[0]))
+        if isinstance(op.call, FusedCall):
+            return 8 * read
+        if op.name.startswith("max_pool") and not op.returns_many:
+            return 2 * made  # indices
+        image, kernel = (program.layouts[value] for value in (op.reads * 2)[:2])
+        if not op.name.startswith("conv") or not image or not kernel:
+            return 0
+        if self._device.type != "cpu":
+            return read + made
+        samples = max(round(image.size[0] * share), 1)
+        if _torch.convolves_with_mkldnn((samples, *image.size[1:]), kernel, op.named, op.name):
+            # It copies the operands into its own layout, and the result out of it.
+            is_channels_last = image.stride[1] == 1 and image.size[1] > 1
+            return kernel.nbytes if is_channels_last else max(read + kernel.nbytes, made)
+        taps = math.prod(kernel.size[2:])
+        return read * taps if taps > 1 else 0

@@ -1,0 +1,129 @@
+"""The schedule for inputs of one size: search, rehearse, and search again with what was learnt."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from memfit.budgets import BUDGETED_SLOWDOWN, Budget
+from memfit.inference.aliasing import Groups, settle_writes
+from memfit.inference.bands import follow_rows
+from memfit.inference.costs import Costs
+from memfit.inference.lowering import Lowering, Split
+from memfit.inference.order import reordered
+from memfit.inference.outline import Outline
+from memfit.inference.program import Op, Program
+from memfit.inference.rehearsal import rehearse
+from memfit.inference.routine import Routine
+from memfit.inference.search import Search
+from memfit.inference.slices import follow_batch
+
+DEFAULT_SLOWDOWN = 1.045
+"""As estimated. What is left of the 10 % is for the estimate's error."""
+ROUNDS = 5
+_STRIDED = ("as_strided", "as_strided_scatter", "as_strided_copy", "resize", "set")
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget | None
+    inplace: bool
+    reuse_buffers: bool
+    split: bool
+
+
+class Schedule(NamedTuple):
+    routine: Routine
+    peak: int
+    slowdown: float
+
+
+class Planner:
+    def __init__(self, program: Program, options: Options, device: torch.device) -> None:
+        self.program, self._options, self._device = program, options, device
+        settle_writes(program)
+        groups = Groups(program.ops, program.outputs)
+        strided = {groups.of(op.results[0]) for op in program.ops if op.name in _STRIDED}
+        values = range(len(program.layouts))
+        self._written = {value for value in values if groups.of(value) in groups.written}
+        frozen = self._written | {value for value in values if groups.of(value) in strided}
+        self._awkward = follow_batch(program, frozen) if options.split else set()
+        self._rates = follow_rows(program, frozen) if options.split else {}
+        self.costs = Costs(program, device)
+        self._lowering = Lowering(
+            program, self.costs, self._rates, options.inplace, options.reuse_buffers
+        )
+        self._outlines: dict[tuple[Op, ...], Outline] = {}
+
+    def default(self, inputs: Sequence[Any]) -> Schedule:
+        return self._smallest(inputs, DEFAULT_SLOWDOWN)
+
+    def least(self, inputs: Sequence[Any]) -> Schedule:
+        return self._smallest(inputs, BUDGETED_SLOWDOWN)
+
+    def within(self, inputs: Sequence[Any], budget: int) -> Schedule | None:
+        """The fastest that fits."""
+        limit = float(budget)
+        for _ in range(ROUNDS if self._options.split else 0):
+            found = self._attempt(inputs, BUDGETED_SLOWDOWN, lambda _: limit)  # noqa: B023
+            if found is None or found.peak <= budget:
+                return found
+            limit *= min(budget / found.peak, 0.98)
+        return None
+
+    def _smallest(self, inputs: Sequence[Any], slowest: float) -> Schedule:
+        tries = (self._attempt(inputs, slowest, Search.least_limit) for _ in range(2))
+        return min(filter(None, tries), key=lambda schedule: schedule.peak)
+
+    def _attempt(
+        self, inputs: Sequence[Any], slowest: float, limit: Callable[[Search], float]
+    ) -> Schedule | None:
+        program, kept = self.program, self.program.outputs
+        ops = program.ops
+        if self._options.inplace:
+            levels = functools.partial(self._lowering.levels, kept=kept)
+            ops = reordered(ops, kept, self._is_fixed, levels)
+        splits: tuple[Split, ...] = ()
+        slowdown = 1.0
+        if any(op.cuts for op in ops):
+            search = Search(
+                program, self._outline(ops), self._one_for_one(ops), self.costs, slowest
+            )
+            if (path := search.fastest(limit(search))) is None:
+                return None
+            splits, slowdown = path.splits, path.seconds / search.plain_seconds
+        routine = self._lowering.routine(ops, splits)
+        # What the model keeps between calls must not change.
+        safe = [
+            x.clone() if v in self._written and v < program.weights else x
+            for v, x in enumerate(inputs)
+        ]
+        is_random = any(op.is_ordered for op in ops)
+        devices = [] if self._device.type == "cpu" else [self._device]
+        with torch.random.fork_rng(
+            devices, is_random, device_type=self._device.type if devices else "cuda"
+        ):
+            peak, workspaces = rehearse(routine, safe, self._device)
+        self.costs.learn(workspaces)
+        return Schedule(routine, peak, slowdown)
+
+    def _outline(self, ops: list[Op]) -> Outline:
+        if tuple(ops) not in self._outlines:
+            self._outlines[tuple(ops)] = Outline(self.program, ops, self._awkward, self._rates)
+        return self._outlines[tuple(ops)]
+
+    def _one_for_one(self, ops: list[Op]) -> list[Op]:
+        """The ops as they run in place. One that has to copy its operand first is taken as new."""
+        running = {op.results: op for op in self._lowering.levels(ops, self.program.outputs)[1]}
+        found = [(op, running[op.results]) for op in ops]
+        return [
+            its if its.reads == op.reads else replace(op, base=None, consumes=False)
+            for op, its in found
+        ]
+
+    def _is_fixed(self, op: Op) -> bool:
+        return op.is_ordered or not self._written.isdisjoint(op.reads + op.results)

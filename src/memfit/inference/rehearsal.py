@@ -1,0 +1,51 @@
+"""Measuring a routine's memory, on a few of the parts of each stretch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from memfit.inference.program import Op
+from memfit.inference.routine import Observer, Routine, observed_by
+from memfit.measure.gauge import Gauge
+
+
+class _Marker(Observer):
+    def __init__(self, gauge: Gauge, abridges: bool) -> None:
+        self._gauge, self.abridges = gauge, abridges
+        self.ended: list[Op | None] = []
+        """For each mark, the op that ends there."""
+
+    def starts(self, op: Op) -> None:
+        self._gauge.mark()
+        self.ended.append(None)
+
+    def ends(self, op: Op) -> None:
+        self._gauge.mark()
+        self.ended.append(op)
+
+
+def rehearse(
+    routine: Routine, inputs: Sequence[Any], device: torch.device
+) -> tuple[int, dict[tuple[int, float], int]]:
+    """The peak, and the workspaces by each op's origin and share."""
+    # An op may turn down the zeros that stand for the other parts.
+    with contextlib.suppress(RuntimeError, IndexError):
+        return _measure(routine, inputs, device, abridges=True)
+    return _measure(routine, inputs, device, abridges=False)
+
+
+def _measure(
+    routine: Routine, inputs: Sequence[Any], device: torch.device, abridges: bool
+) -> tuple[int, dict[tuple[int, float], int]]:
+    with Gauge(device) as gauge, observed_by(marker := _Marker(gauge, abridges)):
+        routine(inputs)
+    workspaces: dict[tuple[int, float], int] = {}
+    for op, (highest, left) in zip(marker.ended, gauge.readings, strict=True):
+        if op and op.origin >= 0:
+            key = op.origin, op.share
+            workspaces[key] = max(workspaces.get(key, 0), highest - left)
+    return max((highest for highest, _ in gauge.readings), default=0), workspaces

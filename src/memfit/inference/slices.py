@@ -1,0 +1,89 @@
+"""Following the batch through a program, to find where its samples stay apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from memfit.inference.axes import needs_of
+from memfit.inference.program import Call, Cut, Op, Operand, Program
+
+RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
+
+
+class Axis(NamedTuple):
+    """The dimension holds `outer` runs of all samples, each sample's elements side by side."""
+
+    dim: int
+    outer: int = 1
+
+
+def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
+    """Give the ops their cuts. Returns the values that no plain slice can be taken of.
+
+    `frozen` values are never cut, because their storage or their strides matter.
+    """
+    axes: dict[int, Axis] = {}
+    from_inputs = set(range(program.weights, program.inputs))
+    for index, op in enumerate(program.ops):
+        if program.batch < 2 or from_inputs.isdisjoint(op.reads):
+            continue
+        if not op.name.startswith("new_"):  # those read a dtype alone
+            from_inputs.update(op.results)
+        found = _cut_of(program, op, axes) if op.results else None
+        if found and not any(value in frozen for value in op.results):
+            axes |= dict.fromkeys(op.results, found[0])
+            program.ops[index] = replace(op, cuts={**op.cuts, "batch": found[1]})
+    return {value for value, axis in axes.items() if axis.outer > 1}
+
+
+def _cut_of(program: Program, op: Op, axes: dict[int, Axis]) -> tuple[Axis, Cut] | None:
+    if not all(program.layouts[value] for value in op.reads + op.results):
+        return None
+    result, batch = program.shape(op.results[0]), program.batch
+    known = [axes.get(value) for value in op.reads]
+    if op.name in RESHAPES and len(op.reads) == 1 and "dtype" not in op.named:
+        shape = program.shape(op.reads[0])
+        source = known[0] or (Axis(0) if shape[:1] == (batch,) else None)
+        axis = source and _after_reshape(
+            math.prod(shape[: source.dim]) * source.outer, result, batch
+        )
+        return (axis, Cut(axis.dim, (source.dim,))) if source and axis else None
+
+    candidates = []
+    for dim, size in enumerate(result):
+        needs = needs_of(program, op, dim) if size and size % batch == 0 else None
+        if needs is None or all(need is None for need in needs):
+            continue
+        pairs = [(need, axis) for need, axis in zip(needs, known, strict=True) if need is not None]
+        agreeing = [axis for need, axis in pairs if axis and axis.dim == need]
+        outer = agreeing[0].outer if agreeing else 1
+        if all((axis.outer if axis else 1) == outer for _, axis in pairs) and (
+            agreeing or size == batch
+        ):
+            candidates.append((-len(agreeing), Axis(dim, outer), Cut(dim, needs)))
+    return min(candidates, key=lambda each: each[:2])[1:] if candidates else None
+
+
+def _after_reshape(runs: int, shape: tuple[int, ...], batch: int) -> Axis | None:
+    """`runs` is how often the samples go by, in the order of the elements."""
+    for dim, size in enumerate(shape if 0 not in shape else ()):
+        outer, rest = divmod(runs, math.prod(shape[:dim]))
+        if outer and not rest and size % (outer * batch) == 0:
+            return Axis(dim, outer)
+    return None
+
+
+def for_a_slice(program: Program, op: Op) -> Op:
+    """The op with the batch's size taken out of its arguments."""
+    dim, shape = op.cuts["batch"].dim, program.shape(op.results[0])
+    sizes = [-1 if each == dim else size for each, size in enumerate(shape)]
+    if op.name in RESHAPES:
+        return replace(op, call=Call(torch.ops.aten.reshape.default, (Operand(0), sizes), {}))
+    if op.name == "expand":
+        return replace(op, call=Call(torch.ops.aten.expand.default, (Operand(0), sizes), {}))
+    return op

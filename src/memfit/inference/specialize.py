@@ -1,0 +1,205 @@
+"""From an exported graph with symbolic sizes to a program for inputs of one size."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from memfit import _torch
+from memfit.inference import fused
+from memfit.inference.capture import Capture
+from memfit.inference.program import Call, Op, Operand, Program, operands_in
+from memfit.tape.effects import effects_of
+from memfit.tape.layout import Layout
+from memfit.tape.randomness import draws
+from memfit.tape.record import WRITES
+
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_UNKNOWN = object()
+_NEEDLESS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+# An op that is written in terms of others may return an operand without its schema saying so.
+_NEVER_ALIASING = (
+    "conv linear batch_norm layer_norm group_norm rms_norm instance_norm matmul softmax "
+    "log_softmax scaled_dot_product max_pool avg_pool adaptive_ upsample_ pad relu6 selu prelu"
+)
+
+
+class Sizes:
+    """What the symbols of a graph stand for, given these inputs."""
+
+    def __init__(self, capture: Capture, tensors: Sequence[Tensor]) -> None:
+        nodes = [node for node in capture.graph_module.graph.nodes if node.op == "placeholder"]
+        self._fakes = [node.meta["val"] for node in nodes[len(capture.weights) :]]
+        self._tensors, self._known = tensors, dict[Any, int]()
+        for fake, tensor in zip(self._fakes, tensors, strict=True):
+            pairs = zip(
+                (*fake.shape, *fake.stride()), (*tensor.shape, *tensor.stride()), strict=True
+            )
+            for size, actual in pairs:
+                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                    self._known.setdefault(size.node.expr, actual)
+        self._evaluate = functools.cache(self._substitute)
+
+    def suit_the_graph(self) -> bool:
+        """Whether the model's Python would take the path that it took when it was traced."""
+        for fake, tensor in zip(self._fakes, self._tensors, strict=True):
+            layout = self.layout_of(fake)
+            if layout is None or layout.size != tensor.shape:
+                return False
+            steps = zip(layout.size, layout.stride, tensor.stride(), strict=True)
+            if any(size > 1 and one != other for size, one, other in steps):
+                return False
+        conditions = _torch.size_conditions(self._fakes[0], self._known) if self._known else []
+        return all(self._evaluate(condition) is True for condition in conditions)
+
+    def of(self, number: Any) -> Any:
+        """`_UNKNOWN` if it depends on the data."""
+        return self._evaluate(number.node.expr) if isinstance(number, _SYMBOLIC) else number
+
+    def layout_of(self, fake: Any) -> Layout | None:
+        if not isinstance(fake, Tensor) or fake.layout is not torch.strided or fake.is_nested:
+            return None
+        size, stride = tuple(map(self.of, fake.shape)), tuple(map(self.of, fake.stride()))
+        if _UNKNOWN in size + stride:
+            return None
+        return Layout(size, stride, fake.dtype, fake.device, fake.is_conj(), fake.is_neg())
+
+    def _substitute(self, expression: Any) -> Any:
+        result = expression.subs(self._known)
+        if result.free_symbols:
+            return _UNKNOWN
+        if result.is_Boolean:
+            return bool(result)
+        return int(result) if result.is_Integer else float(result)
+
+
+def specialize(capture: Capture, sizes: Sizes, batch: int) -> Program:
+    nodes = list(capture.graph_module.graph.nodes)
+    given = [node for node in nodes if node.op == "placeholder"]
+    layouts = [sizes.layout_of(node.meta.get("val")) for node in given]
+    program = Program(layouts, [], len(given), len(capture.weights), (), batch)
+    reader = _Reader(capture, sizes, program)
+    reader.meanings |= {node: Operand(value) for value, node in enumerate(given)}
+    for node in nodes[len(given) :]:
+        reader.read(node)
+    return program
+
+
+class _Reader:
+    def __init__(self, capture: Capture, sizes: Sizes, program: Program) -> None:
+        self._capture, self._sizes, self._program = capture, sizes, program
+        self.meanings: dict[fx.Node, Any] = {}
+        """A constant, or `Operand`s that hold the numbers of values."""
+        self._calls: dict[Any, int] = {}
+
+    def read(self, node: fx.Node) -> None:
+        fake = node.meta.get("val")
+        if node.op == "get_attr":
+            self.meanings[node] = operator.attrgetter(str(node.target))(self._capture.graph_module)
+        elif node.op == "output":
+            outputs: Any = fx.map_arg(node.args[0], self.meanings.__getitem__)
+            self._program.outputs = tuple(map(self._as_value, outputs))
+        elif isinstance(fake, _SYMBOLIC) and self._sizes.of(fake) is not _UNKNOWN:
+            number = self._sizes.of(fake)
+            self.meanings[node] = float(number) if isinstance(fake, torch.SymFloat) else number
+        elif (
+            node.target is operator.getitem and type(self.meanings[node.all_input_nodes[0]]) is list
+        ):
+            self.meanings[node] = self.meanings[node.all_input_nodes[0]][node.args[1]]
+        else:
+            self.meanings[node] = self._op(node, fake)
+
+    def _as_value(self, output: Any) -> int:
+        if isinstance(output, Operand):
+            return output.position
+        value = self._program.add(None)
+        self._program.ops.append(Op("constant", lambda: output, (), (value,)))
+        return value
+
+    def _op(self, node: fx.Node, fake: Any) -> Any:
+        reads: list[int] = []
+        read_fakes = []
+
+        def operand(source: fx.Node) -> Any:
+            meaning = self.meanings[source]
+            if not isinstance(meaning, Operand):
+                return meaning
+            reads.append(meaning.position)
+            read_fakes.append(source.meta.get("val"))
+            return Operand(len(reads) - 1)
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+        call = Call(node.target, args, kwargs)
+        name, writes, is_ordered, may_alias = _traits(call)
+        if name in _NEEDLESS or (name == "_assert_scalar" and not reads and args[0]):
+            return None
+        if name == "detach" or ("dropout" in name and call.named.get("train") is False):
+            return Operand(reads[0])
+
+        many = isinstance(fake, list | tuple)
+        fakes = fake if many else [fake]
+        results = tuple(self._program.add(self._sizes.layout_of(each)) for each in fakes)
+        storages = [_storage_of(each) for each in read_fakes]
+        own = _storage_of(fakes[0]) if fakes else None
+        base = next((p for p, each in enumerate(storages) if own is not None and each is own), None)
+        runnable = self._capture.fused[args[1]] if name == fused.NAME else call  # type: ignore[index]
+        self._program.ops.append(
+            Op(
+                name,
+                runnable,
+                tuple(reads),
+                results,
+                origin=len(self._program.ops),
+                modules=self._modules_of(node),
+                returns_many=many,
+                base=base,
+                may_alias=may_alias,
+                writes=writes,
+                is_ordered=is_ordered,
+            )
+        )
+        return list(map(Operand, results)) if many else Operand(results[0])
+
+    def _modules_of(self, node: fx.Node) -> tuple[tuple[str, int], ...]:
+        stack = node.meta.get("nn_module_stack") or {}
+        return tuple(
+            (path, self._calls.setdefault(key, -1 - len(self._calls)))
+            for key, (path, _) in stack.items()
+            if path.startswith("model.")
+        )
+
+
+def _storage_of(fake: Any) -> object:
+    is_strided = isinstance(fake, Tensor) and fake.layout is torch.strided
+    return fake.untyped_storage() if is_strided else None
+
+
+def _traits(call: Call) -> tuple[str, tuple[int, ...], bool, bool]:
+    """An op's name, the operands that it writes to, whether it is ordered, and if it may alias."""
+    function, operands = call.function, tuple(operands_in((call.args, call.kwargs)))
+    if not hasattr(function, "tags"):  # Python's arithmetic, or an op that takes subgraphs
+        subgraphs = [arg for arg in call.args if isinstance(arg, fx.GraphModule)]
+        nodes = [n for each in subgraphs for m in each.modules() for n in m.graph.nodes]  # type: ignore[union-attr]
+        inner = [effects_of(node.target) for node in nodes if hasattr(node.target, "tags")]
+        writes = any(role in WRITES for effects in inner for role in effects.roles.values())
+        is_ordered = writes or any(effects.is_random for effects in inner)
+        return function.__name__, operands if writes else (), is_ordered, True
+
+    effects, schema = effects_of(function), _torch.schema_of(function)
+    if effects.name == f"memfit::{fused.NAME}":
+        return fused.NAME, (), False, False
+    places: dict[int | str, Any] = dict(enumerate(call.args)) | call.kwargs
+    roles = effects.roles_for(call.args, call.kwargs)
+    written = [arg for place, arg in places.items() if roles.get(place) in WRITES]
+    name = effects.name.removesuffix("_") if not effects.name.endswith("__") else effects.name
+    is_random = draws(effects, call.args, call.kwargs) and call.named.get("training") is not False
+    is_random = is_random and call.named.get("train") is not False
+    is_unknown = _torch.is_composite(function) and not name.startswith((*_NEVER_ALIASING.split(),))
+    says_so = effects.is_view or any(each.alias_info for each in schema.returns)
+    is_ordered = is_random or not effects.is_aten or not schema.returns
+    return name, tuple(operands_in(written)), is_ordered, says_so or is_unknown

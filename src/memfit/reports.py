@@ -1,0 +1,61 @@
+"""What `report` returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from memfit.text import format_shape, format_table
+from memfit.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Row:
+    """One tensor that one op saved. Weights and inputs cost nothing and have no row.
+
+    For inference, one op's result.
+    """
+
+    module: str
+    op: str
+    shape: tuple[int, ...]
+    bytes: int
+    """Its size in plain PyTorch. Two ops that save one tensor each list it."""
+    form: str
+    """One of "kept", "shape", "code", "recomputed" and "pinned".
+
+    For inference, one of "new", "in place", "reused" and "concatenated".
+    """
+    reason: str = ""
+    """Why it is pinned. For inference, in how many slices or bands it is made."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    plain_bytes: int
+    planned_bytes: int
+    minimum_bytes: int
+    slowdown: float
+    plans_made: int
+    rows: tuple[Row, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [asdict(row) | {"shape": list(row.shape)} for row in self.rows]
+        return vars(self) | {"rows": rows}
+
+    def __repr__(self) -> str:
+        share = self.planned_bytes / max(self.plain_bytes, 1)
+        return (
+            f"plain {format_bytes(self.plain_bytes)}, "
+            f"planned {format_bytes(self.planned_bytes)} ({share:.0%}), "
+            f"minimum {format_bytes(self.minimum_bytes)}, "
+            f"estimated slowdown {self.slowdown:.2f}, plans made: {self.plans_made}"
+        )
+
+    def __str__(self) -> str:
+        table = [("module", "op", "shape", "bytes", "form")]
+        for row in self.rows:
+            shape = format_shape(row.shape)
+            form = f"{row.form}: {row.reason}" if row.reason else row.form
+            table.append((row.module or "-", row.op, shape, format_bytes(row.bytes), form))
+        return f"{format_table(table)}\n\n{self!r}"
