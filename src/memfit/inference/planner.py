@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from memfit.budgets import BUDGETED_SLOWDOWN, Budget
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
 from memfit.inference.costs import Costs
-from memfit.inference.lowering import Lowering, Split
+from memfit.inference.lowering import Lowering
 from memfit.inference.order import reordered
 from memfit.inference.outline import Outline
 from memfit.inference.program import Op, Program
@@ -21,10 +21,12 @@ from memfit.inference.rehearsal import rehearse
 from memfit.inference.routine import Routine
 from memfit.inference.search import Search
 from memfit.inference.slices import follow_batch
+from memfit.tape.randomness import keeping_random_state
 
 DEFAULT_SLOWDOWN = 1.045
 """As estimated. What is left of the 10 % is for the estimate's error."""
 ROUNDS = 5
+SURELY_LESS = 0.8
 _STRIDED = ("as_strided", "as_strided_scatter", "as_strided_copy", "resize", "set")
 
 
@@ -69,47 +71,48 @@ class Planner:
         """The fastest that fits."""
         limit = float(budget)
         for _ in range(ROUNDS if self._options.split else 0):
-            found = self._attempt(inputs, BUDGETED_SLOWDOWN, lambda _: limit)  # noqa: B023
+            found = self._attempt(inputs, BUDGETED_SLOWDOWN, limit)
             if found is None or found.peak <= budget:
                 return found
             limit *= min(budget / found.peak, 0.98)
         return None
 
     def _smallest(self, inputs: Sequence[Any], slowest: float) -> Schedule:
-        tries = (self._attempt(inputs, slowest, Search.least_limit) for _ in range(2))
-        return min(filter(None, tries), key=lambda schedule: schedule.peak)
+        """The model's own ops are among those tried, unless splitting is sure to beat them."""
+        can_split, ops = any(op.cuts for op in self.program.ops), self.program.ops
+        bare = replace(self._lowering, inplace=False, reuse_buffers=False)
+        tries = [] if can_split else [self._rehearsed(bare.routine(ops, ()), inputs)]
+        for _ in range(1 + can_split):
+            tries += filter(None, [self._attempt(inputs, slowest, None)])
+        whole = bare.levels(ops, self.program.outputs)[0].max(initial=0)
+        if can_split and min(each.peak for each in tries) > SURELY_LESS * whole:
+            tries.insert(0, self._rehearsed(bare.routine(ops, ()), inputs))
+        return min(reversed(tries), key=lambda schedule: schedule.peak)
 
     def _attempt(
-        self, inputs: Sequence[Any], slowest: float, limit: Callable[[Search], float]
+        self, inputs: Sequence[Any], slowest: float, limit: float | None
     ) -> Schedule | None:
+        """The fastest within so many bytes, or else the smallest."""
         program, kept = self.program, self.program.outputs
         ops = program.ops
-        if self._options.inplace:
+        if self._options.inplace and ops:
             levels = functools.partial(self._lowering.levels, kept=kept)
             ops = reordered(ops, kept, self._is_fixed, levels)
-        splits: tuple[Split, ...] = ()
-        slowdown = 1.0
-        if any(op.cuts for op in ops):
-            search = Search(
-                program, self._outline(ops), self._one_for_one(ops), self.costs, slowest
-            )
-            if (path := search.fastest(limit(search))) is None:
-                return None
-            splits, slowdown = path.splits, path.seconds / search.plain_seconds
-        routine = self._lowering.routine(ops, splits)
-        # What the model keeps between calls must not change.
-        safe = [
-            x.clone() if v in self._written and v < program.weights else x
-            for v, x in enumerate(inputs)
-        ]
-        is_random = any(op.is_ordered for op in ops)
-        devices = [] if self._device.type == "cpu" else [self._device]
-        with torch.random.fork_rng(
-            devices, is_random, device_type=self._device.type if devices else "cuda"
-        ):
+        if not any(op.cuts for op in ops):
+            return self._rehearsed(self._lowering.routine(ops, ()), inputs)
+        search = Search(program, self._outline(ops), self._one_for_one(ops), self.costs, slowest)
+        if (path := search.fastest(limit or search.least_limit())) is None:
+            return None
+        schedule = self._rehearsed(self._lowering.routine(ops, path.splits), inputs)
+        return schedule._replace(slowdown=path.seconds / search.plain_seconds)
+
+    def _rehearsed(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
+        changing = {value for value in self._written if value < self.program.weights}
+        safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
+        with keeping_random_state(self._device, any(op.is_ordered for op in self.program.ops)):
             peak, workspaces = rehearse(routine, safe, self._device)
         self.costs.learn(workspaces)
-        return Schedule(routine, peak, slowdown)
+        return Schedule(routine, peak, 1.0)
 
     def _outline(self, ops: list[Op]) -> Outline:
         if tuple(ops) not in self._outlines:

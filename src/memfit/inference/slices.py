@@ -13,6 +13,7 @@ from memfit.inference.axes import needs_of
 from memfit.inference.program import Call, Cut, Op, Operand, Program
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
+_LIKE_ANOTHER = ("view_as", "reshape_as")
 
 
 class Axis(NamedTuple):
@@ -34,6 +35,11 @@ def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
             continue
         if not op.name.startswith("new_"):  # those read a dtype alone
             from_inputs.update(op.results)
+        if op.name in _LIKE_ANOTHER and program.layouts[op.results[0]]:
+            call = Call(
+                torch.ops.aten.reshape.default, (Operand(0), program.shape(op.results[0])), {}
+            )
+            op = replace(op, name="reshape", call=call, reads=op.reads[:1])
         found = _cut_of(program, op, axes) if op.results else None
         if found and not any(value in frozen for value in op.results):
             axes |= dict.fromkeys(op.results, found[0])

@@ -55,7 +55,9 @@ def writing_form(program: Program, op: Op, any_strides: bool = False) -> Callabl
     if op.name == "relu":
         return Call(aten.clamp_min.out, (*args, 0), {})
     if op.name == "linear":
-        return Call(_linear_into, args, kwargs) if op.named["bias"] is not None else None
+        x = program.layouts[op.reads[0]]
+        is_fused = op.named["bias"] is not None and x and x == Layout.contiguous(x.size, *x[2:4])
+        return Call(_linear_into, args, kwargs) if is_fused else None
     if not is_pointwise(op) and op.name not in _WRITING_OUT:
         return None
     form = _sibling(op.call.function, op.name, ("out",))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,6 +26,15 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         index = torch.cuda.current_device() if device.index is None else device.index
         return torch.cuda.default_generators[index]
     return torch.default_generator if device.type == "cpu" else None
+
+
+def keeping_random_state(
+    device: torch.device, enabled: bool = True
+) -> AbstractContextManager[None]:
+    """That of the CPU, and of this device."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([], enabled)
+    return torch.random.fork_rng([device], enabled, device_type=device.type)
 
 
 def run_recorded(
