@@ -1,6 +1,6 @@
 """Fit PyTorch networks in memory, with the same numbers bit for bit."""
 
-from memfit import models, plan
+from memfit import models, nn, plan
 from memfit.errors import BudgetError, MemfitError
 from memfit.inference import optimize_inference
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
@@ -19,6 +19,7 @@ __all__ = [
     "keep",
     "max_batch_size",
     "models",
+    "nn",
     "optimize",
     "optimize_inference",
     "plan",

@@ -298,6 +298,10 @@ def all_settings(node: Any) -> list[Any]:
 # The state of this thread
 
 
+def dispatch_mode_is_set() -> bool:
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def saved_tensor_hooks_are_set() -> bool:
     return _top_hooks(True) is not None
 
@@ -374,6 +378,10 @@ FSDP_REDUCES = "RegisterPostBackwardFunctionBackward"
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def weights_of(module: torch.nn.Module) -> list[Tensor]:
+    return [weight for weight in module._parameters.values() if weight is not None]
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[Tensor | None, ...]:

@@ -111,6 +111,16 @@ def example(budget):
     return weights(model), peak
 
 
+def reversible(enabled):
+    torch.manual_seed(0)
+    blocks = (memfit.nn.AdditiveCoupling(layer(), layer()) for _ in range(8))
+    model = ddp(memfit.nn.ReversibleSequential(*blocks))
+    model.module.enabled = enabled
+    torch.manual_seed(dist.get_rank())
+    _, peak = measured(lambda: loss_of(model(torch.randn(1024, 2 * WIDTH))).backward())
+    return snapshot([p.grad for p in model.parameters()]), peak
+
+
 def compare(optimized, plain):
     (actual, peak), (expected, plain_peak) = optimized, plain
     try:
@@ -124,6 +134,7 @@ def all_cases(folder):
     plain = {name: train(name, None) for name in WRAPS}
     outcomes = {f"{name}, {when}": compare(train(name, when), plain[name]) for name, when in CASES}
     outcomes["example"] = compare(example(0.4), example(None))
+    outcomes["reversible"] = compare(reversible(True), reversible(False))
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
 
 

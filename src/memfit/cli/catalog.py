@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import importlib
 import importlib.util
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,15 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memfit.cli import own_models
 from memfit.cli.usage import UsageError, first_line
 from memfit.errors import MemfitError
-from memfit.models import DenseNet
 from memfit.text import format_shape
 
 IMAGES = (16, 3, 224, 224)
 _KINDS = (
-    "MODEL is densenet-bc-100 (or another depth), a torchvision name such as resnet50, "
-    "timm:NAME, hf:NAME, or file.py:factory."
+    "MODEL is densenet-bc-100, cifar-resnet-110, revnet-110 (or another depth), unrolled-lstm, a "
+    "torchvision name such as resnet50, timm:NAME, hf:NAME, or file.py:factory."
 )
 
 
@@ -79,17 +78,9 @@ def load(name: str) -> Subject:
         return _from_file(Path(path), factory)
     if name.endswith(".py"):
         raise UsageError(f"Name the function in {name} that makes the model, as in {name}:build.")
-    if match := re.fullmatch(r"densenet(?:(-bc)-?|-)(\d{1,4})|densenet", name.lower()):
-        return _densenet(int(match[2] or 100), bottleneck=bool(match[1] or not match[2]))
+    if own := own_models.parse(name):
+        return Subject(own.build(own.usual_shape, 10), own.usual_shape)
     return _from_torchvision(name)
-
-
-def _densenet(depth: int, bottleneck: bool) -> Subject:
-    try:
-        model = DenseNet(depth, bottleneck=bottleneck, compression=0.5 if bottleneck else 1.0)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
-    return Subject(model, (16, 3, 32, 32))
 
 
 def _extra(package: str, reason: str) -> ModuleType:
@@ -109,7 +100,7 @@ def _from_torchvision(name: str) -> Subject:
     reason = f"memfit has no model named {name!r}. {_KINDS} torchvision is not installed."
     models = _extra("torchvision", reason).models
     if name.lower() not in models.list_models():
-        raise _unknown(name, "", [*models.list_models(), "densenet-bc-100"])
+        raise _unknown(name, "", [*models.list_models(), *own_models.EXAMPLES])
     builder = models.get_model_builder(name)
     if ".detection." in builder.__module__:
         raise UsageError(

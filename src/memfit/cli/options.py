@@ -20,7 +20,8 @@ from memfit.training.settings import Settings
 Model = Annotated[
     str,
     typer.Argument(
-        help="densenet-bc-100, a torchvision name, timm:NAME, hf:NAME, or file.py:factory."
+        help="densenet-bc-100, cifar-resnet-110, revnet-110, unrolled-lstm, a torchvision name, "
+        "timm:NAME, hf:NAME, or file.py:factory."
     ),
 ]
 Shape = Annotated[

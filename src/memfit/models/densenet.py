@@ -10,6 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from memfit.models.parts import initialize, unit
+
 
 class DenseNet(nn.Module):
     """The defaults give DenseNet-BC with 100 layers, for 32x32 images.
@@ -64,9 +66,7 @@ class DenseNet(nn.Module):
         layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1)]
         self.features = nn.Sequential(*layers)
         self.classifier = nn.Linear(width, num_classes)
-        for module in self.features.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        initialize(self)
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.classifier(self.features(images).flatten(1))
@@ -104,8 +104,7 @@ def _blocks_for(depth: int, bottleneck: bool) -> list[int]:
 
 
 def _unit(inputs: int, outputs: int, kernel: int, dropout: float = 0.0) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
-    layers = [nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), convolution]
+    layers = unit(inputs, outputs, kernel)
     return [*layers, nn.Dropout(dropout)] if dropout else layers
 
 

@@ -10,10 +10,11 @@ import math
 
 import numpy as np
 
+from memfit._numba import compiled
 from memfit.plan.goal import TIME_PRICE, Goal, rank
 from memfit.plan.memory import simulate
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables, compiled
+from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables
 
 ROUNDS = 60
 HOT, COLD = 0.1, 0.004

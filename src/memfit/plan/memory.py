@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from memfit._numba import compiled, compiled_helper
 from memfit.plan.schedule import RUN, trace
-from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables, compiled, compiled_helper
+from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables
 
 
 @compiled_helper

@@ -11,17 +11,8 @@ them out, so the two can't drift apart.
 
 from __future__ import annotations
 
-from memfit.plan.tables import (
-    ABSENT,
-    CODE,
-    PINNED,
-    WHOLE,
-    Array,
-    Scratch,
-    Tables,
-    compiled,
-    compiled_helper,
-)
+from memfit._numba import compiled, compiled_helper
+from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables
 
 APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
 """Kinds of event. LEND decodes an inexact code, for the next RUN alone."""

@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from memfit.plan.problem import Code, Problem
 
 Array = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 ABSENT, WHOLE, CODE = 0, 1, 2
 """The forms in which a value can be at hand."""
 PINNED = -1
 """The producer of a value that has none."""
-
-# Compiled code allocates nothing, so it can do without Numba's reference counting.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
-
-
-def compiled(function: Function) -> Function:
-    """Compile with Numba, and keep the result on disk where there is a folder to write to."""
-    try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:
-        return cast(Function, numba.njit(**_OPTIONS)(function))
-
-
-def compiled_helper(function: Function) -> Function:
-    """For a function that only compiled code calls. With no entry point it compiles faster."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 def _record(**fields: str) -> np.dtype[Any]:

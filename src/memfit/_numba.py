@@ -1,0 +1,26 @@
+"""Compiling loops over arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Compiled code allocates nothing, so it can do without Numba's reference counting.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+
+
+def compiled(function: Function) -> Function:
+    """Compile with Numba, and keep the result on disk where there is a folder to write to."""
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+
+
+def compiled_helper(function: Function) -> Function:
+    """For a function that only compiled code calls. With no entry point it compiles faster."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

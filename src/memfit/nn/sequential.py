@@ -1,0 +1,150 @@
+"""`ReversibleSequential`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit import _torch
+from memfit.budgets import checked_flag
+from memfit.errors import MemfitError
+from memfit.nn import branches
+from memfit.nn.layers import Coupling
+from memfit.nn.stepping import steps_for
+from memfit.nn.steps import State
+from memfit.nn.streams import value_of
+from memfit.nn.trail import PlainCaller, Trail
+
+LARGE_DRIFT = 1e-3
+
+
+class ReversibleSequential(nn.Module):
+    """Runs blocks that have an `inverse`, and stores none of their activations.
+
+    Args:
+        blocks: Modules from one tensor, or several, to one or several.
+        exact: Whether additive couplings add in fixed point, so that backward gets their inputs
+            back bit for bit. Other blocks are inverted in floating point.
+        keep_every: Keep the input of every k-th block, which bounds the error of that.
+
+    Attributes:
+        enabled: False gives the same outputs with ordinary autograd.
+        drift: The last backward pass's largest error in a rebuilt activation that could be checked,
+            over that activation's largest magnitude.
+    """
+
+    def __init__(
+        self, *blocks: nn.Module, exact: bool = True, keep_every: int | None = None
+    ) -> None:
+        super().__init__()
+        if keep_every is not None and (type(keep_every) is not int or keep_every < 1):
+            raise ValueError(f"keep_every={keep_every!r} must be a whole number of at least 1.")
+        for place, block in enumerate(blocks):
+            branches.check_has_inverse(block, _name_of(str(place), block))
+            self.add_module(str(place), block)
+        self.exact, self.keep_every = checked_flag("exact", exact), keep_every
+        self.enabled, self.drift, self._pass = True, 0.0, -1
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._modules.values())
+
+    def __getitem__(self, place: int) -> Any:
+        return list(self)[place]
+
+    def forward(self, *inputs: Tensor, **kwargs: Any) -> Any:
+        """Each keyword argument goes on to the branches and blocks that take it."""
+        return self._dispatch(inputs, kwargs, None)
+
+    def forward_with_log_det(self, *inputs: Tensor, **kwargs: Any) -> tuple[Any, Tensor]:
+        """Also the logarithm of the Jacobian's determinant, for each sample."""
+        for name, block in self._blocks():
+            if not hasattr(block, "forward_with_log_det"):
+                raise TypeError(f"{name} needs a forward_with_log_det that returns (y, log_det).")
+        terms: list[Tensor] = []
+        output = self._dispatch(inputs, kwargs, terms)
+        return output, sum(terms, inputs[0].new_zeros(len(inputs[0])))
+
+    def inverse(self, *outputs: Tensor, **kwargs: Any) -> Any:
+        """In floating point, since the outputs have been rounded to that."""
+        self._check(outputs, kwargs)
+        for name, block in reversed(list(self._blocks())):
+            result = block.inverse(*map(torch.clone, outputs), **_keywords(block, kwargs))
+            outputs = branches.as_tensors(result, f"The inverse of {name}")
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def extra_repr(self) -> str:
+        return f"exact={self.exact}" + f", keep_every={self.keep_every}" * bool(self.keep_every)
+
+    def _blocks(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for name, block in self._modules.items():
+            if type(block) is ReversibleSequential:
+                yield from block._blocks(f"{prefix}{name}.")
+            elif block is not None:
+                yield _name_of(prefix + name, block), block
+
+    def _check(self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        branches.as_tensors(inputs, "The input of ReversibleSequential")
+        takers = (f for _, block in self._blocks() for f in _takers(block))
+        branches.check_keywords(takers, kwargs)
+
+    def _dispatch(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            return torch.compiler.disable(self._run)(*arguments)
+        return self._run(*arguments)
+
+    def _run(
+        self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any], terms: list[Tensor] | None
+    ) -> Any:
+        self._check(inputs, kwargs)
+        # A tracer can follow neither a grid that depends on the data nor the way back.
+        is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or inputs[0].is_meta
+        steps = list(steps_for(list(self._blocks()), self.exact and not is_traced, self.keep_every))
+        state: State = inputs
+        plain = PlainCaller(kwargs, terms)
+        with _torch.without_cached_casts():
+            if self.enabled and torch.is_grad_enabled() and steps and not is_traced:
+                state = Trail(self._note_drift).lay(steps, state, plain)
+            else:
+                for step in steps:
+                    state = step.with_changed(state, step.take(state, plain))
+        outputs = tuple(map(value_of, state))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _note_drift(self, error: float, is_exact: bool, where: str) -> None:
+        if self._pass != _torch.backward_pass_id():
+            self.drift, self._pass = 0.0, _torch.backward_pass_id()
+        is_news, self.drift = self.drift <= LARGE_DRIFT < error, max(self.drift, error)
+        if is_exact and error > LARGE_DRIFT:
+            raise MemfitError(
+                f"The input of {where} came back off by {error:.1e}, so this pass's gradients are "
+                "wrong. A branch gave another result when it ran again. It must depend on its "
+                "inputs, weights, buffers and the global random state alone."
+            )
+        if is_news:
+            warnings.warn(
+                f"memfit: activations came back off by more than {LARGE_DRIFT:g} at {where}, and "
+                "the gradients with them; see .drift. Set keep_every, bound the scales, or check "
+                "the blocks with memfit.nn.is_invertible.",
+                stacklevel=1,
+            )
+
+
+def _name_of(place: str, block: object) -> str:
+    return f"block {place} ({type(block).__name__})"
+
+
+def _takers(block: Any) -> tuple[Any, ...]:
+    return (block.f, block.g) if type(block).forward is Coupling.forward else (block,)
+
+
+def _keywords(block: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those for the block's inverse."""
+    takers = _takers(block) if isinstance(block, Coupling) else (block.inverse,)
+    return {key: kwargs[key] for f in takers for key in branches.keywords_for(f, kwargs)}
