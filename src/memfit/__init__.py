@@ -6,6 +6,7 @@ from memfit.inference import optimize_inference
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
 from memfit.reports import Report
 from memfit.rules import register_rule
+from memfit.samples import per_sample
 from memfit.training import drop, keep, optimize, report, restore
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "nn",
     "optimize",
     "optimize_inference",
+    "per_sample",
     "plan",
     "profile",
     "register_rule",

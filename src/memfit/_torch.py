@@ -295,6 +295,18 @@ def all_settings(node: Any) -> list[Any]:
     return [setting_of(node, name) for name in setting_names(node)]
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs it when this backward pass ends, after those that are queued until then, as DDP's is."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def synchronizing_group() -> Any:
+    """The process group of the `DistributedDataParallel` that is running, unless in `no_sync`."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return wrapper.process_group if wrapper and wrapper.require_backward_grad_sync else None
+
+
 # The state of this thread
 
 
@@ -332,6 +344,17 @@ def without_cached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+
+
+@contextmanager
+def without_fused_rnns() -> Iterator[None]:
+    """An RNN then runs as products and pointwise ops."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    try:
+        _C._set_mkldnn_enabled(False), _C._set_cudnn_enabled(False)
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0]), _C._set_cudnn_enabled(before[1])
 
 
 def fake_mode() -> Any:

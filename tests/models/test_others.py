@@ -12,7 +12,7 @@ from memfit.models import CifarResNet, DenseNet, RevNet, UnrolledLSTM
     [
         ("cifar-resnet-32", CifarResNet, 0.46),
         ("resnet110", CifarResNet, 1.73),
-        ("CifarResNet164", CifarResNet, 1.66),
+        ("CifarResNet164", CifarResNet, 1.70),
         ("revnet", RevNet, 0.46),
         ("revnet-110", RevNet, 1.73),
         ("revnet164", RevNet, 1.75),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 
 def unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -20,10 +19,14 @@ def residual_branch(inputs: int, outputs: int, stride: int, bottleneck: bool) ->
     )
 
 
-def widened(x: Tensor, stride: int, width: int) -> Tensor:
-    """A shortcut with no weights: pooled, and with zeros for the new channels."""
-    pooled = F.avg_pool2d(x, stride, ceil_mode=True) if stride > 1 else x
-    return F.pad(pooled, (0, 0, 0, 0, 0, width - x.shape[1])) if width > x.shape[1] else pooled
+def shortcut(inputs: int, outputs: int, stride: int, bottleneck: bool) -> nn.Module:
+    """As published, only networks with bottlenecks spend weights on it."""
+    if (inputs, stride) == (outputs, 1):
+        return nn.Identity()
+    if bottleneck:
+        return nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+    zeros = nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))
+    return nn.Sequential(nn.AvgPool2d(stride, ceil_mode=True), zeros)
 
 
 def classifier(width: int, classes: int) -> nn.Sequential:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from memfit.models.parts import check_counts, classifier, initialize, residual_branch, widened
+from memfit.models.parts import check_counts, classifier, initialize, residual_branch, shortcut
 
 _WIDTHS = 16, 32, 64
 
 
 class CifarResNet(nn.Module):
-    """Three stages of equal depth, with shortcuts that have no weights.
+    """Three stages of equal depth.
 
     Args:
         depth: 2 plus a multiple of 6, such as 32 or 110; with bottlenecks, of 9.
@@ -54,8 +54,8 @@ class _Unit(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, bottleneck: bool) -> None:
         super().__init__()
         self.branch = residual_branch(inputs, outputs, stride, bottleneck)
-        self.stride, self.width = stride, outputs
+        self.shortcut = shortcut(inputs, outputs, stride, bottleneck)
 
     def forward(self, x: Tensor) -> Tensor:
-        change: Tensor = self.branch(x)
-        return widened(x, self.stride, self.width) + change
+        result: Tensor = self.shortcut(x) + self.branch(x)
+        return result

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from memfit.models.parts import check_counts, classifier, initialize, residual_branch, widened
+from memfit.models.parts import check_counts, classifier, initialize, residual_branch, shortcut
 from memfit.nn import AdditiveCoupling, ReversibleSequential
 
 _STEM = 32
@@ -57,9 +57,9 @@ class _Transition(nn.Module):
         super().__init__()
         self.f = residual_branch(inputs, outputs, stride, bottleneck)
         self.g = residual_branch(outputs, outputs, 1, bottleneck)
-        self.stride, self.width = stride, outputs
+        self.first, self.second = (shortcut(inputs, outputs, stride, bottleneck) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
         x1, x2 = x.chunk(2, 1)
-        y1 = widened(x1, self.stride, self.width) + self.f(x2)
-        return torch.cat([y1, widened(x2, self.stride, self.width) + self.g(y1)], 1)
+        y1 = self.first(x1) + self.f(x2)
+        return torch.cat([y1, self.second(x2) + self.g(y1)], 1)

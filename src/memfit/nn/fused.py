@@ -31,9 +31,18 @@ def applies(data: Tensor, term: Tensor, dtype: torch.dtype) -> bool:
 def plus(data: Tensor, term: Tensor, grid: float, sign: int, out: Tensor) -> Tensor:
     """Writes the sum to `out`, and returns it in float32."""
     view = torch.empty_like(term)
-    old, added, new, narrow = (each.view(-1).numpy() for each in (data, term, out, view))
-    _plus(old, added, new, narrow, 1 / grid, sign * grid)
+    total, added, narrow = out.view(-1).numpy(), term.view(-1).numpy(), view.view(-1).numpy()
+    if out is data:  # the compiler vectorizes the other loop only for arrays that don't overlap
+        _add(total, added, narrow, 1 / grid, sign * grid)
+    else:
+        _plus(data.view(-1).numpy(), added, total, narrow, 1 / grid, sign * grid)
     return view
+
+
+@compiled
+def _add(total: Any, term: Any, view: Any, scale: float, step: float) -> None:
+    for i in range(len(total)):
+        view[i] = total[i] = total[i] + np.rint(term[i] * scale) * step
 
 
 @compiled

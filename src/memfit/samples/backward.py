@@ -1,0 +1,161 @@
+"""Follows gradients from where samples meet a parameter, down to that parameter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memfit import _torch
+from memfit.samples import flow, layers
+from memfit.samples.batch import Batch
+from memfit.samples.calls import Call, tensors_in
+from memfit.samples.convolutions import Convolution
+from memfit.samples.derived import Derived, Strided
+from memfit.samples.errors import SampleError
+from memfit.samples.owners import Mixing, varying
+from memfit.samples.shares import Even, Owned, Shares, Sum
+from memfit.tape.effects import Role
+
+_NORMS = "native_layer_norm native_group_norm native_batch_norm _fused_rms_norm".split()
+_LAYERS: dict[tuple[str, int], type[layers.Layer]] = {
+    ("sum", 0): layers.Total,
+    ("mm", 0): layers.Product,
+    ("bmm", 0): layers.Product,
+    ("embedding_dense_backward", 0): layers.Lookup,
+    ("convolution_backward", 1): Convolution,
+    ("convolution_backward", 2): layers.ChannelBias,
+} | {(f"{name}_backward", place): layers.Norm for name in _NORMS for place in (1, 2)}
+"""By the op and the place of the result."""
+
+
+class Backward:
+    """A gradient's mark is its owners, or its shares once samples have been added up."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.marks: Any = WeakIdKeyDictionary()
+
+    def shares_of(self, gradient: Tensor) -> Shares | None:
+        mark: Tensor | Shares | None = self.marks.get(gradient)
+        if isinstance(mark, Tensor):
+            with _torch.sharing_versions():
+                return Owned(gradient.detach(), mark, self.batch)
+        return mark
+
+    def follows(self, call: Call) -> bool:
+        is_blind = call.effects.roles.get(0) is Role.SHAPE
+        return not is_blind and any(tensor in self.marks for tensor in call.tensors)
+
+    def run(self, call: Call) -> Any:
+        if call.name == "_cudnn_rnn_backward" or call["scale_grad_by_freq"]:
+            raise SampleError(_UNSUPPORTED[call.name == "_cudnn_rnn_backward"])
+        before, target = call, call.written
+        if target is not None or call.effects.reshapes_in_place:
+            changed = call.tensors[0] if target is None else target
+            old = changed.detach() if target is None else changed.clone()
+            if changed in self.marks:
+                self.marks[old] = self.marks[changed]
+            before = call.with_tensors(lambda x: old if x is changed else x)
+        base = None if target is None else _torch.base_of(target)
+        old_base = None if base is None else self.marks.get(base)
+        output = call.run()
+        results = list(output) if isinstance(output, tuple | list) else [output]
+        marks = self._marks_for(before, results)
+        if target is not None:
+            self._forget_aliases(target)
+        for result, mark in zip(results, marks, strict=True):
+            if mark is not None:
+                self.marks[result] = mark
+        if base is not None and target is not None:
+            self._mark_base(base, old_base, target)
+        return output
+
+    def _marks_for(self, call: Call, results: list[Any]) -> list[Tensor | Shares | None]:
+        gradients = [x if _is_gradient(x) else None for x in results]
+        if not any(x is not None for x in gradients) or self._adds_a_stranger(call):
+            return [None] * len(results)
+        if all(not isinstance(self.marks.get(x), Shares) for x in call.tensors):
+            try:
+                found = flow.owners_of(call, self.marks.get, tensors_in(results), is_backward=True)
+                by_id = dict(zip(map(id, tensors_in(results)), found, strict=True))
+                return [None if x is None else by_id[id(x)] for x in gradients]
+            except Mixing:
+                pass
+        operands = {id(x): shares for x in call.tensors if (shares := self.shares_of(x))}
+        return [
+            None if result is None else self._mark_for(call, operands, result, place)
+            for place, result in enumerate(gradients)
+        ]
+
+    def _mark_for(
+        self, call: Call, operands: dict[int, Shares], result: Tensor, place: int
+    ) -> Tensor | Shares:
+        first, *others = operands.values()
+        if call.name == "as_strided":
+            return Strided(result, [(call.tensors[0], first)])
+        is_plain_sum = call.name == "add" and call["alpha"] == 1
+        if is_plain_sum and all(x.shape == result.shape for x in call.tensors):
+            terms = [operands[id(x)] for x in call.tensors if id(x) in operands]
+            return Sum(result, terms).settled()
+        if isinstance(first, Owned) and not others and (dims := varying(first.owners)):
+            kind = _LAYERS.get((call.name, place))
+            if kind and (layer := kind(call, operands, result, place)).applies():
+                return layer.settled()
+            if (owners := _kept_owners(call, first.owners, dims, result, place)) is not None:
+                return owners
+        return Derived(call, operands, result, place).settled()
+
+    def _adds_a_stranger(self, call: Call) -> bool:
+        """A gradient that was not followed makes the sum unknown. Zeros stand for an unused one."""
+        strangers = (x for x in call.tensors if x not in self.marks)
+        return call.name in ("add", "sub", "cat", "stack") and any(map(is_nonzero, strangers))
+
+    def _forget_aliases(self, target: Tensor) -> None:
+        for alias in [x for x in self.marks if _torch.is_ordinary(x)]:
+            if alias.untyped_storage() is target.untyped_storage():
+                del self.marks[alias]
+
+    def _mark_base(self, base: Tensor, old: Tensor | Shares | None, view: Tensor) -> None:
+        new = self.marks.get(view)
+        if not isinstance(old, Shares) and not isinstance(new, Shares):
+            if (owners := flow.after_write(base, old, view, new)) is not None:
+                self.marks[base] = owners
+            return
+        if isinstance(old, Tensor):
+            old = Owned(base.clone(), old, self.batch)
+        if isinstance(new, Tensor):
+            new = Owned(view.clone(), new, self.batch)
+        sources = [(base, old), (view, new or Even(torch.zeros_like(view), self.batch))]
+        self.marks[base] = Strided(base, [(x, shares) for x, shares in sources if shares]).settled()
+
+
+def _kept_owners(
+    call: Call, owners: Tensor, dims: list[int], result: Tensor, place: int
+) -> Tensor | None:
+    """For the other results of ops that have a `Layer`."""
+    if call.name == "native_batch_norm_backward" and dims == [1]:  # instance norm
+        return owners.flatten() if place else owners
+    if place or (call.name, 1) not in _LAYERS or call["train"]:
+        return None
+    apart = result.dim() - len(call["normalized_shape"]) if call.has("normalized_shape") else 1
+    return owners if dims[-1] < apart else None
+
+
+def is_nonzero(tensor: Tensor) -> bool:
+    return bool((tensor.to_dense() if tensor.is_sparse else tensor).any())
+
+
+def _is_gradient(result: Any) -> bool:
+    is_real = isinstance(result, Tensor) and result.numel() > 0
+    return is_real and (result.is_floating_point() or result.is_complex())
+
+
+_UNSUPPORTED = (
+    "An embedding with scale_grad_by_freq counts tokens over the whole batch, which mixes samples. "
+    "Set scale_grad_by_freq=False.",
+    "cuDNN's RNN kernel gives no per-sample gradients. Call the nn.RNN, nn.GRU or nn.LSTM module, "
+    "or set torch.backends.cudnn.enabled = False.",
+)

@@ -1,0 +1,104 @@
+"""An op with its arguments, and where a tensor lies in its storage."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from memfit import _torch
+from memfit.tape.effects import effects_of
+
+
+class Call:
+    def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.func, self.effects = func, effects_of(func)
+        self.name = self.effects.name.removesuffix("_")
+        self.args, self.kwargs = args, kwargs
+        self.tensors = tensors_in((*args, *kwargs.values()))
+
+    def __getitem__(self, name: str) -> Any:
+        given = self.effects.argument(name, self.args, self.kwargs)
+        return _defaults(self.func).get(name) if given is None else given
+
+    def has(self, name: str) -> bool:
+        return name in self.effects.positions
+
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in getattr(self.func, "tags", ()) or self.name in _POINTWISE
+
+    @property
+    def written(self) -> Tensor | None:
+        """The operand whose elements the result replaces."""
+        is_in_place = self.effects.name.endswith("_") and not self.effects.is_view
+        target = self.args[0] if is_in_place else self.kwargs.get("out")
+        return target if isinstance(target, Tensor) else None
+
+    def with_tensors(self, replace: Callable[[Tensor], Any]) -> Call:
+        return Call(self.func, *_torch.map_tensors(replace, (self.args, self.kwargs)))
+
+    def with_arguments(self, **named: Any) -> Call:
+        args = [
+            named.pop(name, arg) for name, arg in zip(self.effects.positions, self.args, strict=False)
+        ]
+        return Call(self.func, tuple(args), self.kwargs | named)
+
+    def run(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+
+_POINTWISE = frozenset(
+    "_to_copy copy clone fill zero masked_fill where native_dropout native_dropout_backward "
+    "bernoulli normal uniform tril triu hardswish hardswish_backward hardsigmoid_backward "
+    "hardtanh_backward leaky_relu_backward elu_backward softplus_backward mish_backward "
+    "log_sigmoid_forward log_sigmoid_backward rrelu_with_noise _prelu_kernel "
+    "_prelu_kernel_backward floor_divide complex polar".split()
+)
+
+
+@functools.cache
+def _defaults(func: Any) -> dict[str, Any]:
+    schema = _torch.schema_of(func)
+    return {each.name: each.default_value for each in schema.arguments} if schema else {}
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    """Among an op's arguments or results."""
+    found: list[Tensor] = []
+    for value in values if isinstance(values, tuple | list) else (values,):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
+
+
+class Place(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> Place:
+        return Place(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def end(self) -> int:
+        steps = zip(self.size, self.stride, strict=True)
+        return self.offset + 1 + sum((size - 1) * step for size, step in steps)
+
+
+def read_through_storage(
+    target: Place, places: list[Place], values: list[Tensor], blank: int = 0
+) -> Tensor:
+    """What lies at `target` once each of the values has been written to its place."""
+    storage = values[0].new_full((max(place.end for place in (target, *places)),), blank)
+    for place, value in zip(places, values, strict=True):
+        view = storage.as_strided(*place)
+        once = tuple(slice(None if step else 1) for step in place.stride)
+        view[once] = value.expand(place.size)[once]
+    return storage.as_strided(*target)

@@ -1,0 +1,90 @@
+"""Takes each parameter's shares as backward reaches it, and makes the results at the end."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.errors import BudgetError
+from memfit.samples import measures
+from memfit.samples.batch import Batch
+from memfit.samples.options import Options
+from memfit.samples.shares import Shares, Stack
+from memfit.units import format_bytes
+
+
+class Collector:
+    def __init__(self, parameters: dict[str, nn.Parameter], options: Options, size: int) -> None:
+        self._parameters, self._options = parameters, options
+        chosen, clips = options.chosen(size), options.clip is not None
+        # Clipping needs the norms of all samples, whichever are reported.
+        self._places = chosen if clips else None
+        self._count = size if chosen is None else len(chosen)
+        whole = sum(parameter.nbytes for parameter in parameters.values())
+        self.batch = Batch(size, None if clips else chosen, options.budget, options.method, whole)
+        self._scale = float(size if options.reduction == "mean" else 1)
+        self._waiting: dict[str, Shares] = {}
+        self._measured: dict[str, dict[str, Tensor]] = {}
+
+    def add(self, name: str, shares: Shares) -> None:
+        # What is not a stack yet is smaller than one, and so best left until activations are gone.
+        is_early = "grad" in self._options.wanted and not isinstance(shares, Stack)
+        if is_early or self._options.clip is not None:
+            self._waiting[name] = shares
+        else:
+            self._measure(name, shares)
+
+    def finish(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The results by quantity and name, and the clipped gradients."""
+        squares, weights = self._clipping()
+        clipped = {}
+        for name in sorted(self._waiting, key=lambda n: -sum(self._waiting[n].held.values())):
+            shares = self._waiting.pop(name)
+            self._measure(name, shares, squares.get(name))
+            if weights is not None and not self.batch.needed:
+                clipped[name] = shares.weighted(weights.to(shares.device))
+            del shares
+        if least := self.batch.needed:
+            raise BudgetError(
+                f"One sample's gradient takes {format_bytes(least)} to work out, which is over the "
+                f"budget. The least that fits is budget={least}.",
+                least,
+            )
+        return self._results(), clipped
+
+    def _clipping(self) -> tuple[dict[str, Tensor], Tensor | None]:
+        if self._options.clip is None or not self._waiting:
+            return {}, None
+        squares = {
+            name: measures.squared_norms(shares).mul_(self._scale**2)
+            for name, shares in self._waiting.items()
+        }
+        return squares, (self._options.clip / _total(squares).sqrt()).clamp_max(1)
+
+    def _measure(self, name: str, shares: Shares, squares: Tensor | None = None) -> None:
+        wanted = self._options.wanted - ({"norm"} if squares is not None else set())
+        found = self._measured[name] = measures.measure(shares, wanted, self._scale, self._places)
+        if squares is not None:
+            found["squares"] = squares if self._places is None else squares[self._places]
+
+    def _results(self) -> dict[str, Any]:
+        wanted = self._options.wanted
+        found = {
+            name: self._measured.get(name) or measures.blanks(parameter, wanted, self._count)
+            for name, parameter in self._parameters.items()
+        }
+        results: dict[str, Any] = {
+            key: {name: each[key] for name, each in found.items()} for key in wanted - {"norm"}
+        }
+        if "norm" in wanted:
+            squares = {name: each["squares"] for name, each in found.items()}
+            results["norms"] = {name: each.sqrt() for name, each in squares.items()}
+            results["norm"] = _total(squares).sqrt()
+        return results
+
+
+def _total(squares: dict[str, Tensor]) -> Tensor:
+    device = next(iter(squares.values())).device
+    return torch.stack([each.to(device) for each in squares.values()]).sum(0)

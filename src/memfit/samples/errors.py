@@ -1,0 +1,15 @@
+from __future__ import annotations
+
+from memfit.errors import MemfitError
+
+BATCH_NORM_ADVICE = (
+    "Put it in eval mode, with running statistics, or use nn.GroupNorm or nn.LayerNorm instead."
+)
+
+
+class SampleError(MemfitError, ValueError):
+    """The model or the loss has no per-sample gradients, or none that can be found."""
+
+
+class NotComputedError(MemfitError, AttributeError):
+    pass

@@ -1,0 +1,117 @@
+"""The owners of what is looked up or written by index.
+
+Indices are read only where they pick among samples, since that waits for the device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.samples.calls import Call
+from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed, varying
+
+Lookup = Callable[[Tensor], Tensor | None]
+
+
+def in_full(lookup: Lookup) -> Callable[[Tensor], Tensor]:
+    """Gives an owner for each element."""
+    return lambda x: (nobody(()) if (found := lookup(x)) is None else found).expand(x.shape)
+
+
+def _indices(call: Call) -> list[Tensor | None]:
+    """As `Tensor.__getitem__` takes them."""
+    if call.has("index"):
+        return [None] * (call["dim"] % max(call.tensors[0].dim(), 1)) + [call["index"]]
+    return [call["indices"]] if call.name == "embedding" else list(call["indices"])
+
+
+def _on_the_host(indices: list[Tensor | None]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index.cpu() for index in indices)
+
+
+def _is_mask(index: Tensor) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
+def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    source, indices = call.tensors[0], _indices(call)
+    dims: list[int] = []
+    skipped = 0
+    for index in indices:
+        if index is None:
+            skipped += 1
+        else:
+            start = skipped + len(dims)
+            dims += range(start, start + (index.dim() if _is_mask(index) else 1))
+    found, rank = lookup(source), result.dim() - source.dim() + len(dims)
+    if not source.dim():
+        return found
+    if found is not None and set(dims) & set(varying(found)):
+        sizes = [size if dim in dims else -1 for dim, size in enumerate(source.shape)]
+        key = [i.reshape(-1) if call.has("index") and i is not None else i for i in indices]
+        return compact(found.expand(sizes)[_on_the_host(key)])
+    first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+    parts = []
+    if found is not None:
+        rest = [size for dim, size in enumerate(found.shape) if dim not in dims]
+        parts.append(found.reshape(*rest[:first], *[1] * rank, *rest[first:]))
+    for index in indices:
+        if index is not None and (own := lookup(index)) is not None:
+            own = own.expand(index.shape)[index.cpu()] if _is_mask(index) else own
+            parts.append(placed(own, first + rank - own.dim(), result.dim()))
+    return merged(parts)
+
+
+def write(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    values = call["source"] if call.has("source") else call["values"]
+    old, new = lookup(call["self"]), lookup(values)
+    if new is None:
+        return old
+    key, written = _on_the_host(_indices(call)), nobody(result.shape)
+    written[key] = new
+    if ((written[key] != new) & (new != NOBODY)).any():
+        raise Mixing(is_total=True)
+    if old is None or call.name == "index_add" or call["accumulate"]:
+        return merged([old, compact(written)])
+    return compact(written.where(written != NOBODY, old))
+
+
+def gather(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    found, index, dim = lookup(call["self"]), call["index"], call["dim"]
+    if found is None:
+        return lookup(index)
+    sizes = list(index.shape)
+    sizes[dim] = found.shape[dim]
+    found = found[tuple(map(slice, sizes))]
+    if found.shape[dim] == 1:
+        return merged([found, lookup(index)])
+    return compact(found.expand(sizes).gather(dim, index.cpu()))
+
+
+def masked(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    full, mask = in_full(lookup), call["mask"]
+    return compact(call.with_tensors(lambda x: x.cpu() if x is mask else full(x)).run())
+
+
+def pack(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    padded = call["input"]
+    if (found := lookup(padded)) is None:
+        return None
+    rows = across(found, range(2, found.dim())).expand(*padded.shape[:2], *[1] * (found.dim() - 2))
+    return compact(call.with_arguments(input=rows).run()[0])
+
+
+def bag(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    indices = call["indices"]
+    if (found := lookup(indices)) is None:
+        return None
+    places, found = torch.arange(len(indices), device="cpu"), found.expand(indices.shape)
+    bags = torch.bucketize(places, call["offsets"].cpu()[: len(result)], right=True) - 1
+    by_bag = nobody(result.shape[:1]).index_put_((bags,), found)
+    if not torch.equal(by_bag[bags], found):
+        raise Mixing
+    return by_bag[:, None]

@@ -1,0 +1,104 @@
+"""Watches the model's modules: for the batch that goes in, and for layers that need care."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.rnn import PackedSequence
+
+from memfit import _torch
+from memfit.samples import owners
+from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
+
+Inputs = list[tuple[Tensor, int, Tensor]]
+"""Each with its number of samples and its owners."""
+
+
+class Modules:
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_dim: int,
+        on_inputs: Callable[[Inputs, bool], None],
+        on_outputs: Callable[[list[Tensor], bool], None],
+    ) -> None:
+        """The two are told of outermost calls, and whether it is the model itself that is called."""
+        self._model, self._batch_dim = model, batch_dim
+        self._on_inputs, self._on_outputs = on_inputs, on_outputs
+        self._running: list[_Running] = []
+
+    def watch(self, undo: ExitStack) -> None:
+        for name, module in self._model.named_modules():
+            label = f"{name or 'the model'} ({type(module).__name__})"
+            _check(label, module)
+            if not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
+                enter = functools.partial(self._enter, label)
+                undo.push(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                undo.push(module.register_forward_hook(self._leave, always_call=True))
+        undo.callback(self._unwind, 0)
+
+    def innermost(self) -> str | None:
+        return self._running[-1].label if self._running else None
+
+    def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        is_outermost = not any(each.has_batch for each in self._running)
+        self._running.append(running := _Running(label, module))
+        _check(label, module)
+        if isinstance(module, nn.RNNBase):
+            running.enter_context(_torch.without_fused_rnns())
+        if is_outermost and torch.is_grad_enabled():
+            with _torch.without_dispatch_modes():
+                inputs = self._inputs(_torch.flatten((args, kwargs), _is_packed)[0])
+            running.has_batch = bool(inputs)
+            self._on_inputs(inputs, module is self._model)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        depths = [depth for depth, each in enumerate(self._running) if each.module is module]
+        if depths and self._running[depths[-1]].has_batch:
+            tensors = [x for x in _torch.flatten(output)[0] if isinstance(x, Tensor)]
+            self._unwind(depths[-1])
+            self._on_outputs(tensors, module is self._model)
+        elif depths:
+            self._unwind(depths[-1])
+
+    def _unwind(self, depth: int) -> None:
+        while len(self._running) > depth:
+            self._running.pop().close()
+
+    def _inputs(self, leaves: list[Any]) -> Inputs:
+        found: Inputs = []
+        for x in leaves:
+            if isinstance(x, PackedSequence):
+                numbers = torch.cat([owners.along(0, [n]) for n in x.batch_sizes.tolist()])
+                if x.sorted_indices is not None:
+                    numbers = x.sorted_indices.cpu().int()[numbers]
+                found.append((x.data, int(x.batch_sizes[0]), owners.placed(numbers, 0, x.data.dim())))
+            elif isinstance(x, Tensor) and not isinstance(x, nn.Parameter):
+                if -x.dim() <= self._batch_dim < x.dim():
+                    dim = self._batch_dim % x.dim()
+                    found.append((x, x.shape[dim], owners.along(dim, x.shape)))
+        return found
+
+
+class _Running(ExitStack):
+    def __init__(self, label: str, module: nn.Module) -> None:
+        super().__init__()
+        self.label, self.module, self.has_batch = label, module, False
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, PackedSequence)
+
+
+def _check(label: str, module: nn.Module) -> None:
+    if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+        raise SampleError(
+            f"{label} is batch norm with the batch's statistics, as in train mode, which mixes "
+            f"samples. {BATCH_NORM_ADVICE}"
+        )

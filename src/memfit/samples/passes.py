@@ -1,0 +1,181 @@
+"""One `with per_sample(...)` block, from its first op to its results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from memfit import _torch
+from memfit.samples.backward import Backward, is_nonzero
+from memfit.samples.calls import Call
+from memfit.samples.collector import Collector
+from memfit.samples.errors import SampleError
+from memfit.samples.forward import Forward, Guess, Mixed, Owners
+from memfit.samples.junctions import Gradients, Junctions
+from memfit.samples.modules import Inputs, Modules
+from memfit.samples.options import Options
+from memfit.samples.shares import Even
+
+_ONE_PASS = (
+    "A with block takes one batch and one backward pass. Add the losses up first, open a block for "
+    "each batch, and checkpoint shared weights with use_reentrant=False."
+)
+
+
+class Pass(_torch.DispatchMode):
+    def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter], options: Options, on_results: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__()
+        self._parameters, self._options = parameters, options
+        self._modules = Modules(model, options.batch_dim, self._take_inputs, self._take_outputs)
+        self._leaves: dict[Any, str] = {}
+        self._collector: Collector | None = None
+        self._reached: dict[str, bool] = {}
+        """Whether each had a gradient before."""
+        self._is_queued = False
+        self._group: Any = None
+        self._undo = ExitStack()
+        self._on_results = on_results
+        self._is_done = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """So a compiled model runs eagerly, and shows its ops."""
+        return False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self._undo:
+                self._modules.watch(self._undo)
+                for name, parameter in self._parameters.items():
+                    leaf = get_gradient_edge(parameter).node
+                    self._leaves[leaf] = name
+                    self._undo.push(leaf.register_prehook(functools.partial(self._reach, name)))
+                with self:
+                    yield
+        finally:
+            for name, had_gradient in self._reached.items():
+                if not had_gradient and not self._is_done:
+                    self._parameters[name].grad = None
+            vars(self).clear()  # hooks and marks refer back to it
+
+    @_torch.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._collector or self._is_done:
+            return func(*args, **kwargs or {})
+        is_backward = _torch.backward_pass_id() >= 0
+        if is_backward:
+            self._queue()
+        call = Call(func, args, kwargs or {})
+        if is_backward and self._backward.follows(call):
+            with _aside():
+                return self._backward.run(call)
+        # Recomputed checkpoints come this way too, and start by detaching their inputs.
+        if not is_backward or torch.is_grad_enabled() or call.name == "detach":
+            if torch.is_grad_enabled() or not _torch.in_forward_mode():
+                self._note(call.tensors)
+            return self._forward.run(call)
+        return call.run()
+
+    def _take_inputs(self, inputs: Inputs, is_model: bool) -> None:
+        if not inputs or self._is_done or (self._collector and _torch.backward_pass_id() >= 0):
+            return
+        self._group = _torch.synchronizing_group()
+        first, size, _ = inputs[0]
+        is_sure = is_model or not self._collector
+        if not self._collector:
+            self._collector = Collector(self._parameters, self._options, size)
+            self._forward = Forward(size, self._modules.innermost)
+            self._backward = Backward(self._collector.batch)
+            self._junctions = Junctions(self._leaves, self._backward, self._undo.push)
+        known = self._collector.batch.size
+        if is_sure and size != known and not self._forward.mark_of(first):
+            raise SampleError(f"The model got {known} samples, and then {size}. {_ONE_PASS}")
+        for tensor, size, numbers in inputs:
+            if size == known > 1 and tensor.numel() and not self._forward.mark_of(tensor):
+                guess = None if is_sure and tensor is first else Guess()
+                self._forward.marks[tensor] = Owners(numbers, guess)
+
+    def _take_outputs(self, outputs: list[Tensor], is_model: bool) -> None:
+        if not self._collector or self._is_done:
+            return
+        for output in outputs:
+            mark = self._forward.mark_of(output)
+            if isinstance(mark, Mixed) and output.numel() > 1:
+                self._forward.marks[output] = mark._replace(is_total=False)
+        self._note(outputs)
+
+    def _note(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.requires_grad:
+                for each in _torch.base_of(tensor), tensor:
+                    if each is not None and (mark := self._forward.mark_of(each)):
+                        self._junctions.note(each, mark)
+
+    def _reach(self, name: str, gradients: Gradients) -> Gradients | None:
+        if (gradient := gradients[0]) is None:
+            return None
+        if name in self._reached or self._is_done:
+            raise SampleError(f"{name} got a second gradient. {_ONE_PASS}")
+        if not self._collector:
+            raise SampleError(
+                f"{name} got a gradient, but no batch was seen. Call the model inside the with "
+                f"block, on a tensor that has the samples along batch_dim={self._options.batch_dim}."
+            )
+        if torch.is_grad_enabled():
+            raise SampleError("Per-sample gradients have no graph. Leave out create_graph=True.")
+        self._queue()
+        self._reached[name], batch = self._parameters[name].grad is not None, self._collector.batch
+        with _aside():
+            shares = self._backward.shares_of(gradient)
+            self._backward.marks.pop(gradient, None)
+            if batch.size == 1:
+                shares = Even(gradient.to_dense(), batch)
+            if shares:
+                self._collector.add(name, shares.settled())
+            elif batch.size and is_nonzero(gradient):
+                raise SampleError(
+                    f"The gradient of {name} can't be traced to the samples. It comes from a "
+                    "forward pass outside the with block, or through a kernel or NumPy code that "
+                    "torch can't see into. Move the pass inside, use torch ops there, or freeze it."
+                )
+            return None if self._options.clip is None else (torch.zeros_like(gradient),)
+
+    def _queue(self) -> None:
+        if not self._is_queued:
+            self._is_queued = True
+            _torch.after_backward(self._finish)
+
+    def _finish(self) -> None:
+        self._is_queued = False
+        if not self._reached or not self._collector:  # a pass for the inputs' gradients alone
+            return
+        with _aside():
+            results, clipped = self._collector.finish()
+            if self._options.clip is not None:
+                self._add_to_gradients(clipped)
+        self._is_done = True
+        self._on_results(results)
+
+    def _add_to_gradients(self, clipped: dict[str, Tensor]) -> None:
+        """DDP has averaged the zeros that stood in for these."""
+        for name, parameter in self._parameters.items():
+            gradient = clipped.pop(name, None)
+            if self._group is not None and parameter.grad is not None:
+                gradient = torch.zeros_like(parameter) if gradient is None else gradient.contiguous()
+                torch.distributed.all_reduce(gradient, group=self._group)
+                gradient /= self._group.size()
+            if gradient is not None and parameter.grad is not None:
+                parameter.grad = parameter.grad.to_dense().add_(gradient)
+
+
+@contextmanager
+def _aside() -> Iterator[None]:
+    with _torch.without_dispatch_modes(), _torch.without_autocast(), torch.no_grad():
+        yield
