@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
+# Tests start many interpreters, and each would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest test-pinned sweep format
 
 demo: $(VENV)/.installed

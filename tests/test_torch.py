@@ -173,3 +173,19 @@ def test_allocations_are_listed_in_order():
         torch.empty(10)
         del first
     assert sizes == [4000, 40, -40, -4000]
+
+
+def test_a_callback_runs_once_backward_has_filled_the_gradients():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    assert not _torch.has_gradient_hooks(weight)
+    weight.register_hook(lambda _: _torch.after_backward(lambda: seen.append(weight.grad.sum())))
+    assert _torch.has_gradient_hooks(weight)
+    weight.sum().backward()
+    assert seen == [2]
+
+
+def test_an_rnn_can_be_made_to_show_its_ops():
+    lstm, x = nn.LSTM(4, 4), torch.ones(2, 1, 4)
+    with _torch.without_fused_rnns():
+        assert "Rnn" not in lstm(x)[0].grad_fn.name()
+    assert torch.backends.mkldnn.enabled

@@ -29,7 +29,8 @@ _USED_LATER = (
     "Tensor._is_zerotensor Tensor._make_subclass UntypedStorage._cdata "
     "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl "
     "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks "
-    "_C._select_conv_backend _subclasses.FakeTensorMode"
+    "_C._select_conv_backend _subclasses.FakeTensorMode _C._set_mkldnn_enabled "
+    "_C._set_cudnn_enabled nn.parallel.DistributedDataParallel._active_ddp_module"
 )
 
 try:
@@ -301,9 +302,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
-def synchronizing_group() -> Any:
-    """The process group of the `DistributedDataParallel` that is running, unless in `no_sync`."""
-    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+def synchronizing_group(module: torch.nn.Module) -> Any:
+    """That of the `DistributedDataParallel` which this is or runs in, unless in `no_sync`."""
+    kind = torch.nn.parallel.DistributedDataParallel
+    wrapper = module if isinstance(module, kind) else kind._active_ddp_module
     return wrapper.process_group if wrapper and wrapper.require_backward_grad_sync else None
 
 
@@ -399,6 +401,9 @@ FSDP_REDUCES = "RegisterPostBackwardFunctionBackward"
 """The node at which a unit's gradients give way to their shards."""
 
 
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -436,6 +441,10 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
 
 def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
     return leaf._post_accumulate_grad_hooks or {}
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or accumulation_hooks(leaf))
 
 
 def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:

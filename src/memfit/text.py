@@ -22,6 +22,11 @@ def _acts(letter: str) -> bool:
     return is_control or unicodedata.bidirectional(letter) in _BIDI_CONTROLS
 
 
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
 def format_shape(shape: Iterable[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 

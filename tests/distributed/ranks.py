@@ -9,6 +9,7 @@ from pathlib import Path
 import sharded
 import torch
 import torch.distributed as dist
+from one_by_one import close, gradients_of, run, wavy_loss
 from oracle import WIDTH, assert_identical, loss_of, measured, snapshot, tower
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -121,6 +122,23 @@ def reversible(enabled):
     return snapshot([p.grad for p in model.parameters()]), peak
 
 
+def clipped():
+    """Each rank clips its own samples, and `.grad` is the mean over all of them."""
+    torch.manual_seed(0)
+    model, x = layer().eval().double(), torch.randn(8, WIDTH).double()
+    run(model, [x], clip=0.1)
+    expected = gradients_of(model)
+    wrapper = ddp(model)
+    for watched in (wrapper, model):
+        run(
+            watched,
+            [x.chunk(2)[dist.get_rank()]],
+            loss=lambda _, x: wavy_loss(wrapper, x),
+            clip=0.1,
+        )
+        close(gradients_of(model), expected)
+
+
 def compare(optimized, plain):
     (actual, peak), (expected, plain_peak) = optimized, plain
     try:
@@ -135,6 +153,7 @@ def all_cases(folder):
     outcomes = {f"{name}, {when}": compare(train(name, when), plain[name]) for name, when in CASES}
     outcomes["example"] = compare(example(0.4), example(None))
     outcomes["reversible"] = compare(reversible(True), reversible(False))
+    clipped()
     (folder / f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
 
 

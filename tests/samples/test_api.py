@@ -8,7 +8,15 @@ import torch.nn.functional as F
 from couplings import additive
 from meter import MIB
 from one_by_one import (
-    EVERYTHING, Net, close, gradients_of, looped, norm_of, run, same_as_loop, wavy_loss,
+    EVERYTHING,
+    Net,
+    close,
+    gradients_of,
+    looped,
+    norm_of,
+    run,
+    same_as_loop,
+    wavy_loss,
 )
 from oracle import assert_identical, held_bytes, measured, op_counts, rows, snapshot, tower
 from per_sample import backpack_example
@@ -37,7 +45,7 @@ def test_subsample(subsample, wanted, clip):
     run(model, [x], "norm", clip=clip)
     whole = gradients_of(model)
     samples = run(model, [x], *wanted, subsample=subsample, clip=clip)
-    expected = looped(model, [x[list(subsample)]])
+    expected = looped(model, [x[torch.as_tensor(subsample)]])
     close(samples.norm, norm_of(expected))
     close(gradients_of(model), whole)
     if "grad" in wanted:
@@ -78,7 +86,13 @@ def test_an_empty_batch(clip):
 
 def test_unused_frozen_and_tied_parameters():
     layer = nn.Linear(3, 3)
-    model = Net(lambda n, x: n.b(n.a(n.frozen(x))), a=layer, b=layer, unused=(2,), frozen=nn.Linear(3, 3).requires_grad_(False))
+    model = Net(
+        lambda n, x: n.b(n.a(n.frozen(x))),
+        a=layer,
+        b=layer,
+        unused=(2,),
+        frozen=nn.Linear(3, 3).requires_grad_(False),
+    )
     same_as_loop(model, x := torch.randn(4, 3).double())
     samples = run(model, [x], "grad")
     assert model.unused.grad is None
@@ -117,7 +131,9 @@ def test_ways_to_a_loss(name):
 
 
 def test_a_loss_inside_the_model():
-    model = Net(lambda n, x, y: F.cross_entropy(n.a(x).flatten(0, 1), y.flatten()), a=nn.Linear(3, 4))
+    model = Net(
+        lambda n, x, y: F.cross_entropy(n.a(x).flatten(0, 1), y.flatten()), a=nn.Linear(3, 4)
+    )
     same_as_loop(model, torch.randn(3, 2, 3), torch.randint(4, (3, 2)), loss=Net.__call__)
 
 
@@ -158,7 +174,11 @@ def test_narrower_floats(method, autocast, tolerance):
         with torch.autocast("cpu", enabled=autocast):
             return wavy_loss(model, x)
 
-    model = Net(lambda n, x: n.rnn(n.front(x)[:, None])[0], front=small()[0].float(), rnn=nn.LSTM(30, 8, batch_first=True))
+    model = Net(
+        lambda n, x: n.rnn(n.front(x)[:, None])[0],
+        front=small()[0].float(),
+        rnn=nn.LSTM(30, 8, batch_first=True),
+    )
     x = torch.randn(5, 4, 4)
     samples, expected = run(model, [x], "grad", loss=loss, method=method), looped(model, [x])
     errors = {name: samples.grad[name] - each for name, each in expected.items()}
@@ -193,8 +213,20 @@ def test_optimize_still_saves():
 
 def test_one_forward_and_one_backward_pass():
     model, x = small()
-    counts = op_counts(lambda: run(model, [x], "grad", method="fast"))
-    assert (counts["convolution"], counts["convolution_backward"], counts["tanh_backward"]) == (1, 1, 1)
+    counts = op_counts(lambda: run(model, [x], *EVERYTHING, clip=1))
+    assert (counts["convolution"], counts["tanh"], counts["tanh_backward"]) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_large_convolutions_gradient_comes_from_its_shares(is_hooked, monkeypatch):
+    monkeypatch.setattr("memfit.samples.backward.LARGE", 0)
+    model = Net(lambda n, x: n.conv(n.conv(x).tanh()), conv=nn.Conv1d(16, 16, 3)).double()
+    x, seen = torch.randn(3, 16, 5).double(), []
+    expected = looped(model, [x])
+    if is_hooked:
+        model.conv.weight.register_hook(seen.append)
+    same_as_loop(model, x, expected=expected)
+    close(seen, [expected["conv.weight"].mean(0)] * 3 * is_hooked)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from memfit import _torch
 @pytest.fixture
 def model():
     """Afterwards, checks that it and torch are as they were."""
-    net = Net(lambda n, x: n.b(n.middle(n.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4), middle=torch.tanh)
+    net = Net(
+        lambda n, x: n.b(n.middle(n.a(x))), a=nn.Linear(4, 4), b=nn.Linear(4, 4), middle=torch.tanh
+    )
     yield net
     for module in net.modules():
         assert not _torch.has_forward_hooks(module)
@@ -129,7 +131,7 @@ MISUSES = {
     "No backward pass": lambda model, x: model(x),
     "backward()": lambda model, x: torch.autograd.grad(model(x).sum(), model.a.weight),
     "second gradient": twice,
-    "3 samples, and then 2": lambda model, x: (model(x), model(x[:2])),
+    "3 samples, and then 2": lambda model, x: (model(x), model(torch.randn(2, 4))),
     "no batch was seen": lambda model, x: model.a.weight.sum().backward(),
     "create_graph": lambda model, x: model(x).sum().backward(create_graph=True),
 }

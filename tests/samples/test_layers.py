@@ -26,7 +26,10 @@ LAYERS = {
     "linear": lambda: (nn.Linear(30, 20), (4, 30)),
     "linear on sequences": lambda: (nn.Linear(30, 20), (4, 3, 30)),
     "linear on five dimensions": lambda: (nn.Linear(3, 2, bias=False), (4, 4, 2, 4, 3)),
-    "in place": lambda: (nn.Sequential(nn.Linear(6, 30), nn.ReLU(True), nn.Linear(30, 30)), (3, 2, 6)),
+    "in place": lambda: (
+        nn.Sequential(nn.Linear(6, 30), nn.ReLU(True), nn.Linear(30, 30)),
+        (3, 2, 6),
+    ),
     "layer norm": lambda: (after_linear(nn.LayerNorm((3, 6))), (3, 3, 6)),
     "layer norm on sequences": lambda: (after_linear(nn.LayerNorm(6, bias=False)), (3, 3, 6)),
     "rms norm": lambda: (after_linear(nn.RMSNorm(6)), (3, 3, 6)),
@@ -101,7 +104,9 @@ EMBEDDINGS = {
     "max norm": lambda: nn.Embedding(40, 12, max_norm=100),
     "bag": lambda: nn.EmbeddingBag(40, 12),
     "indexed": lambda: Net(lambda net, ids: net.table[ids], table=(40, 12)),
-    "tied": lambda: Net(lambda net, ids: F.linear(net.e(ids).tanh(), net.e.weight), e=nn.Embedding(40, 30)),
+    "tied": lambda: Net(
+        lambda net, ids: F.linear(net.e(ids).tanh(), net.e.weight), e=nn.Embedding(40, 30)
+    ),
 }
 
 
@@ -119,7 +124,10 @@ def test_embeddings(name):
 def test_recurrent_layers(kind, options, batch_first):
     def forward(net, x):
         output, state = net.rnn(x)
-        return output.mean(int(batch_first))[:, :5] + (state[0] if kind is nn.LSTM else state)[-1, :, :5]
+        return (
+            output.mean(int(batch_first))[:, :5]
+            + (state[0] if kind is nn.LSTM else state)[-1, :, :5]
+        )
 
     layer = kind(4, 12, 2, bidirectional=True, batch_first=batch_first, **options)
     same_as_loop(Net(forward, rnn=layer), torch.randn(3, 3, 4), batch_dim=int(not batch_first))
@@ -141,7 +149,9 @@ def test_packed_sequences(kind):
 
 
 @pytest.mark.parametrize("need_weights", [True, False])
-@pytest.mark.parametrize("options", [{}, {"add_bias_kv": True, "add_zero_attn": True}, {"kdim": 6, "vdim": 6}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"add_bias_kv": True, "add_zero_attn": True}, {"kdim": 6, "vdim": 6}], ids=str
+)
 def test_attention(options, need_weights):
     def forward(net, x, memory):
         memory = memory[..., : net.attention.kdim]
@@ -207,9 +217,13 @@ PROGRAMS = {
     "two views": lambda n, x: n.a(torch.cat([x, x.flip(1)])).view(2, -1, 3, 8).prod(0),
     "from the left": lambda n, x: n.w @ x.mT,
     "vector": lambda n, x: n.a(x) @ n.v,
-    "einsum": lambda n, x: torch.einsum("bthi,hio->btho", x.unflatten(2, (2, 4)), n.w.view(2, 4, 8)),
+    "einsum": lambda n, x: torch.einsum(
+        "bthi,hio->btho", x.unflatten(2, (2, 4)), n.w.view(2, 4, 8)
+    ),
     "bilinear": lambda n, x: F.bilinear(x[..., :4], x[..., 4:], n.w.view(4, 4, 4), n.v[:4]),
-    "attention bias": lambda n, x: F.scaled_dot_product_attention(*[n.a(x)[:, None]] * 3, n.w[:3, :3]),
+    "attention bias": lambda n, x: F.scaled_dot_product_attention(
+        *[n.a(x)[:, None]] * 3, n.w[:3, :3]
+    ),
     "one by one": lambda n, x: n.b(torch.stack([n.a(sample) for sample in x])),
     "shuffled": lambda n, x: n.b(n.a(x.roll(1, 0)).roll(-1, 0) + x),
     "last token": lambda n, x: n.b(n.a(x)[torch.arange(len(x)), x[..., 0].argmax(1)]),
@@ -217,7 +231,9 @@ PROGRAMS = {
     "fourier": lambda n, x: n.b(torch.fft.irfft(torch.fft.rfft(n.a(x)) * n.v[:5])),
     "distances": lambda n, x: torch.cdist(n.a(x), n.w),
     "custom function": lambda n, x: n.b(Scaled.apply(n.a(x), n.w)),
-    "checkpoint": lambda n, x: n.b(checkpoint(lambda y: n.a(y).tanh() @ n.w, x, use_reentrant=False)),
+    "checkpoint": lambda n, x: n.b(
+        checkpoint(lambda y: n.a(y).tanh() @ n.w, x, use_reentrant=False)
+    ),
     "token by assignment": token_by_assignment,
     "weight by assignment": weight_by_assignment,
     "experts": experts,

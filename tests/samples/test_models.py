@@ -19,18 +19,24 @@ def gpt2():
 
 
 def lora():
-    config = transformers.LlamaConfig(vocab_size=50, intermediate_size=24, num_key_value_heads=1, **SMALL)
+    config = transformers.LlamaConfig(
+        vocab_size=50, intermediate_size=24, num_key_value_heads=1, **SMALL
+    )
     adapters = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     return get_peft_model(transformers.LlamaForCausalLM(config), adapters)
 
 
 def bert():
-    config = transformers.BertConfig(vocab_size=50, intermediate_size=24, max_position_embeddings=8, **SMALL)
+    config = transformers.BertConfig(
+        vocab_size=50, intermediate_size=24, max_position_embeddings=8, **SMALL
+    )
     return transformers.BertForMaskedLM(config)
 
 
 def t5():
-    config = transformers.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    config = transformers.T5Config(
+        vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2
+    )
     return transformers.T5ForConditionalGeneration(config)
 
 
@@ -47,7 +53,9 @@ def test_language_models(make):
 
 VISION = {
     "vit": lambda: torchvision.models.VisionTransformer(16, 8, 2, 2, 16, 24, num_classes=3),
-    "swin": lambda: torchvision.models.SwinTransformer([2, 2], 8, [2, 1], [2, 2], [4, 4], num_classes=3),
+    "swin": lambda: torchvision.models.SwinTransformer(
+        [2, 2], 8, [2, 1], [2, 2], [4, 4], num_classes=3
+    ),
     "densenet": lambda: memfit.models.DenseNet(10, growth_rate=4),
     "lstm": lambda: memfit.models.UnrolledLSTM(48, 8),
 }

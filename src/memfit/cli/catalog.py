@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from memfit.cli import own_models
-from memfit.cli.usage import UsageError, first_line
+from memfit.cli.usage import UsageError
 from memfit.errors import MemfitError
-from memfit.text import format_shape
+from memfit.text import first_line, format_shape
 
 IMAGES = (16, 3, 224, 224)
 _KINDS = (

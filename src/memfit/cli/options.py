@@ -15,6 +15,7 @@ from torch import Tensor
 
 from memfit.cli import catalog, usage
 from memfit.cli.usage import UsageError
+from memfit.text import first_line
 from memfit.training.settings import Settings
 
 Model = Annotated[
@@ -82,5 +83,5 @@ def load(model: str, shape: str | None, device: str | None) -> tuple[catalog.Sub
         return subject, subject.batch(sizes or subject.usual_shape, target)
     except RuntimeError as error:
         raise UsageError(
-            f"No input of {shape} can be made ({usage.first_line(error)}). Try a smaller one."
+            f"No input of {shape} can be made ({first_line(error)}). Try a smaller one."
         ) from error

@@ -7,15 +7,11 @@ import re
 import torch
 
 from memfit.errors import MemfitError
+from memfit.text import first_line
 
 
 class UsageError(MemfitError):
     """Shown as one message, without a traceback."""
-
-
-def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def parse_shape(text: str) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,17 @@ from memfit.samples.owners import Mixing, varying
 from memfit.samples.shares import Even, Owned, Shares, Sum
 from memfit.tape.effects import Role
 
-_NORMS = "native_layer_norm native_group_norm native_batch_norm _fused_rms_norm".split()
+LARGE = 2**27
+"""From so many multiplications, a weight's gradient is the sum of its samples'."""
+_BY_FREQUENCY = (
+    "An embedding with scale_grad_by_freq counts tokens over the whole batch, which mixes samples. "
+    "Set scale_grad_by_freq=False."
+)
+_CUDNN_RNN = (
+    "cuDNN's RNN kernel gives no per-sample gradients. Call the nn.RNN, nn.GRU or nn.LSTM module, "
+    "or set torch.backends.cudnn.enabled = False."
+)
+_NORMS = ["native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"]
 _LAYERS: dict[tuple[str, int], type[layers.Layer]] = {
     ("sum", 0): layers.Total,
     ("mm", 0): layers.Product,
@@ -34,8 +45,9 @@ _LAYERS: dict[tuple[str, int], type[layers.Layer]] = {
 class Backward:
     """A gradient's mark is its owners, or its shares once samples have been added up."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
+    def __init__(self, batch: Batch, withhold: Callable[[Tensor], bool]) -> None:
+        """`withhold` is asked whether a weight's gradient can be made from its shares later."""
+        self.batch, self._withhold = batch, withhold
         self.marks: Any = WeakIdKeyDictionary()
 
     def shares_of(self, gradient: Tensor) -> Shares | None:
@@ -50,8 +62,10 @@ class Backward:
         return not is_blind and any(tensor in self.marks for tensor in call.tensors)
 
     def run(self, call: Call) -> Any:
-        if call.name == "_cudnn_rnn_backward" or call["scale_grad_by_freq"]:
-            raise SampleError(_UNSUPPORTED[call.name == "_cudnn_rnn_backward"])
+        if call.name == "_cudnn_rnn_backward":
+            raise SampleError(_CUDNN_RNN)
+        if call["scale_grad_by_freq"]:
+            raise SampleError(_BY_FREQUENCY)
         before, target = call, call.written
         if target is not None or call.effects.reshapes_in_place:
             changed = call.tensors[0] if target is None else target
@@ -61,7 +75,7 @@ class Backward:
             before = call.with_tensors(lambda x: old if x is changed else x)
         base = None if target is None else _torch.base_of(target)
         old_base = None if base is None else self.marks.get(base)
-        output = call.run()
+        output = self._output_of(call)
         results = list(output) if isinstance(output, tuple | list) else [output]
         marks = self._marks_for(before, results)
         if target is not None:
@@ -72,6 +86,18 @@ class Backward:
         if base is not None and target is not None:
             self._mark_base(base, old_base, target)
         return output
+
+    def _output_of(self, call: Call) -> Any:
+        """A large convolution's weight gradient is not computed twice."""
+        if call.name != "convolution_backward" or not call["output_mask"][1]:
+            return call.run()
+        weight, (for_input, _, for_bias) = call["weight"], call["output_mask"]
+        if call["grad_output"].numel() * weight[0].numel() < LARGE or not self._withhold(weight):
+            return call.run()
+        # oneDNN works out the weight's gradient whenever the bias's is asked for.
+        to_input = call.with_arguments(output_mask=[for_input, False, False]).run()[0]
+        to_bias = call["grad_output"].sum([0, *range(2, weight.dim())]) if for_bias else None
+        return to_input, torch.zeros_like(weight), to_bias
 
     def _marks_for(self, call: Call, results: list[Any]) -> list[Tensor | Shares | None]:
         gradients = [x if _is_gradient(x) else None for x in results]
@@ -151,11 +177,3 @@ def is_nonzero(tensor: Tensor) -> bool:
 def _is_gradient(result: Any) -> bool:
     is_real = isinstance(result, Tensor) and result.numel() > 0
     return is_real and (result.is_floating_point() or result.is_complex())
-
-
-_UNSUPPORTED = (
-    "An embedding with scale_grad_by_freq counts tokens over the whole batch, which mixes samples. "
-    "Set scale_grad_by_freq=False.",
-    "cuDNN's RNN kernel gives no per-sample gradients. Call the nn.RNN, nn.GRU or nn.LSTM module, "
-    "or set torch.backends.cudnn.enabled = False.",
-)

@@ -88,7 +88,7 @@ class Rows:
         dims, numbers = self.dims if dims is None else dims, self._batch.numbers(pick)
         rows = tensor.movedim(dims, list(range(len(dims))))
         if self._table is None and len(dims) == 1:
-            blocks = rows.unflatten(0, (-1, self._batch.size, self._run)).transpose(0, 1)
+            blocks: Tensor = rows.unflatten(0, (-1, self._batch.size, self._run)).transpose(0, 1)
             return blocks[numbers].flatten(1, 2)
         table = self._full_table()[numbers].to(tensor.device)
         taken = rows[torch.unravel_index(table.clamp_min(0), rows.shape[: len(dims)])]

@@ -43,7 +43,8 @@ class Call:
 
     def with_arguments(self, **named: Any) -> Call:
         args = [
-            named.pop(name, arg) for name, arg in zip(self.effects.positions, self.args, strict=False)
+            named.pop(name, arg)
+            for name, arg in zip(self.effects.positions, self.args, strict=False)
         ]
         return Call(self.func, tuple(args), self.kwargs | named)
 
@@ -52,11 +53,38 @@ class Call:
 
 
 _POINTWISE = frozenset(
-    "_to_copy copy clone fill zero masked_fill where native_dropout native_dropout_backward "
-    "bernoulli normal uniform tril triu hardswish hardswish_backward hardsigmoid_backward "
-    "hardtanh_backward leaky_relu_backward elu_backward softplus_backward mish_backward "
-    "log_sigmoid_forward log_sigmoid_backward rrelu_with_noise _prelu_kernel "
-    "_prelu_kernel_backward floor_divide complex polar".split()
+    [
+        "_to_copy",
+        "copy",
+        "clone",
+        "fill",
+        "zero",
+        "masked_fill",
+        "where",
+        "native_dropout",
+        "native_dropout_backward",
+        "bernoulli",
+        "normal",
+        "uniform",
+        "tril",
+        "triu",
+        "hardswish",
+        "hardswish_backward",
+        "hardsigmoid_backward",
+        "hardtanh_backward",
+        "leaky_relu_backward",
+        "elu_backward",
+        "softplus_backward",
+        "mish_backward",
+        "log_sigmoid_forward",
+        "log_sigmoid_backward",
+        "rrelu_with_noise",
+        "_prelu_kernel",
+        "_prelu_kernel_backward",
+        "floor_divide",
+        "complex",
+        "polar",
+    ]
 )
 
 

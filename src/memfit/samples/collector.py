@@ -36,15 +36,15 @@ class Collector:
         else:
             self._measure(name, shares)
 
-    def finish(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The results by quantity and name, and the clipped gradients."""
+    def finish(self, withheld: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The results by quantity and name, and the batch gradients of the `withheld`."""
         squares, weights = self._clipping()
-        clipped = {}
+        gradients = {}
         for name in sorted(self._waiting, key=lambda n: -sum(self._waiting[n].held.values())):
             shares = self._waiting.pop(name)
             self._measure(name, shares, squares.get(name))
             if weights is not None and not self.batch.needed:
-                clipped[name] = shares.weighted(weights.to(shares.device))
+                gradients[name] = shares.weighted(weights.to(shares.device))
             del shares
         if least := self.batch.needed:
             raise BudgetError(
@@ -52,7 +52,9 @@ class Collector:
                 f"budget. The least that fits is budget={least}.",
                 least,
             )
-        return self._results(), clipped
+        for name in withheld & self._measured.keys() - gradients.keys():
+            gradients[name] = self._measured[name]["grad"].sum(0).div_(self._scale)
+        return self._results(), gradients
 
     def _clipping(self) -> tuple[dict[str, Tensor], Tensor | None]:
         if self._options.clip is None or not self._waiting:

@@ -13,6 +13,11 @@ from memfit.samples.batch import Pick
 from memfit.samples.layers import Layer
 from memfit.samples.outers import Factors, Outer
 
+FEWEST_CHANNELS = 10
+"""With fewer in a group, unfolding costs more than the product that it feeds."""
+ONEDNN_BLOCK, ONEDNN_PLACES = 16, 128
+"""oneDNN's grouped kernel is the quicker on whole blocks of channels, in images of this size."""
+
 
 class Convolution(Layer):
     def applies(self) -> bool:
@@ -49,10 +54,18 @@ class Convolution(Layer):
         if self.batch.method != "auto":
             return self.batch.method == "fast"
         unfolded, grouped = self._unfolded_bytes(), self._grouped_bytes()
-        is_quicker = self.shape[0] // self.call["groups"] >= FEWEST_CHANNELS
+        is_quicker = self._unfolding_is_quicker()
         if self.batch.fits(unfolded if is_quicker else grouped):
             return is_quicker
         return unfolded < grouped
+
+    def _unfolding_is_quicker(self) -> bool:
+        channels: int = self.shape[0] // self.call["groups"]
+        is_large = math.prod(self._sides()[0].shape[2:]) >= ONEDNN_PLACES
+        is_onednn = self.device.type == "cpu" and self.dtype is torch.float32
+        if is_onednn and torch.backends.mkldnn.is_available() and is_large:
+            return channels >= FEWEST_CHANNELS and channels % ONEDNN_BLOCK > 0
+        return channels >= FEWEST_CHANNELS
 
     def _unfolded_bytes(self) -> int:
         return self.nbytes + self.outers()[0].nbytes
@@ -91,6 +104,3 @@ class Convolution(Layer):
         )
         shares: Tensor = call.run()[1].unflatten(0, (count, -1))
         return shares
-
-
-FEWEST_CHANNELS = 16

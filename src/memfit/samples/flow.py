@@ -33,11 +33,16 @@ def owners_of(call: Call, lookup: Lookup, results: list[Tensor], is_backward: bo
         raise Mixing
     has_statistics = call.name in _ONLY_FIRST or "attention" in call.name
     count = 1 if has_statistics and not is_backward else len(results)
-    found = [_fitted(rule(call, lookup, each), each) if each.numel() else None for each in results[:count]]
+    found = [
+        _fitted(rule(call, lookup, each), each) if each.numel() else None
+        for each in results[:count]
+    ]
     return found + [None] * (len(results) - count)
 
 
-def after_write(base: Tensor, old: Tensor | None, view: Tensor, new: Tensor | None) -> Tensor | None:
+def after_write(
+    base: Tensor, old: Tensor | None, view: Tensor, new: Tensor | None
+) -> Tensor | None:
     """A tensor's owners, once a view of it has got new ones."""
     values = [owners.nobody(()) if each is None else each for each in (old, new)]
     found = read_through_storage(Place.of(base), [Place.of(base), Place.of(view)], values, NOBODY)

@@ -103,9 +103,12 @@ class Norm(Total):
         call = self.call
         x = outers.widened(self.rows.take(call["input"], pick))
         if call.has("running_mean"):
-            shape = [-1] + [1] * sum(d > 1 and d not in self.dims for d in range(call["input"].dim()))
+            shape = [-1] + [1] * sum(
+                d > 1 and d not in self.dims for d in range(call["input"].dim())
+            )
             variance = call["running_var"] + call["eps"]
-            return (x - call["running_mean"].view(shape)).mul_(variance.rsqrt().view(shape))
+            centred: Tensor = x - call["running_mean"].view(shape)
+            return centred.mul_(variance.rsqrt().view(shape))
         grouped = x.reshape(*x.shape[:2], call["group"], -1) if call.has("group") else x
         if call.has("mean"):
             grouped = grouped - self._statistic("mean", pick)
@@ -114,9 +117,9 @@ class Norm(Total):
     def _statistic(self, name: str, pick: Pick) -> Tensor:
         size = self.gradient.shape
         if self.call.has("group"):
-            shape = size[0], -1, 1
+            shape = [size[0], -1, 1]
         else:
-            shape = *size[: len(size) - len(self.shape)], *[1] * len(self.shape)  # type: ignore[assignment]
+            shape = [*size[: len(size) - len(self.shape)], *[1] * len(self.shape)]
         return self.rows.take(self.call[name].reshape(shape), pick)
 
 
@@ -171,7 +174,8 @@ class Lookup(Layer):
         terms = self.rows.each * math.prod(
             size for dim, size in enumerate(self.gradient.shape[:-1]) if dim not in self.dims
         )
-        return [Outer(self._factors, (1, *self.shape), terms, 3 * nbytes + 32 * terms, False)]  # type: ignore[arg-type]
+        rows, width = self.shape
+        return [Outer(self._factors, (1, rows, width), terms, 3 * nbytes + 32 * terms, False)]
 
     def _factors(self, pick: Pick) -> Factors:
         indices = self.rows.take(self.call["indices"], pick)

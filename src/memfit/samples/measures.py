@@ -18,9 +18,13 @@ def measure(
     count = shares.batch.count if places is None else len(places)
     results = blanks(shares, wanted - {"grad"}, count)
     if "grad" in wanted:
-        results["grad"] = torch.empty(count, *shares.shape, dtype=shares.dtype, device=shares.device)
+        results["grad"] = torch.empty(
+            count, *shares.shape, dtype=shares.dtype, device=shares.device
+        )
     moments = _Moments(results)
-    extra = shares.nbytes * (0 if wanted <= {"grad", "norm"} else 2 * max(4 // shares.dtype.itemsize, 1))
+    extra = shares.nbytes * (
+        0 if wanted <= {"grad", "norm"} else 2 * max(4 // shares.dtype.itemsize, 1)
+    )
     for part, pick in shares.batch.slices(shares.bytes_each() + extra, shares.device, places):
         piece = shares.of(pick)
         if "grad" in wanted:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.rnn import PackedSequence
 
 from memfit import _torch
@@ -28,10 +27,12 @@ class Modules:
         on_inputs: Callable[[Inputs, bool], None],
         on_outputs: Callable[[list[Tensor], bool], None],
     ) -> None:
-        """The two are told of outermost calls, and whether it is the model itself that is called."""
+        """The two are told of outermost calls, and whether those are of the model itself."""
         self._model, self._batch_dim = model, batch_dim
         self._on_inputs, self._on_outputs = on_inputs, on_outputs
         self._running: list[_Running] = []
+        self.group: Any = None
+        """The processes over which DDP averages the gradients."""
 
     def watch(self, undo: ExitStack) -> None:
         for name, module in self._model.named_modules():
@@ -49,6 +50,7 @@ class Modules:
     def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         is_outermost = not any(each.has_batch for each in self._running)
         self._running.append(running := _Running(label, module))
+        self.group = self.group or _torch.synchronizing_group(module)
         _check(label, module)
         if isinstance(module, nn.RNNBase):
             running.enter_context(_torch.without_fused_rnns())
@@ -78,11 +80,14 @@ class Modules:
                 numbers = torch.cat([owners.along(0, [n]) for n in x.batch_sizes.tolist()])
                 if x.sorted_indices is not None:
                     numbers = x.sorted_indices.cpu().int()[numbers]
-                found.append((x.data, int(x.batch_sizes[0]), owners.placed(numbers, 0, x.data.dim())))
-            elif isinstance(x, Tensor) and not isinstance(x, nn.Parameter):
-                if -x.dim() <= self._batch_dim < x.dim():
-                    dim = self._batch_dim % x.dim()
-                    found.append((x, x.shape[dim], owners.along(dim, x.shape)))
+                found.append(
+                    (x.data, int(x.batch_sizes[0]), owners.placed(numbers, 0, x.data.dim()))
+                )
+            elif not isinstance(x, Tensor) or isinstance(x, nn.Parameter):
+                continue
+            elif -x.dim() <= self._batch_dim < x.dim():
+                dim = self._batch_dim % x.dim()
+                found.append((x, x.shape[dim], owners.along(dim, x.shape)))
         return found
 
 
@@ -97,7 +102,7 @@ def _is_packed(value: Any) -> bool:
 
 
 def _check(label: str, module: nn.Module) -> None:
-    if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None):
+    if isinstance(module, _torch.BatchNorm) and (module.training or module.running_mean is None):
         raise SampleError(
             f"{label} is batch norm with the batch's statistics, as in train mode, which mixes "
             f"samples. {BATCH_NORM_ADVICE}"

@@ -41,7 +41,7 @@ class Options:
             raise TypeError(f"batch_dim={batch_dim!r} must be a whole number.")
         if clip is not None and (isinstance(clip, bool) or not isinstance(clip, numbers.Real)):
             raise TypeError(f"clip={clip!r} must be a number: the largest norm of a sample.")
-        if clip is not None and not clip > 0:
+        if clip is not None and not float(clip) > 0:
             raise ValueError(f"clip={clip} must be above 0.")
         return Options(
             frozenset(wanted),
@@ -58,7 +58,9 @@ class Options:
             return None
         for index in self.subsample:
             if not -size <= index < size:
-                raise ValueError(f"subsample has the index {index}, and the batch has {size} samples.")
+                raise ValueError(
+                    f"subsample has the index {index}, and the batch has {size} samples."
+                )
         return [index % size for index in self.subsample]
 
 

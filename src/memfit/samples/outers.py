@@ -55,7 +55,8 @@ def squared_norms(outers: list[Outer], pick: Pick) -> Tensor:
         kinds.setdefault((_is_one_hot(left), _is_one_hot(right)), []).append((left, right))
     joined = list(map(_joined, kinds.values()))
     total = sum(
-        (_gram(one[0], other[0]) * _gram(one[1], other[1])).sum((1, 2, 3)) * (1 + (one is not other))
+        (_gram(one[0], other[0]) * _gram(one[1], other[1])).sum((1, 2, 3))
+        * (1 + (one is not other))
         for one, other in itertools.combinations_with_replacement(joined, 2)
     )
     return torch.as_tensor(total).clamp_min(0)

@@ -101,4 +101,6 @@ def reshaped(owners: Tensor, old: Shape, new: Shape) -> Tensor:
         after, last = after // new[last - 1], last - 1
     span = slice(dims[0], dims[-1] + 1)
     middle = owners.reshape(owners.shape[span]).expand(old[span]).reshape(1, -1, 1)
-    return compact(placed(middle.expand(before, -1, after).reshape(new[first:last]), first, len(new)))
+    return compact(
+        placed(middle.expand(before, -1, after).reshape(new[first:last]), first, len(new))
+    )

@@ -29,7 +29,13 @@ _ONE_PASS = (
 
 
 class Pass(_torch.DispatchMode):
-    def __init__(self, model: nn.Module, parameters: dict[str, nn.Parameter], options: Options, on_results: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: dict[str, nn.Parameter],
+        options: Options,
+        on_results: Callable[[dict[str, Any]], None],
+    ) -> None:
         super().__init__()
         self._parameters, self._options = parameters, options
         self._modules = Modules(model, options.batch_dim, self._take_inputs, self._take_outputs)
@@ -37,8 +43,9 @@ class Pass(_torch.DispatchMode):
         self._collector: Collector | None = None
         self._reached: dict[str, bool] = {}
         """Whether each had a gradient before."""
+        self._withheld = set(parameters if options.clip is not None else ())
+        """Autograd gets zeros for these, and their gradients are added at the end."""
         self._is_queued = False
-        self._group: Any = None
         self._undo = ExitStack()
         self._on_results = on_results
         self._is_done = False
@@ -86,13 +93,12 @@ class Pass(_torch.DispatchMode):
     def _take_inputs(self, inputs: Inputs, is_model: bool) -> None:
         if not inputs or self._is_done or (self._collector and _torch.backward_pass_id() >= 0):
             return
-        self._group = _torch.synchronizing_group()
         first, size, _ = inputs[0]
         is_sure = is_model or not self._collector
         if not self._collector:
             self._collector = Collector(self._parameters, self._options, size)
             self._forward = Forward(size, self._modules.innermost)
-            self._backward = Backward(self._collector.batch)
+            self._backward = Backward(self._collector.batch, self._withhold)
             self._junctions = Junctions(self._leaves, self._backward, self._undo.push)
         known = self._collector.batch.size
         if is_sure and size != known and not self._forward.mark_of(first):
@@ -118,6 +124,16 @@ class Pass(_torch.DispatchMode):
                     if each is not None and (mark := self._forward.mark_of(each)):
                         self._junctions.note(each, mark)
 
+    def _withhold(self, weight: Tensor) -> bool:
+        """Not if someone may look at its gradient before the end."""
+        name = next((name for name, each in self._parameters.items() if each is weight), None)
+        if name is None or _torch.has_gradient_hooks(weight):
+            return False
+        is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if "grad" in self._options.wanted and self._options.subsample is None and not is_shared:
+            self._withheld.add(name)
+        return name in self._withheld
+
     def _reach(self, name: str, gradients: Gradients) -> Gradients | None:
         if (gradient := gradients[0]) is None:
             return None
@@ -126,7 +142,7 @@ class Pass(_torch.DispatchMode):
         if not self._collector:
             raise SampleError(
                 f"{name} got a gradient, but no batch was seen. Call the model inside the with "
-                f"block, on a tensor that has the samples along batch_dim={self._options.batch_dim}."
+                f"block, on a tensor with the samples along batch_dim={self._options.batch_dim}."
             )
         if torch.is_grad_enabled():
             raise SampleError("Per-sample gradients have no graph. Leave out create_graph=True.")
@@ -145,7 +161,7 @@ class Pass(_torch.DispatchMode):
                     "forward pass outside the with block, or through a kernel or NumPy code that "
                     "torch can't see into. Move the pass inside, use torch ops there, or freeze it."
                 )
-            return None if self._options.clip is None else (torch.zeros_like(gradient),)
+            return (torch.zeros_like(gradient),) if name in self._withheld else None
 
     def _queue(self) -> None:
         if not self._is_queued:
@@ -157,21 +173,24 @@ class Pass(_torch.DispatchMode):
         if not self._reached or not self._collector:  # a pass for the inputs' gradients alone
             return
         with _aside():
-            results, clipped = self._collector.finish()
-            if self._options.clip is not None:
-                self._add_to_gradients(clipped)
+            results, gradients = self._collector.finish(self._withheld)
+            self._add_to_gradients(gradients)
         self._is_done = True
         self._on_results(results)
 
-    def _add_to_gradients(self, clipped: dict[str, Tensor]) -> None:
+    def _add_to_gradients(self, gradients: dict[str, Tensor]) -> None:
         """DDP has averaged the zeros that stood in for these."""
         for name, parameter in self._parameters.items():
-            gradient = clipped.pop(name, None)
-            if self._group is not None and parameter.grad is not None:
-                gradient = torch.zeros_like(parameter) if gradient is None else gradient.contiguous()
-                torch.distributed.all_reduce(gradient, group=self._group)
-                gradient /= self._group.size()
-            if gradient is not None and parameter.grad is not None:
+            if name not in self._withheld or parameter.grad is None:
+                continue
+            gradient = gradients.pop(name, None)
+            if (group := self._modules.group) is not None:
+                gradient = (
+                    torch.zeros_like(parameter) if gradient is None else gradient.contiguous()
+                )
+                torch.distributed.all_reduce(gradient, group=group)
+                gradient /= group.size()
+            if gradient is not None:
                 parameter.grad = parameter.grad.to_dense().add_(gradient)
 
 

@@ -102,7 +102,8 @@ class Stack(Shares):
 
     def weighted(self, weights: Tensor) -> Tensor:
         chosen = weights[self.batch.numbers(slice(None))]
-        return torch.tensordot(chosen.to(self.dtype), self._stack, 1)
+        total: Tensor = torch.tensordot(chosen.to(self.dtype), self._stack, 1)
+        return total
 
     def bytes_each(self) -> int:
         return self.nbytes
