@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,22 +16,35 @@ from memfit import _torch
 from memfit.errors import OverwrittenError
 from memfit.tape.randomness import default_generator
 
+_MT19937_BYTES = 4 * 625
+"""Its 624 words, and the place in them."""
+
 
 class _HostRandomState:
     """Python's and NumPy's, which are large and seldom drawn from."""
 
     def __init__(self) -> None:
-        self._python = random.getstate()
-        self._numpy: Any = np.random.get_state()
+        self._python, self._raw = random.getstate(), _raw_numpy_state()
+        self._numpy: Any = np.random.get_state(legacy=False)
 
-    def differs_from(self, other: _HostRandomState) -> bool:
-        mine, theirs = self._numpy, other._numpy
-        is_same = mine[2:] == theirs[2:] and mine[1][0] == theirs[1][0]
-        return not is_same or self._python != other._python
+    def is_current(self) -> bool:
+        """If unsure, it says no."""
+        is_same = self._raw is not None and self._raw == _raw_numpy_state()
+        if is_same and self._numpy["has_gauss"]:  # drawing that spare number moves nothing else
+            is_same = bool(np.random.get_state(legacy=False)["has_gauss"])
+        return is_same and self._python == random.getstate()
 
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
+
+
+def _raw_numpy_state() -> bytes | None:
+    """`get_state` takes fifty times as long."""
+    generator = np.random.mtrand.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
 
 
 def _restorer_of(device: torch.device) -> Callable[[], object]:
@@ -72,9 +86,8 @@ class Conditions:
 
     def has_run(self, others: Sequence[Tensor] = ()) -> None:
         """Like its weights, `others` must stay as they are until it has run again."""
-        self._host_after = _HostRandomState()
-        if self._host and not self._host.differs_from(self._host_after):
-            self._host = None
+        if self._host and self._host.is_current():
+            self._host, self._host_after = None, self._host
         # Only of what has changed is the copy needed. Batch norm does not read what it updates.
         self._buffers = [
             (table, name, buffer, version, copy if _torch.version_of(buffer) != version else buffer)

@@ -28,15 +28,22 @@ def applies(data: Tensor, term: Tensor, dtype: torch.dtype) -> bool:
     )
 
 
-def plus(data: Tensor, term: Tensor, grid: float, sign: int, out: Tensor) -> Tensor:
-    """Writes the sum to `out`, and returns it in float32."""
+def add_in_place(data: Tensor, term: Tensor, grid: float, sign: int) -> Tensor:
+    """Returns the sum in float32."""
     view = torch.empty_like(term)
-    total, added, narrow = out.view(-1).numpy(), term.view(-1).numpy(), view.view(-1).numpy()
-    if out is data:  # the compiler vectorizes the other loop only for arrays that don't overlap
-        _add(total, added, narrow, 1 / grid, sign * grid)
-    else:
-        _plus(data.view(-1).numpy(), added, total, narrow, 1 / grid, sign * grid)
+    _add(_flat(data), _flat(term), _flat(view), 1 / grid, sign * grid)
     return view
+
+
+def plus(data: Tensor, term: Tensor, grid: float) -> tuple[Tensor, Tensor, float]:
+    """The sum, its copy in float32, and the largest magnitude in that, which may not be finite."""
+    total, view = torch.empty_like(data), torch.empty_like(term)
+    top = _plus(_flat(data), _flat(term), _flat(total), _flat(view), 1 / grid, grid)
+    return total, view, float(np.int32(top).view(np.float32))
+
+
+def _flat(tensor: Tensor) -> Any:
+    return tensor.numpy().reshape(-1)
 
 
 @compiled
@@ -46,6 +53,11 @@ def _add(total: Any, term: Any, view: Any, scale: float, step: float) -> None:
 
 
 @compiled
-def _plus(data: Any, term: Any, total: Any, view: Any, scale: float, step: float) -> None:
+def _plus(data: Any, term: Any, total: Any, view: Any, scale: float, step: float) -> Any:
+    top: Any = np.int32(0)
     for i in range(len(data)):
-        view[i] = total[i] = data[i] + np.rint(term[i] * scale) * step
+        total[i] = exact = data[i] + np.rint(term[i] * scale) * step
+        view[i] = narrow = np.float32(exact)
+        # Magnitudes are ordered as their bits are, with NaN on top, and integers vectorize.
+        top = max(top, np.int32(narrow.view(np.int32) & 0x7FFFFFFF))
+    return top

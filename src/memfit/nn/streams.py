@@ -92,9 +92,12 @@ def add(part: Part, shift: Tensor) -> tuple[Part, bool]:
 
 
 def _on_the_same_grid(old: Stream, term: Tensor, dtype: torch.dtype) -> Stream | None:
-    data = torch.empty_like(old.data)
-    view = _plus(old.data, term, old.grid, 1, dtype, out=data)
-    top, is_finite = _largest(view, data)
+    if fused.applies(old.data, term, dtype):
+        data, view, top = fused.plus(old.data, term, old.grid)
+    else:
+        data = torch.empty_like(old.data)
+        view, top = _plus(old.data, term, old.grid, 1, dtype, out=data), math.nan
+    top, is_finite = (top, True) if 0 < top < math.inf else _largest(view, data)
     suits = old.grid * 2**FEWEST <= top <= old.grid * 2**MOST
     if not is_finite or not top:  # nothing is lost if it was just as void before
         is_same = torch.equal(_specials(old.data), _specials(data))
@@ -127,8 +130,8 @@ def _plus(
     data: Tensor, term: Tensor, grid: float, sign: int, dtype: torch.dtype, out: Tensor
 ) -> Tensor:
     """Writes the sum to `out`, and returns a copy in `dtype`."""
-    if fused.applies(data, term, dtype):
-        return fused.plus(data, term, grid, sign, out)
+    if out is data and fused.applies(data, term, dtype):
+        return fused.add_in_place(data, term, grid, sign)
     is_narrow = term.dtype != torch.float64 and 2.0**-100 < grid < 2.0**100
     # Scaling by a power of two is exact, so float32 rounds to the same points in half the time.
     steps = term.to(torch.float32 if is_narrow else torch.float64).mul(1 / grid).round_().double()
