@@ -24,9 +24,9 @@ class OverwrittenError(MemfitError, RuntimeError):
     """Backward needs a tensor that has changed. A `RuntimeError`, as it is in plain PyTorch."""
 
 
-def check_version(stored: int, newest: int) -> None:
+def check_version(stored: int, newest: int, what: str = "This model") -> None:
     if stored > newest:
         raise MemfitError(
-            f"This model was saved by a newer memfit (format {stored}; this one reads up to "
+            f"{what} was saved by a newer memfit (format version {stored}; this one reads up to "
             f"{newest}). Upgrade memfit."
         )

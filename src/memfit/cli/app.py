@@ -1,121 +1,30 @@
-"""The commands, their options and their output."""
+"""The commands, and how their errors end the process."""
 
 from __future__ import annotations
 
-import json
 import sys
-from dataclasses import asdict
-from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from memfit.cli import options, seeing
-from memfit.cli.cases import Case
-from memfit.cli.compare import (
-    Comparison,
-    InferenceComparison,
-    NothingToDifferentiateError,
-    compare,
-    compare_inference,
-)
+from memfit.cli import seeing
+from memfit.cli.compare import compare
+from memfit.cli.train import train
 from memfit.cli.usage import UsageError
-from memfit.errors import BudgetError, MemfitError
+from memfit.errors import MemfitError
 from memfit.paths import UnwritableError
 from memfit.profiling.step import NoLossError
-from memfit.text import format_shape, printable
-from memfit.units import format_bytes
+from memfit.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_GRADS = [*(case.value for case in Case if case is not Case.NO_GRAD), "each"]
+app.command()(compare)
+app.command()(seeing.profile)
+app.command()(seeing.graph)
+app.command()(train)
 
 
 @app.callback()
 def _commands() -> None:
     """Fit PyTorch networks in memory, with the same numbers bit for bit."""
-
-
-@app.command("compare")
-def _compare(
-    model: options.Model,
-    shape: options.Shape = None,
-    budget: options.Budget = None,
-    grad: Annotated[
-        str, typer.Option(help=f"What is differentiated: {', '.join(_GRADS)}.")
-    ] = "params",
-    max_slowdown: Annotated[
-        float | None, typer.Option(help="Step time over plain: 1.1, or 3 with a budget.")
-    ] = None,
-    recompute: Annotated[bool, typer.Option(help="Whether ops may be replayed.")] = True,
-    inference: options.Inference = False,
-    device: options.Device = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Pairs of timed steps.")] = 3,
-    as_json: options.AsJson = False,
-) -> None:
-    """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
-    settings = options.settings(budget, max_slowdown, recompute)
-    if grad not in _GRADS:
-        raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
-    if inference and (grad, max_slowdown, recompute) != ("params", None, True):
-        raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
-    rows: list[Any] = []
-    with options.progress(as_json) as announce:
-        subject, batch = options.load(model, shape, device)
-        if inference:
-            rows.append(compare_inference(subject, batch, settings["budget"], rounds, announce))
-        for case in [] if inference else Case if grad == "each" else [Case(grad)]:
-            try:
-                rows.append(compare(subject, batch, case, settings, rounds, announce))
-            except (BudgetError, NothingToDifferentiateError) as error:
-                if grad != "each":
-                    raise
-                rows.append(Comparison(case, note=str(error)))
-
-    if as_json:
-        about = {
-            "model": model,
-            "input": batch.shape,
-            "device": str(batch.device),
-            "budget": budget,
-        }
-        print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
-        return
-    print(printable(f"{model}, input {format_shape(batch.shape)}, on {batch.device}"))
-    if inference:
-        _print_inference(rows[0])
-    else:
-        _print_table(rows)
-
-
-app.command("profile")(seeing.profile)
-app.command("graph")(seeing.graph)
-
-
-def _figures(plain: int, optimized: int, time_ratio: float | None) -> list[str]:
-    return [format_bytes(optimized), f"{optimized / max(plain, 1):.2f}x", f"{time_ratio:.2f}x"]
-
-
-def _print_inference(row: InferenceComparison) -> None:
-    table = Table("no_grad", "optimized", "memory", "time", "outputs")
-    figures = _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
-    verdict = f"within {row.difference:.0e}" if row.difference else "equal"
-    table.add_row(format_bytes(row.plain_bytes), *figures, verdict)
-    Console().print(table)
-
-
-def _print_table(rows: list[Comparison]) -> None:
-    table = Table("grad", "plain", "optimized", "memory", "time", "gradients")
-    for row in rows:
-        cells = [format_bytes(row.plain_bytes)] if row.plain_bytes is not None else []
-        if row.plain_bytes and row.optimized_bytes is not None:
-            cells += _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
-            cells.append("equal" if row.gradients_equal else "DIFFERENT")
-        table.add_row(row.grad, *cells, *["-"] * (5 - len(cells)))
-    Console().print(table)
-    for row in rows:
-        if row.note:
-            print(f"{row.grad}: {row.note}")
 
 
 def main() -> None:

@@ -22,10 +22,12 @@ from memfit.errors import MemfitError
 from memfit.text import first_line, format_shape
 
 IMAGES = (16, 3, 224, 224)
-_KINDS = (
-    "MODEL is densenet-bc-100, cifar-resnet-110, revnet-110 (or another depth), unrolled-lstm, a "
+_HF_EXAMPLES = "distilbert/distilgpt2", "microsoft/resnet-18"
+NAMES = (
+    "densenet-bc-100, cifar-resnet-110, revnet-110 (or another depth), unrolled-lstm, a "
     "torchvision name such as resnet50, timm:NAME, hf:NAME, or file.py:factory."
 )
+_KINDS = f"A model is {NAMES}"
 
 
 @dataclass
@@ -67,20 +69,20 @@ class Subject:
             ) from error
 
 
-def load(name: str) -> Subject:
-    """Weights are random, since they change neither memory nor time."""
+def load(name: str, classes: int | None = None) -> Subject:
+    """With random weights. Given `classes`, a library's model is made a classifier of so many."""
     if name.startswith("timm:"):
-        return _from_timm(name.removeprefix("timm:"))
+        return _from_timm(name.removeprefix("timm:"), classes)
     if name.startswith("hf:"):
-        return _from_transformers(name.removeprefix("hf:"))
+        return _from_transformers(name.removeprefix("hf:"), classes)
     path, _, factory = name.rpartition(":")
     if path.endswith(".py"):
         return _from_file(Path(path), factory)
     if name.endswith(".py"):
         raise UsageError(f"Name the function in {name} that makes the model, as in {name}:build.")
     if own := own_models.parse(name):
-        return Subject(own.build(own.usual_shape, 10), own.usual_shape)
-    return _from_torchvision(name)
+        return Subject(own.build(own.usual_shape, classes or 10), own.usual_shape)
+    return _from_torchvision(name, classes)
 
 
 def _extra(package: str, reason: str) -> ModuleType:
@@ -96,7 +98,7 @@ def _unknown(name: str, where: str, known: list[str]) -> UsageError:
     return UsageError(f"There is no model named {name!r}{where}.{hint} {_KINDS}")
 
 
-def _from_torchvision(name: str) -> Subject:
+def _from_torchvision(name: str, classes: int | None) -> Subject:
     reason = f"memfit has no model named {name!r}. {_KINDS} torchvision is not installed."
     models = _extra("torchvision", reason).models
     if name.lower() not in models.list_models():
@@ -106,34 +108,37 @@ def _from_torchvision(name: str) -> Subject:
         raise UsageError(
             f"{name} needs targets to train. Wrap it in a file.py:factory of your own."
         )
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"num_classes": classes} if classes else {}
     if ".segmentation." in builder.__module__:
         options["weights_backbone"] = None
     if name.lower() in ("googlenet", "inception_v3"):
-        options["init_weights"] = True
+        options |= {"init_weights": True, "aux_logits": not classes}
     side = 299 if name.lower() == "inception_v3" else 224
     shape = (2, 3, 16, side, side) if ".video." in builder.__module__ else (16, 3, side, side)
     return Subject(builder(**options), shape)
 
 
-def _from_timm(name: str) -> Subject:
+def _from_timm(name: str, classes: int | None) -> Subject:
     timm = _extra("timm", "timm:NAME needs timm.")
     if not timm.is_model(name):
         raise _unknown(name, " in timm", timm.list_models())
-    model = timm.create_model(name)
+    model = timm.create_model(name, num_classes=classes)
     return Subject(model, (16, *model.pretrained_cfg.get("input_size", IMAGES[1:])))
 
 
-def _from_transformers(name: str) -> Subject:
+def _from_transformers(name: str, classes: int | None) -> Subject:
     transformers = _extra("transformers", "hf:NAME needs transformers.")
     try:
         config = transformers.AutoConfig.from_pretrained(name)
         architecture = getattr(transformers, (config.architectures or [""])[0], None)
+        if classes:
+            config.num_labels = classes
+            architecture = transformers.AutoModelForImageClassification.from_config
         model = architecture(config) if architecture else transformers.AutoModel.from_config(config)
     except Exception as error:
         raise UsageError(
             f"The Hugging Face model {name!r} could not be loaded ({first_line(error)}). "
-            "Give a model's id or folder, such as hf:distilbert/distilgpt2."
+            f"Give a model's id or folder, such as hf:{_HF_EXAMPLES[bool(classes)]}."
         ) from error
     options = {"use_cache": False} if hasattr(config, "use_cache") else {}
     if model.main_input_name != "input_ids":

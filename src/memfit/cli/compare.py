@@ -1,140 +1,104 @@
-"""A plain step beside an optimized one: measured peak, time, and whether the gradients agree."""
+"""`memfit compare`."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
 
-import torch
-from torch import Tensor
+import typer
+from rich.console import Console
+from rich.table import Table
 
-import memfit
+from memfit.cli import options
 from memfit.cli.cases import Case
-from memfit.cli.catalog import Subject
+from memfit.cli.comparison import (
+    Comparison,
+    InferenceComparison,
+    NothingToDifferentiateError,
+    compare_inference,
+    compare_training,
+)
 from memfit.cli.usage import UsageError
-from memfit.measure.peak import peak_bytes, time_ratio
-from memfit.profiling.step import default_loss
-from memfit.training.graph import tensors_in
+from memfit.errors import BudgetError
+from memfit.text import format_shape, printable
+from memfit.units import format_bytes
 
-
-@dataclass
-class Comparison:
-    """Without gradients there is only the plain peak."""
-
-    grad: str
-    plain_bytes: int | None = None
-    optimized_bytes: int | None = None
-    time_ratio: float | None = None
-    gradients_equal: bool | None = None
-    note: str = ""
-
-
-class NothingToDifferentiateError(UsageError):
-    pass
-
-
-class _Step:
-    """Training steps of one copy of the model."""
-
-    def __init__(self, subject: Subject, batch: Tensor, case: Case) -> None:
-        self.subject = replace(subject, model=copy.deepcopy(subject.model))
-        model = self.subject.model
-        self.batch = batch.clone()
-        # A frozen model, as for saliency maps, is run in eval mode.
-        model.train(case is not Case.INPUT)
-        self.leaves: list[Tensor] = [p for p in case.parameters(model) if p.requires_grad]
-        model.requires_grad_(False)
-        if case.includes_input and batch.is_floating_point():
-            self.leaves.append(self.batch)
-        for leaf in self.leaves:
-            leaf.requires_grad_()
-
-    def clear(self) -> None:
-        for leaf in self.leaves:
-            leaf.grad = None
-
-    def __call__(self) -> None:
-        self.clear()
-        torch.manual_seed(0)
-        with torch.set_grad_enabled(bool(self.leaves)):
-            loss = default_loss(self.subject(self.batch))
-        if self.leaves:
-            loss.backward()
-
-    def peak(self) -> int:
-        self.clear()
-        return peak_bytes(self, self.batch.device)
+_GRADS = [*(case.value for case in Case if case is not Case.NO_GRAD), "each"]
 
 
 def compare(
-    subject: Subject,
-    batch: Tensor,
-    case: Case,
-    options: dict[str, Any],
-    rounds: int,
-    announce: Callable[[str], object],
-) -> Comparison:
-    plain = _Step(subject, batch, case)
-    if not plain.leaves and case is not Case.NO_GRAD:
-        raise NothingToDifferentiateError(
-            f"--grad {case} leaves nothing to differentiate in this model. Try --grad params."
-        )
-    announce(f"{case}: plain step")
-    with subject.blaming_the_shape(batch):
-        plain_bytes = plain.peak()
-    if case is Case.NO_GRAD:
-        return Comparison(case, plain_bytes)
+    model: options.Model,
+    shape: options.Shape = None,
+    budget: options.Budget = None,
+    grad: Annotated[
+        str, typer.Option(help=f"What is differentiated: {', '.join(_GRADS)}.")
+    ] = "params",
+    max_slowdown: Annotated[
+        float | None, typer.Option(help="Step time over plain: 1.1, or 3 with a budget.")
+    ] = None,
+    recompute: Annotated[bool, typer.Option(help="Whether ops may be replayed.")] = True,
+    inference: options.Inference = False,
+    device: options.Device = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Pairs of timed steps.")] = 3,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
+    settings = options.settings(budget, max_slowdown, recompute)
+    if grad not in _GRADS:
+        raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
+    if inference and (grad, max_slowdown, recompute) != ("params", None, True):
+        raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
+    rows: list[Any] = []
+    with options.progress(as_json) as announce:
+        subject, batch = options.load(model, shape, device)
+        if inference:
+            rows.append(compare_inference(subject, batch, settings["budget"], rounds, announce))
+        for case in [] if inference else Case if grad == "each" else [Case(grad)]:
+            try:
+                rows.append(compare_training(subject, batch, case, settings, rounds, announce))
+            except (BudgetError, NothingToDifferentiateError) as error:
+                if grad != "each":
+                    raise
+                rows.append(Comparison(case, note=str(error)))
 
-    lean = _Step(subject, batch, case)
-    memfit.optimize(lean.subject.model, **options)
-    announce(f"{case}: measuring and planning")
-    lean()
-    equal = _same_gradients(plain, lean)
-    announce(f"{case}: optimized step")
-    plain()
-    optimized_bytes = lean.peak()
-    equal = equal and _same_gradients(plain, lean)
-    announce(f"{case}: timing")
-    ratio = time_ratio(plain, lean, rounds, batch.device)
-    return Comparison(case, plain_bytes, optimized_bytes, ratio, equal)
-
-
-@dataclass
-class InferenceComparison:
-    plain_bytes: int
-    optimized_bytes: int
-    time_ratio: float
-    difference: float
-    """The largest in any output, over that output's largest magnitude."""
-
-
-@torch.no_grad()
-def compare_inference(
-    subject: Subject, batch: Tensor, budget: Any, rounds: int, announce: Callable[[str], object]
-) -> InferenceComparison:
-    subject.model.eval()
-    outputs: list[Any] = []
-    announce("plain call")
-    with subject.blaming_the_shape(batch):
-        plain_bytes = peak_bytes(lambda: outputs.append(subject(batch)), batch.device)
-    announce("exporting and planning")
-    model = memfit.optimize_inference(subject.model, *subject.arguments(batch), budget=budget)
-    lean = replace(subject, model=model)
-    optimized_bytes = peak_bytes(lambda: outputs.append(lean(batch)), batch.device)
-    pairs = zip(*(map(Tensor.double, tensors_in(output)) for output in outputs), strict=True)
-    differences = [(b - a).abs().max() / a.abs().max().clamp(1e-30) for a, b in pairs if a.numel()]
-    announce("timing")
-    ratio = time_ratio(lambda: subject(batch), lambda: lean(batch), rounds, batch.device)
-    return InferenceComparison(
-        plain_bytes, optimized_bytes, ratio, float(max(differences, default=0))
-    )
+    if as_json:
+        about = {
+            "model": model,
+            "input": batch.shape,
+            "device": str(batch.device),
+            "budget": budget,
+        }
+        print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
+        return
+    print(printable(f"{model}, input {format_shape(batch.shape)}, on {batch.device}"))
+    if inference:
+        _print_inference(rows[0])
+    else:
+        _print_table(rows)
 
 
-def _same_gradients(plain: _Step, lean: _Step) -> bool:
-    def bits(leaf: Tensor) -> Tensor:
-        gradient = leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
-        return gradient.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+def _figures(plain: int, optimized: int, time_ratio: float | None) -> list[str]:
+    return [format_bytes(optimized), f"{optimized / max(plain, 1):.2f}x", f"{time_ratio:.2f}x"]
 
-    return all(map(torch.equal, map(bits, plain.leaves), map(bits, lean.leaves)))
+
+def _print_inference(row: InferenceComparison) -> None:
+    table = Table("no_grad", "optimized", "memory", "time", "outputs")
+    figures = _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
+    verdict = f"within {row.difference:.0e}" if row.difference else "equal"
+    table.add_row(format_bytes(row.plain_bytes), *figures, verdict)
+    Console().print(table)
+
+
+def _print_table(rows: list[Comparison]) -> None:
+    table = Table("grad", "plain", "optimized", "memory", "time", "gradients")
+    for row in rows:
+        cells = [format_bytes(row.plain_bytes)] if row.plain_bytes is not None else []
+        if row.plain_bytes and row.optimized_bytes is not None:
+            cells += _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
+            cells.append("equal" if row.gradients_equal else "DIFFERENT")
+        table.add_row(row.grad, *cells, *["-"] * (5 - len(cells)))
+    Console().print(table)
+    for row in rows:
+        if row.note:
+            print(f"{row.grad}: {row.note}")

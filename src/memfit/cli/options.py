@@ -18,13 +18,7 @@ from memfit.cli.usage import UsageError
 from memfit.text import first_line
 from memfit.training.settings import Settings
 
-Model = Annotated[
-    str,
-    typer.Argument(
-        help="densenet-bc-100, cifar-resnet-110, revnet-110, unrolled-lstm, a torchvision name, "
-        "timm:NAME, hf:NAME, or file.py:factory."
-    ),
-]
+Model = Annotated[str, typer.Argument(help=catalog.NAMES)]
 Shape = Annotated[
     str | None, typer.Option("--input", help="The batch's shape, such as 16x3x224x224.")
 ]

@@ -7,6 +7,7 @@ to fit. What is then measured corrects the next prediction.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -60,13 +61,24 @@ def max_batch_size(
             "make_args must be a function of the batch size, such as "
             f"lambda n: torch.randn(n, 3, 224, 224), not {make_args!r:.60}."
         )
+    return largest_batch(target, make_args, None if limit == "auto" else limit, loss)
+
+
+def largest_batch(
+    target: Callable[..., Any],
+    make_args: Callable[[int], Any],
+    limit: int | None,
+    loss: Loss | None,
+    most: int = sys.maxsize,
+) -> int:
+    """Without a `limit`, in what is free."""
     own = Step("max_batch_size", target, (), None, loss).runner
-    prober = _Prober(target, make_args, loss, None if limit == "auto" else limit)
+    prober = _Prober(target, make_args, loss, limit)
     try:
         first = prober.probe(1)
     except ValueError:  # batch norm may need two samples
         first = prober.probe(2)
-    best = _search(prober.probe, first) if first.fits else first
+    best = _search(prober.probe, first, most) if first.fits else first
     if not best.fits or best.refused:
         raise BudgetError(
             f"No batch fits a budget of {format_bytes(best.limit)}: one of {best.n} needs "
@@ -160,9 +172,9 @@ def _ask_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:
         probe.load = case.minimum_bytes / case.limit
 
 
-def _search(probe: Callable[[int], _Probe], first: _Probe) -> _Probe:
+def _search(probe: Callable[[int], _Probe], first: _Probe, most: int) -> _Probe:
     fitting, too_large, expected = [first], math.inf, 0.0
-    while too_large > (1 + PRECISION) * fitting[-1].n + 1:
+    while too_large > (1 + PRECISION) * fitting[-1].n + 1 and fitting[-1].n < most:
         last = fitting[-1]
         for small in fitting:
             if last.n >= FLAT * small.n and last.load <= small.load:
@@ -176,7 +188,7 @@ def _search(probe: Callable[[int], _Probe], first: _Probe) -> _Probe:
         # Memory may grow faster than it has so far, so go half the way until a guess has held.
         is_trusted = abs(expected - last.load) <= 0.01 * last.load
         n = int(min(aim if is_trusted else (last.n + aim) / 2, GROWTH * last.n))
-        n = max(n, last.n + 1, int((1 + PRECISION) * last.n))
+        n = min(max(n, last.n + 1, int((1 + PRECISION) * last.n)), most)
         n = n if n < too_large else int(last.n + too_large) // 2
         expected = last.load + (1 - last.load) * (n - last.n) / max(aim - last.n, 1e-9)
         if (result := probe(n)).fits:

@@ -97,11 +97,9 @@ class Keeper(Anchors):
             calls, index = self.guide.analysis.calls, self.ops_followed
             if index < len(calls) and (calls[index] is op.call or calls[index] == op.call):
                 op.call = calls[index]  # one copy less for the collector to visit
-                self.ops_followed += 1
-            elif index < len(calls) and self._borrows(calls_agree, op.call, calls[index]):
-                self.ops_followed += 1
-            else:
+            elif index >= len(calls) or not self._borrows(calls_agree, op.call, calls[index]):
                 self.abandon_plan()
+            self.ops_followed += self.guide is not None
         if self._watched:
             self._settle()
         if self.call.spent:

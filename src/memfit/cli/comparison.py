@@ -1,0 +1,140 @@
+"""A plain step beside an optimized one: measured peak, time, and whether the gradients agree."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import memfit
+from memfit.cli.cases import Case
+from memfit.cli.catalog import Subject
+from memfit.cli.usage import UsageError
+from memfit.measure.peak import peak_bytes, time_ratio
+from memfit.profiling.step import default_loss
+from memfit.training.graph import tensors_in
+
+
+@dataclass
+class Comparison:
+    """Without gradients there is only the plain peak."""
+
+    grad: str
+    plain_bytes: int | None = None
+    optimized_bytes: int | None = None
+    time_ratio: float | None = None
+    gradients_equal: bool | None = None
+    note: str = ""
+
+
+class NothingToDifferentiateError(UsageError):
+    pass
+
+
+class _Step:
+    """Training steps of one copy of the model."""
+
+    def __init__(self, subject: Subject, batch: Tensor, case: Case) -> None:
+        self.subject = replace(subject, model=copy.deepcopy(subject.model))
+        model = self.subject.model
+        self.batch = batch.clone()
+        # A frozen model, as for saliency maps, is run in eval mode.
+        model.train(case is not Case.INPUT)
+        self.leaves: list[Tensor] = [p for p in case.parameters(model) if p.requires_grad]
+        model.requires_grad_(False)
+        if case.includes_input and batch.is_floating_point():
+            self.leaves.append(self.batch)
+        for leaf in self.leaves:
+            leaf.requires_grad_()
+
+    def clear(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None
+
+    def __call__(self) -> None:
+        self.clear()
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(bool(self.leaves)):
+            loss = default_loss(self.subject(self.batch))
+        if self.leaves:
+            loss.backward()
+
+    def peak(self) -> int:
+        self.clear()
+        return peak_bytes(self, self.batch.device)
+
+
+def compare_training(
+    subject: Subject,
+    batch: Tensor,
+    case: Case,
+    options: dict[str, Any],
+    rounds: int,
+    announce: Callable[[str], object],
+) -> Comparison:
+    plain = _Step(subject, batch, case)
+    if not plain.leaves and case is not Case.NO_GRAD:
+        raise NothingToDifferentiateError(
+            f"--grad {case} leaves nothing to differentiate in this model. Try --grad params."
+        )
+    announce(f"{case}: plain step")
+    with subject.blaming_the_shape(batch):
+        plain_bytes = plain.peak()
+    if case is Case.NO_GRAD:
+        return Comparison(case, plain_bytes)
+
+    lean = _Step(subject, batch, case)
+    memfit.optimize(lean.subject.model, **options)
+    announce(f"{case}: measuring and planning")
+    lean()
+    equal = _same_gradients(plain, lean)
+    announce(f"{case}: optimized step")
+    plain()
+    optimized_bytes = lean.peak()
+    equal = equal and _same_gradients(plain, lean)
+    announce(f"{case}: timing")
+    ratio = time_ratio(plain, lean, rounds, batch.device)
+    return Comparison(case, plain_bytes, optimized_bytes, ratio, equal)
+
+
+@dataclass
+class InferenceComparison:
+    plain_bytes: int
+    optimized_bytes: int
+    time_ratio: float
+    difference: float
+    """The largest in any output, over that output's largest magnitude."""
+
+
+@torch.no_grad()
+def compare_inference(
+    subject: Subject, batch: Tensor, budget: Any, rounds: int, announce: Callable[[str], object]
+) -> InferenceComparison:
+    subject.model.eval()
+    outputs: list[Any] = []
+    announce("plain call")
+    with subject.blaming_the_shape(batch):
+        plain_bytes = peak_bytes(lambda: outputs.append(subject(batch)), batch.device)
+    announce("exporting and planning")
+    model = memfit.optimize_inference(subject.model, *subject.arguments(batch), budget=budget)
+    lean = replace(subject, model=model)
+    optimized_bytes = peak_bytes(lambda: outputs.append(lean(batch)), batch.device)
+    pairs = zip(*(map(Tensor.double, tensors_in(output)) for output in outputs), strict=True)
+    differences = [(b - a).abs().max() / a.abs().max().clamp(1e-30) for a, b in pairs if a.numel()]
+    announce("timing")
+    ratio = time_ratio(lambda: subject(batch), lambda: lean(batch), rounds, batch.device)
+    return InferenceComparison(
+        plain_bytes, optimized_bytes, ratio, float(max(differences, default=0))
+    )
+
+
+def _same_gradients(plain: _Step, lean: _Step) -> bool:
+    def bits(leaf: Tensor) -> Tensor:
+        gradient = leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
+        return gradient.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    return all(map(torch.equal, map(bits, plain.leaves), map(bits, lean.leaves)))

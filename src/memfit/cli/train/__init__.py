@@ -1,0 +1,5 @@
+"""`memfit train`."""
+
+from memfit.cli.train.command import train
+
+__all__ = ["train"]
