@@ -6,15 +6,17 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-pinned sweep format
+.PHONY: demo lint test test-oldest test-pinned sweep format
 
 demo: $(VENV)/.installed
 	$(BIN)/memfit compare densenet-bc-100 --input 16x3x32x32 --budget 25%
 
-test: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: lint
 	$(PYTEST)
 
 test-oldest:

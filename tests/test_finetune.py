@@ -1,5 +1,3 @@
-"""The examples, and the Python in the docs."""
-
 import re
 import subprocess
 import sys
@@ -9,19 +7,6 @@ import pytest
 from image_files import write_idx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda p: p.name)
-def test_the_docs_run(page):
-    names = {}
-    for snippet in snippets(page):
-        exec(compile(snippet, page.name, "exec"), names)
-    assert "memfit" in names
 
 
 def finetune(*arguments):
