@@ -17,7 +17,7 @@ LAYERS = [
     {"training", "inference", "samples", "nn", "datasets"},
     {"rules", "plan", "measure"},
     {"tape", "reports", "budgets", "paths"},
-    {"_torch", "_numba"},
+    {"_torch", "_torch_events", "_numba"},
     {"errors", "text", "units"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
@@ -29,9 +29,12 @@ def file_of(name):
 
 
 def imports_of(path):
-    """Dotted names, with what is taken from a module after it."""
+    """Dotted names, with what is taken from a module after it. Annotations import nothing."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            for statement in node.body:
+                statement.names = []
+        elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"

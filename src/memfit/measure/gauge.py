@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from memfit import _torch
+from memfit import _torch, _torch_events
 
 
 class Gauge:
@@ -20,14 +20,14 @@ class Gauge:
 
     def __enter__(self) -> Self:
         if self._device.type == "cpu":
-            self._sizes = self._stack.enter_context(_torch.cpu_allocations())
+            self._sizes = self._stack.enter_context(_torch_events.cpu_allocations())
         else:
             self._sizes, self._totals = [], _device_totals(self._device)
         return self
 
     def mark(self) -> None:
         if self._device.type == "cpu":
-            with _torch.profiler_range(_torch.ALLOCATION_MARK):
+            with _torch.profiler_range(_torch_events.ALLOCATION_MARK):
                 return
         before, self._totals = self._totals, _device_totals(self._device)
         self._sizes += filter(

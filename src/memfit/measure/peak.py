@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import torch
 
-from memfit import _torch
+from memfit import _torch_events
 from memfit.measure.threads import on_a_fresh_thread
 
 Run = Callable[[], object]
@@ -23,7 +23,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     This resets an accelerator's peak statistics, so it is for tools and not for training loops.
     """
     gc.collect()
-    if device.type == "cpu" and _torch.profiler_is_running():
+    if device.type == "cpu" and _torch_events.profiler_is_running():
         return on_a_fresh_thread(lambda: _cpu_peak(run))  # a thread has one profiler at a time
     if device.type == "cpu":
         return _cpu_peak(run)
@@ -35,7 +35,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
 
 
 def _cpu_peak(run: Run) -> int:
-    with _torch.cpu_allocations() as sizes:
+    with _torch_events.cpu_allocations() as sizes:
         run()
     return max(accumulate(sizes, initial=0))
 

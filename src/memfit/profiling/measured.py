@@ -10,7 +10,7 @@ import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memfit import _torch
+from memfit import _torch, _torch_events
 from memfit.profiling.moments import STEP_KINDS, Moment
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.watch import LOSS
@@ -46,7 +46,7 @@ def measured_timeline(box: Sandbox, runners: set[Runner]) -> list[Moment]:
     arguments = step.arguments()
     gc.collect()
     with watch.following(mark):
-        events = _torch.traced(lambda: step.run(arguments, announce=mark), box.device)
+        events = _torch_events.traced(lambda: step.run(arguments, announce=mark), box.device)
     reader = _Reader(places)
     reader.read(events, None)
     return reader.timeline()
@@ -76,9 +76,9 @@ class _Reader:
         self._phase, self._module = "forward", ""
         self._modules: dict[int, str] = {}
         """By the sequence number of a node."""
-        self._changes: list[tuple[_torch.Event, _Scope]] = []
+        self._changes: list[tuple[_torch_events.Event, _Scope]] = []
 
-    def read(self, events: Iterable[_torch.Event], scope: _Scope | None) -> None:
+    def read(self, events: Iterable[_torch_events.Event], scope: _Scope | None) -> None:
         for event in events:
             if not event.name:
                 self._changes.append((event, scope or self._between_ops()))
@@ -90,9 +90,9 @@ class _Reader:
     def _between_ops(self) -> _Scope:
         return _Scope(self._phase, self._module, "", is_open=self._phase == "backward")
 
-    def _scope_of(self, event: _torch.Event, outer: _Scope | None) -> _Scope | None:
-        if event.name.startswith(_torch.NODE_EVENT):
-            node = event.name.removeprefix(_torch.NODE_EVENT).rpartition("::")[2]
+    def _scope_of(self, event: _torch_events.Event, outer: _Scope | None) -> _Scope | None:
+        if event.name.startswith(_torch_events.NODE_EVENT):
+            node = event.name.removeprefix(_torch_events.NODE_EVENT).rpartition("::")[2]
             self._module = self._modules.get(event.sequence, self._module)
             return _Scope("backward", self._module, op_name(node, node[-1].isdigit()), True)
         if event.sequence >= 0 and not (outer and outer.is_open and "::" not in event.name):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 STEP_KINDS = ("gradients", "activations", "activation_gradients", "workspace")
-OPTIMIZER_KINDS = ("optimizer_state", "optimizer_temporaries")
 
 
 @dataclass(frozen=True)

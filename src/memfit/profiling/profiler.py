@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from memfit import _torch
+from memfit import _torch_events
 from memfit.budgets import AUTO_SHARE
 from memfit.errors import MemfitError
 from memfit.measure.available import available_bytes
@@ -160,7 +160,7 @@ def _room(device: torch.device) -> float:
 
 def _measure(box: Sandbox, study: Study, notes: list[str]) -> list[Moment] | None:
     """None if it has to be predicted after all."""
-    if _torch.profiler_is_running():
+    if _torch_events.profiler_is_running():
         if study.scenario is None:
             raise MemfitError(
                 "memfit.profile can't measure inside torch.profiler. Call it outside."
