@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
@@ -356,6 +357,28 @@ def without_fused_rnns() -> Iterator[None]:
         yield
     finally:
         _C._set_mkldnn_enabled(before[0]), _C._set_cudnn_enabled(before[1])
+
+
+@functools.cache
+def prepare_fake_mode() -> None:
+    """Where there is no GPU, the first fake mode sets up a stand-in for CUDA's device guard.
+
+    Older torch frees that with the thread that made it, and then crashes, so this one never ends.
+    """
+    if torch.__version__ >= "2.14" or torch.cuda.is_available():
+        return
+    ready = threading.Event()
+
+    def own_the_guard() -> None:
+        try:
+            with fake_mode():
+                pass
+        finally:
+            ready.set()
+        threading.Event().wait()
+
+    threading.Thread(target=own_the_guard, name="memfit", daemon=True).start()
+    ready.wait()
 
 
 def fake_mode() -> Any:

@@ -55,6 +55,7 @@ class Capture:
         varying: Sequence[Collection[int]],
     ) -> None:
         """`varying` lists for each tensor the dimensions that should take other sizes too."""
+        _torch.prepare_fake_mode()
         self.fused: list[FusedCall] = []
         forms: list[Any] = []
         self._flat = _Flat(_stand_in(model, self.fused), rebuild, forms)

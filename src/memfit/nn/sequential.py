@@ -99,6 +99,7 @@ class ReversibleSequential(nn.Module):
             return torch.compiler.disable(self._run)(*arguments)
         return self._run(*arguments)
 
+    @_torch.never_compiled  # the compiler may have passed over `_dispatch`, and still be on
     def _run(
         self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any], terms: list[Tensor] | None
     ) -> Any:
