@@ -61,7 +61,7 @@ def run(model, inputs, *wanted, loss=wavy_loss, **options):
 
 
 def same_as_loop(model, *inputs, loss=wavy_loss, expected=None, **options):
-    """All quantities at once, norms alone, and clipping: each takes a path of its own."""
+    """Everything at once, gradients alone, norms alone, and clipping: each has its own path."""
     model = model.double()
     inputs = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
     expected = expected or looped(model, inputs, loss, options.get("batch_dim", 0))
@@ -72,6 +72,8 @@ def same_as_loop(model, *inputs, loss=wavy_loss, expected=None, **options):
     close(dict(samples.second_moment), {n: g.abs().square().mean(0) for n, g in expected.items()})
     close(dict(samples.variance), {n: g.var(0, correction=0) for n, g in expected.items()})
     close(gradients_of(model), {name: g.mean(0) for name, g in expected.items()})
+
+    close(dict(run(model, inputs, "grad", loss=loss, **options).grad), expected)
 
     norms = run(model, inputs, "norm", loss=loss, **options).norms
     # A Gram matrix gives the square to rounding, which shows in the root of a zero.

@@ -226,7 +226,7 @@ def test_a_large_convolutions_gradient_comes_from_its_shares(is_hooked, monkeypa
     if is_hooked:
         model.conv.weight.register_hook(seen.append)
     same_as_loop(model, x, expected=expected)
-    close(seen, [expected["conv.weight"].mean(0)] * 3 * is_hooked)
+    close(seen, [expected["conv.weight"].mean(0)] * 4 * is_hooked)
 
 
 @pytest.mark.parametrize(

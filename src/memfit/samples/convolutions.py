@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -17,6 +18,13 @@ FEWEST_CHANNELS = 10
 """With fewer in a group, unfolding costs more than the product that it feeds."""
 ONEDNN_BLOCK, ONEDNN_PLACES = 16, 128
 """oneDNN's grouped kernel is the quicker on whole blocks of channels, in images of this size."""
+MKL_CHANNELS = 128
+"""From so many on, MKL's product beats it, but only on Intel's processors."""
+
+
+@functools.cache
+def _is_intel() -> bool:
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 class Convolution(Layer):
@@ -27,6 +35,13 @@ class Convolution(Layer):
         if self._unfolds():
             return outers.multiplied(self.outers(), pick).reshape(-1, *self.shape)
         return self._grouped(pick)
+
+    def write(self, pick: Pick, scale: float, out: Tensor) -> None:
+        if not self._unfolds():
+            return super().write(pick, scale, out)
+        left, right = (factor.flatten(0, 1) for factor in self._factors(pick))
+        products = out.view(len(left), left.shape[2], right.shape[2])
+        products.baddbmm_(left.mT, right, beta=0, alpha=scale)
 
     def bytes_each(self) -> int:
         return self._unfolded_bytes() if self._unfolds() else self._grouped_bytes()
@@ -64,7 +79,8 @@ class Convolution(Layer):
         is_large = math.prod(self._sides()[0].shape[2:]) >= ONEDNN_PLACES
         is_onednn = self.device.type == "cpu" and self.dtype is torch.float32
         if is_onednn and torch.backends.mkldnn.is_available() and is_large:
-            return channels >= FEWEST_CHANNELS and channels % ONEDNN_BLOCK > 0
+            is_wide = channels >= MKL_CHANNELS and _is_intel()
+            return is_wide or (channels >= FEWEST_CHANNELS and channels % ONEDNN_BLOCK > 0)
         return channels >= FEWEST_CHANNELS
 
     def _unfolded_bytes(self) -> int:

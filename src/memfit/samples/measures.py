@@ -26,6 +26,9 @@ def measure(
         0 if wanted <= {"grad", "norm"} else 2 * max(4 // shares.dtype.itemsize, 1)
     )
     for part, pick in shares.batch.slices(shares.bytes_each() + extra, shares.device, places):
+        if wanted == {"grad"}:
+            shares.write(pick, scale, results["grad"][part])
+            continue
         piece = shares.of(pick)
         if "grad" in wanted:
             torch.mul(piece, scale, out=results["grad"][part])

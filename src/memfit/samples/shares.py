@@ -45,6 +45,10 @@ class Shares:
             shares[place] = share
         return shares
 
+    def write(self, pick: Pick, scale: float, out: Tensor) -> None:
+        """A kernel that can put them straight there saves a pass over memory."""
+        torch.mul(self.of(pick), scale, out=out)
+
     def weighted(self, weights: Tensor) -> Tensor:
         """The sum of all shares, each times its weight."""
         raise NotImplementedError
