@@ -8,6 +8,7 @@ Run it with nothing else running. docs/performance.md has the method.
 
 from __future__ import annotations
 
+import inspect
 import json
 import platform
 import re
@@ -46,13 +47,15 @@ def first_step(work: Workload, call: Any, device: str) -> tuple[dict[str, Any], 
     return {"first_bytes": peak, "first_seconds": seconds}, [t.clone() for t in state]
 
 
-def measure(name: str, device: str, rounds: int, with_compile: bool) -> dict[str, dict[str, Any]]:
+def measure(
+    name: str, make: Callable[[str], Workload], device: str, rounds: int, with_compile: bool
+) -> dict[str, dict[str, Any]]:
     points: dict[str, dict[str, Any]] = {}
     steps: dict[str, Callable[[], object]] = {}
     expected: list[torch.Tensor] = []
 
     def add(label: str, prepare: Callable[[Workload], Any]) -> Workload:
-        work = build(name, device)
+        work = make(name)
         call = prepare(work)
         point, state = first_step(work, call, device)
         expected[:] = expected or state
@@ -62,6 +65,8 @@ def measure(name: str, device: str, rounds: int, with_compile: bool) -> dict[str
         points[label], steps[label] = point, partial(work.step, call)
         return work
 
+    if device != "cpu":
+        make(name).step()  # cuBLAS takes a workspace for good at each thread's first product
     add("plain", lambda work: work.model)
     for label, prepare in PEERS.items():
         try:
@@ -84,7 +89,8 @@ def measure(name: str, device: str, rounds: int, with_compile: bool) -> dict[str
         point = points[label]
         point |= {"time": ratio, "memory": point["bytes"] / points["plain"]["bytes"]}
         estimate = f" (estimated {point['estimate']:.2f})" if "estimate" in point else ""
-        print(f"  {label:22}{point['memory']:.3f} at {ratio:.2f}{estimate}", flush=True)
+        remarks = estimate + ("" if point["equal"] else ", other bits")
+        print(f"  {label:22}{point['memory']:.3f} at {ratio:.2f}{remarks}", flush=True)
     start = time.perf_counter()
     steps["plain"]().item()
     points["plain"]["seconds"] = time.perf_counter() - start
@@ -105,6 +111,8 @@ def main(
     device: str = "cpu",
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
+    autocast: Annotated[bool, typer.Option(help="Run in bfloat16 autocast.")] = False,
+    scale: Annotated[int, typer.Option(min=1, help="Multiplies each batch size.")] = 1,
     out: Path = Path(__file__).parents[1] / "docs/curve.json",
 ) -> None:
     if unknown := set(names or ()) - set(WORKLOADS):
@@ -113,12 +121,23 @@ def main(
     if platform.libc_ver()[0] == "glibc":
         steady_heap()
     setup = {"version": 1, "hardware": hardware(device), "torch": torch.__version__}
+    if autocast or scale > 1:
+        setup |= {"autocast": autocast, "scale": scale}
+    torch.backends.cudnn.deterministic = True  # so that plain PyTorch repeats itself
+
+    def make(name: str) -> Workload:
+        batch = inspect.signature(WORKLOADS[name]).parameters["batch"].default
+        work = build(name, device, batch=scale * batch)
+        if autocast:
+            work.context = partial(torch.autocast, torch.device(device).type, torch.bfloat16)
+        return work
+
     results = json.loads(out.read_text()) if out.exists() else {}
-    if not setup.items() <= results.items():
+    if setup != {key: value for key, value in results.items() if key != "workloads"}:
         results = setup | {"workloads": {}}
     for name in names or WORKLOADS:
         print(name, flush=True)
-        results["workloads"][name] = measure(name, device, rounds, with_compile)
+        results["workloads"][name] = measure(name, make, device, rounds, with_compile)
         out.write_text(json.dumps(results, indent=1) + "\n")
     figures.plot(results, out.with_suffix(".png"))
     print(figures.summary(results))

@@ -13,6 +13,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run the sweeps in full")
+    parser.addoption("--device", default="cpu", help="where tests make their tensors, such as cuda")
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("device") != "cpu" and (mark := item.get_closest_marker("cpu_only")):
+        pytest.skip(*mark.args)
 
 
 def pytest_collection_finish():
@@ -29,6 +35,15 @@ def pytest_terminal_summary(terminalreporter):
             verdicts[report.head_line.partition("[")[0]].update(counts, cases=1)
     for test, counts in verdicts.items():
         terminalreporter.write_line(f"{test}: {dict(counts)}")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _device(request):
+    if (device := request.config.getoption("device")) != "cpu":
+        torch.set_default_device(device)
+        torch.backends.cudnn.deterministic = True
+        # cuBLAS takes a workspace for good at each thread's first product.
+        torch.nn.Linear(8, 8)(torch.ones(8, 8, requires_grad=True)).sum().backward()
 
 
 @pytest.fixture(autouse=True)

@@ -29,6 +29,7 @@ from oracle import (
     assert_bytes,
     assert_identical,
     backprop,
+    device_type,
     held_bytes,
     images,
     loss_of,
@@ -271,7 +272,7 @@ def test_autocast_with_a_shared_weight(setting):
         return tower(lambda: shared)
 
     def step(model, x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device_type(), torch.bfloat16):
             output = model(x)
         loss_of(output).backward()
         return output
@@ -302,7 +303,7 @@ def test_noise_from_a_private_generator(setting):
     class Noise(nn.Module):
         def __init__(self):
             super().__init__()
-            self.generator = torch.Generator().manual_seed(7)
+            self.generator = torch.Generator(device_type()).manual_seed(7)
 
         def forward(self, x):
             return F.gelu(x * torch.rand(x.shape, generator=self.generator))
