@@ -398,17 +398,6 @@ def size_conditions(fake: Any, symbols: Iterable[Any]) -> list[Any]:
     return [each for each in found if each.free_symbols & known and each.free_symbols <= known]
 
 
-def backend_switches() -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """A getter and a setter for each setting that picks a convolution's or a product's kernel."""
-    flags = "mkldnn_enabled", "cudnn_enabled", "cudnn_deterministic", "cudnn_benchmark"
-    precision = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-    return [(getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in flags] + [
-        (functools.partial(precision[0], backend, op), functools.partial(precision[1], backend, op))
-        for backend in ("cuda", "mkldnn")
-        for op in ("conv", "matmul")
-    ]
-
-
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 """The code of the frame that each call of a module has, with the module as `self`."""
 

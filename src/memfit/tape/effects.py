@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from memfit import _torch
+from memfit.tape import settings
 
 
 class Role(enum.Enum):
@@ -63,7 +64,7 @@ class Effects:
     reshapes_in_place: bool = False
     is_blank: bool = False
     is_random: bool = False
-    has_backends: bool = False
+    switches: settings.Group = settings.ANY_OP
     may_race: bool = False
     can_rerun: bool = False
     positions: dict[str, int] = field(default_factory=dict)
@@ -126,7 +127,7 @@ def _read_schema(func: Any) -> Effects:
         reshapes_in_place=reshapes,
         is_blank=is_aten and name in _BLANKS,
         is_random=is_random,
-        has_backends="conv" in name or name.endswith(("mm", "mm_", "mv", "mv_")),
+        switches=settings.group_of(name, func.tags),
         may_race=name.removesuffix("_") in _RACING_OFF_CPU,
         can_rerun=is_aten and name not in _STATEFUL | _RESIZES | {"lift_fresh"},
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},

@@ -200,7 +200,7 @@ class Recorder(_torch.DispatchMode):
             remaining = iter(refs)
             op.args = tuple([_with_refs(arg, remaining) for arg in args])
             op.kwargs = {name: _with_refs(arg, remaining) for name, arg in kwargs.items()}
-            op.settings = settings.current(effects.has_backends)
+            op.settings = settings.current(effects.switches)
         if tensors and op.grad_enabled:
             self._last_result = weakref.ref(tensors[0])
         self.listener.op_ends(op)
