@@ -30,6 +30,8 @@ _USED_LATER = (
     "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl "
     "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks "
     "_C._select_conv_backend _subclasses.FakeTensorMode _C._set_mkldnn_enabled "
+    "_lazy_clone _C._data_address _C._autograd._saved_tensors_hooks_disable "
+    "_C._autograd._push_saved_tensors_default_hooks _C._ExcludeDispatchKeyGuard "
     "_C._set_cudnn_enabled nn.parallel.DistributedDataParallel._active_ddp_module"
 )
 
@@ -55,12 +57,25 @@ try:
     flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
     read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default
+    is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
     _use_count = _C._storage_Use_Count
     _top_hooks = _C._autograd._top_saved_tensors_default_hooks
     _exclude_key = _C._SetExcludeDispatchKeyGuard
     _frames = _C._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _VIEW_KEY, _PYTHON_KEY = _C.DispatchKey.ADInplaceOrView, _C.DispatchKey.Python
+    _TRANSFORM_KEYS = functools.reduce(
+        operator.or_,
+        (
+            _C.DispatchKeySet(_C._dispatch_key_parse(f"{name}Mode"))
+            for name in [
+                "Vmap",
+                "FuncTorchVmap",
+                "FuncTorchDynamicLayerFront",
+                "FuncTorchDynamicLayerBack",
+            ]
+        ),
+    )
     _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
 except (AttributeError, ImportError) as error:
     raise MemfitError(
@@ -117,6 +132,21 @@ address_of: Callable[[UntypedStorage], int] = id
 def has_tensors(storage: UntypedStorage) -> bool:
     """Whether anything but this Python object refers to the storage."""
     return bool(_use_count(storage._cdata) > 1)
+
+
+def make_copy_on_write(tensor: Tensor) -> bool:
+    """The flag outlasts the clone, and with no clone left a write copies nothing."""
+    with without_dispatch_modes(), without_torch_function():
+        try:
+            torch._lazy_clone(tensor)
+        except RuntimeError:  # the memory is NumPy's, a file's or shared between processes
+            return False
+    return True
+
+
+def address_to_read(tensor: Tensor) -> int:
+    """That of its storage. Unlike `data_ptr`, this leaves it copy-on-write."""
+    return int(_C._data_address(tensor))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -324,6 +354,11 @@ def remove_saved_tensor_hooks(pack: Callable[..., Any]) -> None:
     """If they are the innermost."""
     if (hooks := _top_hooks(True)) and hooks[0] is pack:
         _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def outside_transforms() -> Any:
+    """For work on plain tensors within `vmap`, which would refuse or batch a random op."""
+    return _C._ExcludeDispatchKeyGuard(_TRANSFORM_KEYS)
 
 
 def is_transforming() -> bool:
