@@ -350,12 +350,6 @@ def saved_tensor_hooks_are_set() -> bool:
     return _top_hooks(True) is not None
 
 
-def remove_saved_tensor_hooks(pack: Callable[..., Any]) -> None:
-    """If they are the innermost."""
-    if (hooks := _top_hooks(True)) and hooks[0] is pack:
-        _C._autograd._pop_saved_tensors_default_hooks()
-
-
 def outside_transforms() -> Any:
     """For work on plain tensors within `vmap`, which would refuse or batch a random op."""
     return _C._ExcludeDispatchKeyGuard(_TRANSFORM_KEYS)

@@ -7,12 +7,13 @@ threads fresh pages for large blocks, which can triple a kernel's time.
 
 from __future__ import annotations
 
+import re
 import statistics
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,12 +21,14 @@ import torch
 from memfit import _torch
 from memfit.measure.gauge import Gauge
 from memfit.measure.peak import seconds
+from memfit.measure.threads import Worker
+from memfit.tape import settings
 
 CACHE_SIZE = 20_000
 LONG_SECONDS = 0.004
 """A kernel is timed again until its runs add up to this, five times at most."""
 
-_cache: OrderedDict[Hashable, Cost | None] = OrderedDict()
+_cache: OrderedDict[Hashable, Cost] = OrderedDict()
 _view_samples: deque[float] = deque(maxlen=256)
 _lock = threading.Lock()
 
@@ -53,16 +56,15 @@ class Bench:
         """`quick` runs each kernel once only. `burden` is held now, but perhaps not in backward."""
         self._quick, self._burden = quick, burden
         self._largest = 0
+        self._refused: set[Hashable] = set()
 
     def __enter__(self) -> Self:
-        threads = torch.get_num_threads()
-        self._context = threads, torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-        # A thread takes up torch's thread count, on which workspaces depend, when it first asks.
-        self._worker = ThreadPoolExecutor(1, "memfit-bench", initializer=torch.get_num_threads)
+        self._context = torch.get_num_threads(), settings.current(settings.ANY_OP)
+        self._worker = Worker()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.shutdown()
+        self._worker.__exit__()
 
     def cost(
         self, key: Hashable, prepare: Callable[[], Kernel], device: torch.device
@@ -70,13 +72,19 @@ class Bench:
         """None if the kernel turns its inputs down, as a Cholesky factorization does scratch."""
         key = self._context, key
         with _lock:
+            # A thorough measurement serves a quick bench too, but not the other way round.
+            key = key, self._quick and (key, False) not in _cache
             if key not in _cache:
-                _cache[key] = self._measure(prepare, device)
+                cost = None if key in self._refused else self._measure(prepare, device)
+                if cost is None:  # the cause may pass, so a later bench tries again
+                    self._refused.add(key)
+                    return None
+                _cache[key] = cost
                 if len(_cache) > CACHE_SIZE:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
             cost = _cache[key]
-        self._largest = max(self._largest, cost.footprint if cost else 0)
+        self._largest = max(self._largest, cost.footprint)
         return cost
 
     def view_seconds(self) -> float:
@@ -91,11 +99,11 @@ class Bench:
         return statistics.fmean(samples[: len(samples) - len(samples) // 8])
 
     def _sample_view(self) -> None:
-        _view_samples.append(self._worker.submit(_view_seconds).result())
+        _view_samples.append(self._worker.run(_view_seconds))
 
     def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
         try:
-            cost = self._worker.submit(_first_run, prepare, device).result()
+            cost = self._worker.run(partial(_first_run, prepare, device))
             if self._quick:
                 return cost
             self._sample_view()
@@ -103,12 +111,18 @@ class Bench:
             if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
                 timed = _later_runs(prepare, device)
             else:
-                timed = self._worker.submit(_later_runs, prepare, device).result()
+                timed = self._worker.run(partial(_later_runs, prepare, device))
             return cost._replace(seconds=min(timed, cost.seconds))
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError, ValueError, TypeError):
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            if _is_out_of_memory(error):
+                raise
             return None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain `RuntimeError`."""
+    in_words = re.search("can't allocate memory|not enough memory|bad_alloc", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(in_words)
 
 
 @contextmanager

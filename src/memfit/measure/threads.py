@@ -2,14 +2,52 @@
 
 from __future__ import annotations
 
+import queue
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
 Result = TypeVar("Result")
+
+
+class Worker:
+    """One more thread. `ThreadPoolExecutor` refuses all work once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="memfit", daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._jobs.put(None)
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        if self._thread.ident is None:
+            self._thread.start()
+        future: Future[Result] = Future()
+        self._jobs.put((future, work))
+        try:
+            return future.result()
+        finally:
+            del future  # an error's traceback would hold it, and it the error
+
+    def _serve(self) -> None:
+        torch.get_num_threads()  # a thread takes up torch's thread count when it first asks
+        while job := self._jobs.get():
+            try:
+                job[0].set_result(job[1]())
+            except BaseException as error:
+                job[0].set_exception(error)
+            del job
 
 
 def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -> Result:
@@ -23,7 +61,6 @@ def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 
     def in_the_same_modes() -> Result:
-        torch.get_num_threads()  # a thread takes up torch's thread count when it first asks
         with torch.inference_mode(inference), torch.set_grad_enabled(grad), ExitStack() as stack:
             for stream in streams:
                 stack.enter_context(stream)
@@ -31,5 +68,5 @@ def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             return work()
 
-    with ThreadPoolExecutor(1, "memfit") as worker:
-        return worker.submit(in_the_same_modes).result()
+    with Worker() as worker:
+        return worker.run(in_the_same_modes)

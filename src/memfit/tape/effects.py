@@ -19,6 +19,8 @@ class Role(enum.Enum):
     READ = enum.auto()
     SHAPE = enum.auto()
     """Looks at its layout alone."""
+    LOOKUP = enum.auto()
+    """Reads some of its elements, by index."""
     UPDATE = enum.auto()
     FILL = enum.auto()
     """Writes to it without reading what it held."""
@@ -34,7 +36,9 @@ def _names(text: str) -> frozenset[str]:
 
 _VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 _RESIZES = _names("resize_ resize_as_ _resize_output_")
-_BLANKS = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_LOOKUPS = _names(
+    "embedding _embedding_bag _embedding_bag_forward_only gather index index_select take"
+)
 _LIKES = _names(
     "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
     "new_empty new_empty_strided new_zeros new_ones new_full"
@@ -62,7 +66,6 @@ class Effects:
     is_view: bool = False
     """Whether it touches no data."""
     reshapes_in_place: bool = False
-    is_blank: bool = False
     is_random: bool = False
     switches: settings.Group = settings.ANY_OP
     may_race: bool = False
@@ -117,6 +120,8 @@ def _read_schema(func: Any) -> Effects:
             roles[position] = roles[argument.name] = Role.UPDATE
     if is_aten and name in _LIKES:
         roles[0] = Role.SHAPE
+    if is_aten and name in _LOOKUPS:
+        roles[0] = Role.LOOKUP
     is_view = is_aten and (func.is_view or reshapes or name in _VIEWS) and name != "lift_fresh"
     return Effects(
         func=func,
@@ -125,7 +130,6 @@ def _read_schema(func: Any) -> Effects:
         is_aten=is_aten,
         is_view=is_view,
         reshapes_in_place=reshapes,
-        is_blank=is_aten and name in _BLANKS,
         is_random=is_random,
         switches=settings.group_of(name, func.tags),
         may_race=name.removesuffix("_") in _RACING_OFF_CPU,

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from memfit import _torch
-from memfit.tape.replay import returned_tensors
 
 
 def _callers() -> Iterator[FrameType]:
@@ -39,17 +37,8 @@ def called_from(package: str) -> bool:
     )
 
 
-def may_run_raw_kernels() -> bool:
-    """Inside a custom `Function`, or in a compiled region, which is one if it needs gradients."""
-    if not _torch.in_forward_mode():
+def hides_its_work() -> bool:
+    """Inductor's code allocates unseen, and in inference mode ops come whole, aliasing and all."""
+    if torch.is_inference_mode_enabled():
         return True
     return not torch.is_grad_enabled() and called_from(_torch.COMPILED_CODE)
-
-
-def handed_to_custom_function() -> list[Tensor]:
-    """The tensors given to the running `Function.forward`, which a raw kernel may write to."""
-    for frame in _callers_within_module():
-        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
-            names, rest, _, found = inspect.getargvalues(frame)
-            return returned_tensors([found.get(name) for name in (*names, rest or "")])
-    return []

@@ -26,8 +26,11 @@ class Listener(Protocol):
 
     def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None: ...
 
-    def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool) -> None:
-        """A buffer is about to be written to. If not `intact`, that may have happened already."""
+    def value_ends(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        """A buffer is about to be written to."""
+
+    def pin(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
+        """A buffer may have been written to, and no op says how."""
 
     def secure(self, read: Argument, result_bytes: int) -> Value | None:
         """Hold on to a pinned input for replays, or decline. May answer with a copy's value."""
@@ -44,3 +47,5 @@ class Argument:
     value: Value
     layout: Layout
     role: Role
+    loses_mark: bool = False
+    """Whether the op's kernel takes writable pointers to what it only reads."""

@@ -67,12 +67,12 @@ def run_again(
     generator = default_generator(before.device)
     assert generator is not None
     with _lock:
-        now = generator.clone_state()
-        generator.set_state(before.get_state())
+        now = generator.get_state()
         try:
+            generator.set_state(before.get_state())
             return effects.kernel(*args, **kwargs)
         finally:
-            generator.set_state(now.get_state())
+            generator.set_state(now)
 
 
 def _run_with(

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.tape import randomness, settings
+from memfit.tape import randomness, settings, writes
 from memfit.tape.effects import Effects, Role, effects_of
-from memfit.tape.frames import called_from, handed_to_custom_function, may_run_raw_kernels
+from memfit.tape.frames import called_from, hides_its_work
 from memfit.tape.layout import Layout
 from memfit.tape.listener import Argument, Listener
 from memfit.tape.replay import returned_tensors
@@ -27,12 +27,11 @@ from memfit.tape.shortcuts import shortcut_for
 from memfit.tape.tape import Tape
 from memfit.tape.values import SCRATCH, SHAPE_ONLY, Buffer, Op, Ref
 
-CUSTOM = "a custom Function or compiled region may write to it"
-UNSEEN = "it is written to outside PyTorch's ops"
+HIDDEN = "a compiled region or inference mode may write to it"
+DERIVED = "it is made from a pinned tensor that is not kept"
 _CPU = torch.device("cpu")
 _shared_ref = functools.lru_cache(maxsize=2**15)(Ref)
 WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
-UNREAD = (Role.FILL, Role.SHAPE)
 
 
 class Recorder(_torch.DispatchMode):
@@ -61,26 +60,21 @@ class Recorder(_torch.DispatchMode):
     def inspect(self, tensor: Tensor, storage: UntypedStorage) -> Buffer:
         """A tensor's buffer, pinned first if it shows signs of writes that the tape missed."""
         buffer = self.tape.buffer_of(storage)
-        # NumPy marks a storage as not resizable when it takes a pointer to it.
-        if buffer.value.op is not None and (
-            _torch.version_of(tensor) > buffer.writes or not storage.resizable()
-        ):
-            self._pin(buffer, storage, UNSEEN)
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.listener.pin(buffer, storage, writes.UNSEEN)
         return buffer
 
     def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         effects = effects_of(func)
-        hidden = may_run_raw_kernels()
+        hidden = hides_its_work()
         if hidden:
-            for tensor in (*handed_to_custom_function(), *_tensors_in(args, kwargs)):
-                self._pin_tensor(tensor, CUSTOM)
+            for tensor in _tensors_in(args, kwargs):
+                self._pin_tensor(tensor, HIDDEN)
         if effects.name == _torch.PROFILER_MARK:
             for leaving in self._units.leaving(args):
-                self._pin(*leaving, LEAVES_A_UNIT)
+                self.listener.pin(*leaving, LEAVES_A_UNIT)
         if not effects.is_view:
-            return self._record(effects, args, kwargs, CUSTOM if hidden else None)
-        if effects.reshapes_in_place and (buffer := self._known(args[0])):
-            buffer.writes += 1
+            return self._record(effects, args, kwargs, HIDDEN if hidden else None)
         return effects.kernel(*args, **kwargs)
 
     def _record(
@@ -103,16 +97,49 @@ class Recorder(_torch.DispatchMode):
             generator = effects.argument("generator", args, kwargs)
             generator = generator or randomness.default_generator(device)
             rerunnable = generator is not None
-        if generator is None:
-            result = effects.kernel(*args, **kwargs)
-        else:
-            result, op.generator = randomness.run_recorded(effects, args, kwargs, generator)
+        result = self._run(op, effects, args, kwargs, arguments, generator)
 
         if not ordinary:
             self._pin_all(arguments)
         if not effects.repeats_on(device):
             pin = pin or f"{effects.name} is not known to repeat"
         self._end(op, effects, args, kwargs, arguments, returned_tensors(result), pin, rerunnable)
+        return result
+
+    def _run(
+        self,
+        op: Op,
+        effects: Effects,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        arguments: list[Argument],
+        generator: torch.Generator | None = None,
+    ) -> Any:
+        """Call the kernel. What it only reads comes out as marked as it went in."""
+        marked = [a for a in arguments if writes.is_marked(a.tensor)]
+        # An op from outside ATen may not tell of its writes. Only the CPU can check without a wait.
+        doubts = []
+        if not effects.is_aten:
+            marked = [a for a in marked if a.value.op is not None or not a.tensor.is_cpu]
+            doubts = [(a, writes.WriteGuard(a.tensor, False)) for a in marked if a.tensor.is_cpu]
+            for argument in arguments:
+                writes.unmark(argument.storage)
+        try:
+            if generator is None:
+                result = effects.kernel(*args, **kwargs)
+            else:
+                result, op.generator = randomness.run_recorded(effects, args, kwargs, generator)
+        except Exception:  # the model may catch it and go on, with a tensor half written
+            failed = Op(op.func, op.call, grad_enabled=op.grad_enabled)
+            self._end(failed, effects, args, kwargs, arguments, [], f"{effects.name} failed", False)
+            raise
+        if cleared := [a for a in marked if not writes.is_marked(a.tensor)]:
+            changed = {a.buffer for a, guard in doubts if guard.is_broken()}
+            for argument in cleared:
+                if argument.buffer not in changed:
+                    writes.restore_mark(argument.tensor)
+            for argument in arguments:
+                argument.loses_mark = True
         return result
 
     def _arguments(
@@ -129,8 +156,6 @@ class Recorder(_torch.DispatchMode):
                     continue
                 role, storage = roles.get(place, Role.READ), tensor.untyped_storage()
                 buffer = self.inspect(tensor, storage)
-                if buffer.value.is_blank and role not in UNREAD:
-                    self._pin(buffer, storage, UNSEEN)
                 buffer.last_read = len(self.tape.ops)
                 layout = Layout.of(tensor)
                 arguments.append(Argument(tensor, storage, buffer, buffer.value, layout, role))
@@ -146,7 +171,8 @@ class Recorder(_torch.DispatchMode):
             value.superseded = len(self.tape.ops)
             # Gathering a weight again brings back what it held, so that is not to be set aside.
             if not (self._gathering and value.is_source):
-                self.listener.value_ends(argument.buffer, argument.storage, True)
+                self.listener.value_ends(argument.buffer, argument.storage)
+            writes.unmark(argument.storage)
 
     def _end(
         self,
@@ -182,18 +208,20 @@ class Recorder(_torch.DispatchMode):
         fresh = self._fresh(tensors)
         result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
         result_bytes += sum(argument.buffer.nbytes for argument in written)
-        refs, is_secured = self._refs(arguments, result_bytes, bool(fresh or written) and not pin)
-        pin = pin or (None if is_secured else "it is made from a pinned tensor that is not kept")
+        refs, lacking = self._refs(arguments, result_bytes, bool(fresh or written) and not pin)
+        if lacking and not pin:
+            pin = lacking if lacking.startswith(DERIVED) else f"{DERIVED} ({lacking})"
         op.shortcut = None if pin else shortcut_for(op.func, args)
         if op.shortcut and op.shortcut.note_of:
             note = op.shortcut.note_of(tensors)
             op.note = Ref(self.listener.hold_note(note.untyped_storage()).index, Layout.of(note), 0)
 
         first = len(tape.values)
-        self._enter(effects, list(fresh.values()), written, origin, pin)
+        self._enter(list(fresh.values()), written, origin, pin)
         op.created = tuple(zip(fresh, itertools.count(first)))
         op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
-        op.inputs = tuple({ref.value: None for ref in (*refs, op.note) if ref and ref.value >= 0})
+        op.refs = (*refs, op.note) if op.note else tuple(refs)
+        op.inputs = tuple({ref.value: None for ref in op.refs if ref.value >= 0})
         op.replayable = not pin and bool(fresh or written)
         op.layouts = tuple(map(Layout.of, fresh.values()))
         if rerunnable:
@@ -205,7 +233,7 @@ class Recorder(_torch.DispatchMode):
             self._last_result = weakref.ref(tensors[0])
         self.listener.op_ends(op)
         tape.append(op)
-        if origin is not None and is_secured:
+        if origin is not None and not lacking:
             self._recorded(op, effects, args, kwargs, arguments, tensors, pin)
 
     def _recorded(
@@ -232,22 +260,21 @@ class Recorder(_torch.DispatchMode):
 
     def _refs(
         self, arguments: list[Argument], result_bytes: int, for_replay: bool
-    ) -> tuple[list[Ref], bool]:
-        """A reference for each argument, and whether all that a replay needs could be secured."""
-        refs, is_secured = [], True
+    ) -> tuple[list[Ref], str | None]:
+        """A reference for each argument, and the pin of one that a replay would have to lack."""
+        refs, lacking = [], None
         for argument in arguments:
             value = argument.value.index
             if argument.role is Role.SHAPE or argument.role is Role.TRACK:
                 value = SHAPE_ONLY if argument.role is Role.SHAPE else SCRATCH
-            elif argument.value.pin and for_replay and is_secured:
+            elif argument.value.pin and for_replay and not lacking:
                 secured = self.listener.secure(argument, result_bytes)
-                value, is_secured = (secured.index, True) if secured else (value, False)
+                value, lacking = (secured.index, None) if secured else (value, argument.value.pin)
             refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
-        return refs, is_secured
+        return refs, lacking
 
     def _enter(
         self,
-        effects: Effects,
         fresh: list[Tensor],
         written: list[Argument],
         origin: int | None,
@@ -258,12 +285,12 @@ class Recorder(_torch.DispatchMode):
         for tensor in fresh:
             storage = tensor.untyped_storage()
             buffer = tape.add_buffer(storage, len(tape.ops))
-            buffer.writes = _torch.version_of(tensor)
-            tape.set_value(buffer, origin, pin).is_blank = effects.is_blank
+            tape.set_value(buffer, origin, pin)
+            if origin is not None:
+                _torch.make_copy_on_write(tensor)
             listener.value_made(buffer, storage)
         for argument in written:
             buffer = argument.buffer
-            buffer.writes += 1
             if self._gathering:
                 buffer.born = None
                 tape.set_value(buffer, None, pin).is_gathered = True
@@ -271,28 +298,19 @@ class Recorder(_torch.DispatchMode):
                 tape.set_value(buffer, None, "it is a running statistic")
             else:
                 tape.set_value(buffer, origin if buffer.born is not None else None, pin)
+            if buffer.value.op is not None:
+                _torch.make_copy_on_write(argument.tensor)
             listener.value_made(buffer, argument.storage)
 
     def _pin_all(self, arguments: list[Argument]) -> None:
         for argument in arguments:
-            self._pin(argument.buffer, argument.storage, "a special kind of tensor may share it")
-
-    def _known(self, tensor: Tensor) -> Buffer | None:
-        return self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+            self.listener.pin(
+                argument.buffer, argument.storage, "a special kind of tensor may share it"
+            )
 
     def _pin_tensor(self, tensor: Tensor, reason: str) -> None:
-        if buffer := self._known(tensor):
-            self._pin(buffer, tensor.untyped_storage(), reason)
-
-    def _pin(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
-        old = buffer.value
-        if old.pin:
-            old.op, old.is_blank = None, False
-            return
-        old.keepable, old.superseded = False, len(self.tape.ops)
-        self.listener.value_ends(buffer, storage, intact=False)
-        self.tape.set_value(buffer, None, reason)
-        self.listener.value_made(buffer, storage)
+        if _torch.is_ordinary(tensor) and (buffer := self.tape.find(tensor.untyped_storage())):
+            self.listener.pin(buffer, tensor.untyped_storage(), reason)
 
 
 def _written(arguments: list[Argument]) -> list[Argument]:

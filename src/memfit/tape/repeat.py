@@ -13,12 +13,12 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.tape.effects import Effects
-from memfit.tape.frames import may_run_raw_kernels
+from memfit.tape.frames import hides_its_work
 from memfit.tape.listener import Argument
 from memfit.tape.precedent import Precedent, Read, Signature
-from memfit.tape.record import UNREAD, WRITES, Recorder
+from memfit.tape.record import WRITES, Recorder
 from memfit.tape.replay import returned_tensors
-from memfit.tape.values import Op, refs_in
+from memfit.tape.values import Op
 
 
 class Repeater(Recorder):
@@ -36,7 +36,7 @@ class Repeater(Recorder):
                 self._announcer.announces, self._announcer = is_of_use, None
         precedents = self.listener.precedents
         precedent = precedents.get(len(self.tape.ops)) if precedents else None
-        if precedent and precedent.op.func is func and not may_run_raw_kernels():
+        if precedent and precedent.op.func is func and not hides_its_work():
             arguments = self._recognized(precedent, args, kwargs)
             if arguments is not None:
                 return self._repeat(precedent, arguments, args, kwargs)
@@ -53,7 +53,7 @@ class Repeater(Recorder):
             storage = tensor.untyped_storage()
             buffer = self.inspect(tensor, storage)
             value = buffer.value
-            if value.index != index or value.pin != pin or (value.is_blank and role not in UNREAD):
+            if value.index != index or value.pin != pin:
                 return None
             buffer.last_read = now
             arguments.append(Argument(tensor, storage, buffer, value, layout, role))
@@ -69,17 +69,17 @@ class Repeater(Recorder):
         op, effects = precedent.op, precedent.effects
         written = [arguments[place] for place in precedent.writes] if precedent.writes else []
         self._start(op, written)
-        result = effects.kernel(*args, **kwargs)
+        result = self._run(op, effects, args, kwargs, arguments)
         tensors = [result] if type(result) is Tensor else returned_tensors(result)
         if not self._ends_alike(precedent, arguments, written, tensors):
             op = Op(op.func, op.call, grad_enabled=op.grad_enabled)
             self._end(op, effects, args, kwargs, arguments, tensors, None, rerunnable=True)
             return result
         fresh = [tensors[position] for position, _ in op.created]
-        self._enter(effects, fresh, written, len(self.tape.ops), precedent.pin)
+        self._enter(fresh, written, len(self.tape.ops), precedent.pin)
         if precedent.announces:
             self._last_result = weakref.ref(tensors[0])
-        self.tape.ops.append(op)
+        self.tape.append(op)
         return result
 
     def _ends_alike(
@@ -128,7 +128,7 @@ class Repeater(Recorder):
         made = tuple((position, values[value].nbytes) for position, value in op.created)
         secured = [
             (place, ref.value)
-            for place, (argument, ref) in enumerate(zip(arguments, refs_in(op), strict=False))
+            for place, (argument, ref) in enumerate(zip(arguments, op.refs, strict=False))
             if argument.value.pin and ref.value >= 0 and not pin
         ]
         precedents[len(self.tape.ops) - 1] = precedent = Precedent(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,22 +15,20 @@ from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout, stand_in, zeros
 from memfit.tape.values import SHAPE_ONLY, Op, Ref
 
+Result = TypeVar("Result")
 
-class replaying:
-    """Shuts out what would change an op on its way to the kernel. `replay` must run in here."""
 
-    __slots__ = ("_autocast", "_grad_enabled", "_overrides")
+def replaying(work: Callable[..., Result], *args: Any) -> Result:
+    """Shuts out what would change an op on its way to the kernel. `replay` must run in here.
 
-    def __enter__(self) -> None:
-        self._grad_enabled = torch.is_grad_enabled()
-        self._autocast, self._overrides = _torch.without_autocast(), _torch.without_torch_function()
-        self._autocast.__enter__()
-        self._overrides.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._overrides.__exit__(*error)
-        self._autocast.__exit__(*error)
-        _torch.set_grad_enabled(self._grad_enabled)
+    It is no context manager, since an interrupt can strike between the halves of one in Python.
+    """
+    grad_enabled = torch.is_grad_enabled()
+    with _torch.without_autocast(), _torch.without_torch_function(), _torch.outside_transforms():
+        try:
+            return work(*args)
+        finally:
+            _torch.set_grad_enabled(grad_enabled)
 
 
 def replay(op: Op, tensor_for: Callable[[Ref], Tensor]) -> list[Tensor]:

@@ -29,7 +29,9 @@ class Tape:
         self.is_sharded = False
         """Whether FSDP has gathered weights in this call."""
         self._living: dict[int, Buffer] = {}
-        self._on_death: Any = self._bury  # bound once, and not for every buffer
+        self._dead: list[_Watch] = []
+        # No Python code may run in a weak reference's callback: it would swallow a Ctrl-C.
+        self._on_death: Any = self._dead.append
 
     def append(self, op: Op) -> None:
         if len(self.ops) >= MAX_OPS:
@@ -37,14 +39,18 @@ class Tape:
                 f"This call has run {MAX_OPS:,} ops, the most that memfit records. Optimize a "
                 "smaller part, such as one stretch of the sequence, and call that repeatedly."
             )
+        if self._dead:
+            self._bury()
         self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:
+        if self._dead:
+            self._bury()
         return self._living.get(_torch.address_of(storage))
 
     def buffer_of(self, storage: UntypedStorage) -> Buffer:
         """A storage's record. One that no op on the tape has made is a source."""
-        buffer = self._living.get(_torch.address_of(storage))
+        buffer = self.find(storage)
         if buffer is None:
             buffer = self.add_buffer(storage, None)
             self.set_value(buffer, None, "it is older than the call").is_untouched = True
@@ -58,6 +64,8 @@ class Tape:
 
     def follow(self, buffer: Buffer, storage: UntypedStorage) -> None:
         """Take a storage for a new buffer's, or for a dead one's that has been rebuilt."""
+        if self._dead:
+            self._bury()
         watch = buffer.storage = _Watch(storage, self._on_death)
         watch.address = _torch.address_of(storage)
         self._living[watch.address] = buffer
@@ -80,19 +88,21 @@ class Tape:
         if buffer.died is None:
             buffer.died = len(self.ops) if before_op is None else before_op
 
-    def _bury(self, watch: _Watch) -> None:
-        if buffer := self._living.pop(watch.address, None):
-            self.note_death(buffer)
+    def _bury(self) -> None:
+        while self._dead:
+            if buffer := self._living.pop(self._dead.pop().address, None):
+                self.note_death(buffer)
 
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:
+        self._bury()
         for buffer in list(self._living.values()):
             storage = buffer.storage() if buffer.storage else None
             if storage is not None:
                 yield buffer, storage
 
     def close(self) -> None:
-        """Stop following storages. This also breaks the cycles through the weak references."""
+        """Stop following storages."""
         for buffer in self.buffers:
             buffer.storage = None
         self._living.clear()
-        self._on_death = None
+        self._dead.clear()

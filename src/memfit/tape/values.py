@@ -41,8 +41,6 @@ class Buffer:
     last_read: int
     value: Value = field(init=False)
     """What it holds now."""
-    writes: int = 0
-    """A version counter above this has counted a write that the tape did not see."""
     hint: Hint | None = None
     died: int | None = None
     """The first op that ran after the forward pass let go of it."""
@@ -65,8 +63,6 @@ class Value:
     """Whether it is what a source held when the call began."""
     is_gathered: bool = False
     """Whether FSDP has put it there, and will do so again for backward."""
-    is_blank: bool = False
-    """Whether it is memory that no op has filled."""
     keepable: bool = True
     superseded: int | None = None
     """The op before which it has to be set aside, because its storage is written to."""
@@ -83,6 +79,8 @@ class Op:
     None if the op must not be run again, even on scratch.
     """
     kwargs: dict[str, Any] = field(default_factory=dict)
+    refs: tuple[Ref, ...] = ()
+    """Those in `args` and `kwargs`, and the note."""
     inputs: tuple[int, ...] = ()
     created: tuple[tuple[int, int], ...] = ()
     """For each new storage, its position among the returned tensors and its value."""
@@ -107,10 +105,3 @@ class Op:
     @property
     def outputs(self) -> tuple[int, ...]:
         return tuple(value for _, value in self.created + self.written)
-
-
-def refs_in(op: Op) -> list[Ref]:
-    found: list[Ref] = []
-    for arg in (*(op.args or ()), *op.kwargs.values(), op.note):
-        found += [item for item in (arg if type(arg) is list else [arg]) if type(item) is Ref]
-    return found

@@ -32,6 +32,7 @@ Fingerprint = int | Tensor
 Fingerprints = dict[tuple[Layout, int], Fingerprint]
 """By layout and offset. A storage gets a new table whenever it is marked after a doubt."""
 
+UNSEEN = "NumPy, a custom Function or another kernel has taken a pointer to it"
 _TABLE = "_memfit_fingerprints"
 _COLUMNS = 61
 """A prime, so that rows of a matrix which trade places land in other columns."""
@@ -39,6 +40,11 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _lock = threading.RLock()  # two threads that mark one storage at once would both take it over
 
 is_marked = _torch.is_copy_on_write
+
+
+def storage_is_marked(storage: UntypedStorage) -> bool:
+    with _torch.without_dispatch_modes(), _torch.without_torch_function():
+        return is_marked(flat(storage, torch.uint8))
 
 
 def mark(tensor: Tensor) -> bool:
@@ -57,7 +63,8 @@ def restore_mark(tensor: Tensor) -> None:
 
 
 def unmark(storage: UntypedStorage) -> None:
-    """A kernel may not be the first to write from a parallel loop, or `record_stream` be lost."""
+    """Stop watching. A marked storage can't be written first in a parallel loop, for one."""
+    vars(storage).pop(_TABLE, None)
     storage.data_ptr()
 
 

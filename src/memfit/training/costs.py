@@ -16,7 +16,7 @@ from memfit.plan import Code
 from memfit.rules import Codec
 from memfit.tape.layout import Layout, allocated_bytes, flat, zeros
 from memfit.tape.replay import replay
-from memfit.tape.values import Op, Ref, Value, refs_in
+from memfit.tape.values import Op, Ref, Value
 from memfit.training.call import Call
 from memfit.training.handles import Handle, Untouched
 
@@ -63,7 +63,7 @@ class Costs:
         device, cost = values[op.outputs[0]].device, None
 
         def prepare() -> Kernel:
-            refs = [ref for ref in refs_in(op) if ref.value >= 0]
+            refs = [ref for ref in op.refs if ref.value >= 0]
             storages, scratch_bytes = self._storages(refs, {old for old, _ in op.written})
             views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
             return Kernel(partial(replay, op, views.__getitem__), scratch_bytes)

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-import zlib
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.errors import OverwrittenError
 from memfit.rules import Need
-from memfit.tape.layout import Layout, flat
+from memfit.tape.layout import Layout
 from memfit.tape.values import Buffer
 
 
 class Witness:
-    """Tells whether a tensor has been written to. Under hooks, autograd no longer checks."""
+    """Autograd's check of a saved tensor's version, which it leaves out under hooks."""
 
     __slots__ = ("tensor", "version")
 
@@ -31,10 +28,6 @@ class Witness:
         """One that holds no memory of its own."""
         return Witness(tensor if type(tensor) is nn.Parameter else _torch.version_witness(tensor))
 
-    @property
-    def moved(self) -> bool:
-        return _torch.version_of(self.tensor) != self.version
-
     def check_saved(self, layout: Layout | Tensor) -> None:
         if _torch.version_of(self.tensor) != self.version:
             size = layout.size if isinstance(layout, Layout) else layout.shape
@@ -44,18 +37,6 @@ class Witness:
                 f"{_torch.version_of(self.tensor)}; expected version {self.version} instead. "
                 "Write to a copy, or write after the backward pass."
             )
-
-
-class Checksum:
-    """A witness for memory that NumPy shares, since writes through NumPy count no version."""
-
-    def __init__(self, storage: UntypedStorage, start: int, length: int) -> None:
-        self._bytes = flat(storage, torch.uint8)[start : start + length].numpy()
-        self._checksum = zlib.crc32(self._bytes.data)
-
-    @functools.cached_property
-    def moved(self) -> bool:
-        return zlib.crc32(self._bytes.data) != self._checksum
 
 
 @dataclass(slots=True, eq=False)
@@ -73,10 +54,25 @@ class Saved:
     sequence: int
     """The number that autograd's next node was to get."""
     module: str
+    tensor: weakref.ref[Tensor]
+    storage: weakref.ref[UntypedStorage]
     need: Need = "whole"
     instead_of: Buffer | None = None
     """What plain PyTorch would hold, if `buffer` is a substitute."""
     handle: weakref.ref[Handle] = field(init=False)
+
+    def is_rebound(self, tensor: Tensor) -> bool:
+        """`tensor.data = other` moves a tensor, and counts no version."""
+        return (
+            tensor.untyped_storage() is not self.storage()
+            or int(tensor.storage_offset()) != self.offset
+            or Layout.of(tensor) != self.layout
+        )
+
+    def follow_rebinding(self) -> None:
+        tensor, handle = self.tensor(), self.handle()
+        if tensor is not None and handle and self.is_rebound(tensor):
+            handle.take_over(tensor)
 
 
 class Server(Protocol):
@@ -86,12 +82,38 @@ class Server(Protocol):
 class Handle:
     """Handles own their call's store, so that it goes when autograd drops the last of them."""
 
-    __slots__ = ("__weakref__", "ready", "saved", "server")
+    __slots__ = ("__weakref__", "if_rebound", "ready", "saved", "server", "tensor")
 
     def __init__(self, saved: Saved, server: Server) -> None:
         self.saved, self.server = saved, server
         self.ready: UntypedStorage | None = None
+        self.tensor: Tensor | None = None
+        """What backward gets, whatever the plan says."""
+        self.if_rebound = False
+        """Whether that is so only if the tensor has been rebound by then."""
         saved.handle = weakref.ref(self)
+
+    def override(self) -> Tensor | None:
+        if self.tensor is None or (self.if_rebound and not self.saved.is_rebound(self.tensor)):
+            return None
+        return self.tensor
+
+    def take_over(self, tensor: Tensor) -> None:
+        """Hold the very tensor that was saved, where plain autograd would."""
+        saved, node = self.saved, tensor.grad_fn
+        # Of a node's own result autograd holds an alias, or else neither would ever be freed.
+        if node is not None and (
+            _torch.sequence_number(node) >= saved.sequence - 1 or self in handles_in(node)
+        ):
+            return
+        if saved.is_rebound(tensor):
+            self.tensor, saved.need = tensor, "shape"  # the plan has nothing to provide
+        elif saved.need != "shape":
+            self.tensor, self.if_rebound = tensor, True
+
+
+def handles_in(node: Any) -> list[Handle]:
+    return [packed for packed in _torch.all_packed(node) if isinstance(packed, Handle)]
 
 
 class Untouched(Witness):
@@ -99,11 +121,19 @@ class Untouched(Witness):
 
     __slots__ = ()
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, is_input: bool = False) -> None:
+        """`is_input` says that no op of the call has made it or written to it."""
         self.version = _torch.version_of(tensor)
-        if not tensor.is_leaf:  # a tensor that held its own node would never be freed
+        # Like autograd, hold an input itself, and of a node's own result an alias.
+        if (node := tensor.grad_fn) is not None and not (is_input and _is_older(node)):
             tensor = _torch.detached(tensor) if _torch.is_ordinary(tensor) else tensor.detach()
         self.tensor = tensor
+
+
+def _is_older(node: Any) -> bool:
+    """Than the one that is being made. A custom `Function` may have made others meanwhile."""
+    is_last = _torch.sequence_number(node) >= _torch.next_sequence_number() - 1
+    return not is_last and _torch.is_generated(node)
 
 
 @_torch.never_compiled

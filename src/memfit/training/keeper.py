@@ -7,23 +7,26 @@ only then is it known who has saved it.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.measure.heap import HeapWatch
 from memfit.rules import needs_of, result_serves
-from memfit.tape.layout import Layout, stand_ins_are_free
-from memfit.tape.record import Recorder
-from memfit.tape.replay import replaying
+from memfit.tape import writes
+from memfit.tape.layout import Layout, flat, stand_ins_are_free
 from memfit.tape.values import Buffer, Hint, Op
 from memfit.training.anchors import Anchors
 from memfit.training.call import Call
 from memfit.training.decision import Decision
 from memfit.training.handles import Handle, Saved, Server, Untouched, Witness
 from memfit.training.lending import calls_agree, results_agree
+from memfit.training.shelf import WHOLE_STORAGE
 from memfit.training.substitutes import Substitutes
+from memfit.training.watch import SavedWatch
 
 CROWDED = 64
 """With more buffers than this to watch, those that can only stay whole are let be."""
@@ -43,17 +46,19 @@ class Keeper(Anchors):
         """Whether the call has other sizes than those that its plan was made for."""
         self._watched: dict[Buffer, UntypedStorage] = {}
         self._substitutes = Substitutes(call)
+        self._saved_watch = SavedWatch()
         self._crowd = CROWDED
         self._heap = HeapWatch()
 
-    def pack(self, tensor: Tensor, recorder: Recorder) -> Handle | Untouched:
+    def pack(self, tensor: Tensor) -> Handle | Untouched:
         if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
             return Untouched(tensor)
         storage = tensor.untyped_storage()
-        known = self.tape.find(storage)
-        if known is None or known.born is None:
-            return Untouched(tensor)
-        buffer, index = recorder.inspect(tensor, storage), len(self.call.saves)
+        buffer, index = self.tape.find(storage), len(self.call.saves)
+        if buffer is None or buffer.born is None:
+            return Untouched(tensor, is_input=buffer is None or buffer.value.is_untouched)
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.pin(buffer, storage, writes.UNSEEN)
         saved = Saved(
             index,
             buffer,
@@ -62,8 +67,11 @@ class Keeper(Anchors):
             Witness.of(tensor),
             _torch.next_sequence_number(),
             self.guide.analysis.module_of(index) if self.guide else self.locate(),
+            weakref.ref(tensor),
+            weakref.ref(storage),
         )
         self.call.add(saved)
+        self._saved_watch.add(saved, tensor, storage)
         if buffer.value.pin:
             self._hold(buffer, storage, watch=True)
         return Handle(saved, self.server)
@@ -100,6 +108,7 @@ class Keeper(Anchors):
             elif index >= len(calls) or not self._borrows(calls_agree, op.call, calls[index]):
                 self.abandon_plan()
             self.ops_followed += self.guide is not None
+        self._saved_watch.poll(self._inspect)
         if self._watched:
             self._settle()
         if self.call.spent:
@@ -129,7 +138,7 @@ class Keeper(Anchors):
         elif buffer.born == len(self.tape.ops) and buffer.device.type == "cpu":
             self._heap.allocated(buffer.nbytes)
 
-    def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool) -> None:
+    def value_ends(self, buffer: Buffer, storage: UntypedStorage, intact: bool = True) -> None:
         value, shelf = buffer.value, self.shelf
         watched = self._watched.pop(buffer, None) is not None
         if value.index in shelf.sources:
@@ -143,30 +152,49 @@ class Keeper(Anchors):
             value.keepable = wanted = False
         if intact and wanted:
             shelf.whole[value.index] = storage.clone()
-            if not any(witness.moved for witness in shelf.witnesses.get(value.index, {}).values()):
-                shelf.witnesses.pop(value.index, None)
+            if not any(guard.is_broken() for guard in shelf.guards.get(value.index, {}).values()):
+                shelf.guards.pop(value.index, None)
+
+    def pin(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
+        old = buffer.value
+        if old.pin:
+            old.op = None
+            return
+        old.keepable, old.superseded = False, len(self.tape.ops)
+        self.value_ends(buffer, storage, intact=False)
+        self.tape.set_value(buffer, None, reason)
+        self.value_made(buffer, storage)
+
+    def _inspect(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        if buffer.value.op is not None and not writes.storage_is_marked(storage):
+            self.pin(buffer, storage, writes.UNSEEN)
 
     # The end of the forward pass
 
     def finish(self) -> None:
         """Note what outlives the call. Others may write to it, so it serves its own savers only."""
-        with replaying():
-            self._settle()
+        self._saved_watch.finish(self._inspect)
+        self._settle()
         self._substitutes.settle()
         call, shelf = self.call, self.shelf
         for buffer, storage in self.tape.living():
-            value, survives = buffer.value, _torch.has_tensors(storage)
-            if buffer.born is None or (storage.resizable() and not survives):
+            if buffer.born is None:
                 continue
+            value, survives = buffer.value, _torch.has_tensors(storage)
             if survives:
                 call.survivors.append(buffer)
-            if call.is_needed(buffer):
+            if survives and call.is_needed(buffer):
                 shelf.whole[value.index] = storage
-                witnesses = shelf.witnesses.setdefault(value.index, {})
-                witnesses.update((saved.index, saved.witness) for saved in call.live_saves(buffer))
-            elif value.index not in call.anchored:
+                if not value.pin:
+                    guard = writes.WriteGuard(flat(storage, torch.uint8), trusts_mark=True)
+                    shelf.guards[value.index] = {WHOLE_STORAGE: guard}
+            elif survives and value.index not in call.anchored:
                 value.keepable = False
                 shelf.whole.pop(value.index, None)
+            elif not value.pin and not writes.storage_is_marked(storage):
+                self._distrust(buffer)
+            if value.index not in shelf.guards:
+                writes.unmark(storage)
         self._watched.clear()
         for saved in call.live_saves():
             # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
@@ -184,10 +212,20 @@ class Keeper(Anchors):
                 released = min(planned[buffer.value.index].released, len(self.tape.ops))
                 self.tape.note_death(buffer, max(released, buffer.last_read + 1))
         values = self.tape.values
+        spared = self.call.insisted | self.shelf.guards.keys()
         for table in (self.shelf.whole, self.shelf.codes):
-            for index in [v for v in table if not values[v].pin and v not in self.call.insisted]:
+            for index in [v for v in table if not values[v].pin and v not in spared]:
                 del table[index]
         self._watched = {buffer: s for buffer, s in self._watched.items() if buffer.value.pin}
+
+    def close(self) -> None:
+        self._saved_watch.clear()
+        self.tape.close()
+
+    def _distrust(self, buffer: Buffer) -> None:
+        """It is held only to start replays from, and may have changed since its last read."""
+        self.call.insisted.discard(buffer.value.index)
+        self.shelf.whole.pop(buffer.value.index, None)
 
     def _borrows(self, agree: Callable[..., bool], mine: Hashable, planned: Hashable) -> bool:
         growth = self.guide and self.guide.scenario.growth

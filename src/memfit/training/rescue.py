@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
 from torch import UntypedStorage
 
 from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.plan import Node, Plan
 from memfit.plan.simulator import Simulator, Step
+from memfit.tape import writes
+from memfit.tape.layout import flat
 from memfit.training.call import Call
-from memfit.training.handles import Handle
+from memfit.training.handles import Handle, handles_in
 from memfit.training.problems import bare_problem
 
 PASSING = "it was rebuilt for a backward pass inside the call"
@@ -26,6 +29,8 @@ def rescue(call: Call, handle: Handle, recording: bool) -> UntypedStorage:
     if value in shelf.whole or value in shelf.codes:
         return shelf.whole[value] if value in shelf.whole else shelf.decode(value)
     handles = [each for each in {handle, *_ahead(handle)} if each.saved.need != "shape"]
+    if recording:
+        _drop_doubtful(call)
     found, rebuilt = _storages(call, handles)
     if lasts:
         shelf.whole |= found | rebuilt
@@ -33,6 +38,7 @@ def rescue(call: Call, handle: Handle, recording: bool) -> UntypedStorage:
         for buffer in {each.saved.buffer for each in handles} if recording else ():
             if buffer.value.index in rebuilt:
                 call.tape.follow(buffer, rebuilt[buffer.value.index])
+                writes.mark(flat(rebuilt[buffer.value.index], torch.uint8))
         return shelf.whole[value]
 
     # Autograd frees each handle as its node runs. Until then the forward pass holds these.
@@ -54,14 +60,22 @@ def possible(steps: list[list[Step]] | None) -> list[list[Step]]:
     return steps
 
 
+def _drop_doubtful(call: Call) -> None:
+    """No replay may start from a value that is kept, but may have been written to unseen."""
+    for buffer, storage in call.tape.living():
+        index = buffer.value.index
+        is_kept = not buffer.value.pin and call.shelf.whole.get(index) is storage
+        if is_kept and not writes.storage_is_marked(storage):
+            del call.shelf.whole[index]
+
+
 def _ahead(handle: Handle) -> Iterator[Handle]:
     """The same call's unserved handles, in the running node and all that it leads to."""
     pending = [node] if (node := _torch.running_node()) is not None else []
     seen = set(pending)
     while pending:
         node = pending.pop()
-        handles = (packed for packed in _torch.all_packed(node) if isinstance(packed, Handle))
-        yield from (h for h in handles if h.server is handle.server and h.ready is None)
+        yield from (h for h in handles_in(node) if h.server is handle.server and h.ready is None)
         successors = {successor for successor, _ in node.next_functions} - seen - {None}
         seen |= successors
         pending += successors

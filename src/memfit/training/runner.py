@@ -16,11 +16,13 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
+from memfit._torch_hooks import call_with_hooks
 from memfit.errors import BudgetError, MemfitError
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.tape.record import Recorder
 from memfit.tape.repeat import Repeater
+from memfit.tape.replay import replaying
 from memfit.training import hints
 from memfit.training.analysis import Analysis, outline_of
 from memfit.training.call import Call
@@ -35,6 +37,7 @@ from memfit.training.reports import report_of
 from memfit.training.rescaling import Sizes, rescaled
 from memfit.training.settings import Settings
 from memfit.training.store import Store
+from memfit.training.watch import release_unused
 from memfit.units import format_bytes
 
 IDLE_CALLS = 100
@@ -67,9 +70,12 @@ class _Past:
     sizes: Sizes | None = None
     """Its own, if `kind` only lent it a plan."""
     survivors: dict[int, weakref.ref[UntypedStorage]] = field(default_factory=dict)
+    holders: list[weakref.ref[Handle]] = field(default_factory=list)
+    """The handles that hold a tensor which has outlived the call."""
 
     def note_what_is_dropped(self) -> None:
         """Those of its outputs that the caller has let go of by now."""
+        release_unused([handle for reference in self.holders if (handle := reference())])
         dropped = frozenset(
             value
             for value, reference in self.survivors.items()
@@ -115,27 +121,29 @@ class Runner:
         keeper = Keeper(call, store, guide, Locator(module))
         recorder = (Repeater if guide else Recorder)(call.tape, keeper, self.settings.recompute)
         # Autograd keeps the hook for as long as the graph, and the store must not last that long.
-        pack = partial(_pack, weakref.ref(keeper), weakref.ref(recorder))
-        hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+        pack = partial(_pack, weakref.ref(keeper))
         first_node = _torch.next_sequence_number()
+
+        def forward() -> Any:
+            with recorder:
+                return hints.run_call(keeper, function, args, kwargs)
+
         try:
-            with hooks, recorder:
-                output = hints.run_call(keeper, function, args, kwargs)
+            output = call_with_hooks(pack, unpack, forward)
             store.recording = False
             recorder.announce_node()
-            keeper.finish()
+            replaying(keeper.finish)
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
                 self._conclude(store, keeper, kind, guide, inputs, output, nodes)
         except BaseException:
-            # An interrupt can strike between switching these on or off and the `with` block.
+            # An interrupt can strike between switching it on or off and the `with` block.
             recorder.__exit__()
-            _torch.remove_saved_tensor_hooks(pack)
             keeper.abandon_plan()
             raise
         finally:
             store.recording = False
-            call.tape.close()
+            keeper.close()
         return output
 
     def report(self) -> Report:
@@ -237,6 +245,7 @@ class Runner:
             for buffer, storage in call.tape.living()
             if buffer.value.index in kind.observed
         }
+        past.holders = [s.handle for s in call.saves if (h := s.handle()) and h.if_rebound]
         store.open(partial(self._start_backward, past))
 
     def _start_backward(self, past: _Past) -> Decision:
@@ -283,8 +292,6 @@ class Runner:
 
 
 @_torch.never_compiled
-def _pack(
-    keeper_ref: weakref.ref[Keeper], recorder_ref: weakref.ref[Recorder], tensor: Tensor
-) -> Handle | Untouched:
-    keeper, recorder = keeper_ref(), recorder_ref()
-    return keeper.pack(tensor, recorder) if keeper and recorder else Untouched(tensor)
+def _pack(keeper_ref: weakref.ref[Keeper], tensor: Tensor) -> Handle | Untouched:
+    keeper = keeper_ref()
+    return keeper.pack(tensor) if keeper else Untouched(tensor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, UntypedStorage
 
@@ -13,8 +13,11 @@ from memfit.rules import Codec
 from memfit.tape.layout import Layout
 from memfit.tape.replay import check_result, replay
 from memfit.tape.tape import Tape
-from memfit.tape.values import Op, Ref, refs_in
-from memfit.training.handles import Checksum, Witness
+from memfit.tape.values import Op, Ref
+from memfit.tape.writes import WriteGuard, is_marked, restore_mark
+
+WHOLE_STORAGE = None
+"""In `Shelf.guards`, in place of the layout and offset of one read."""
 
 
 class UncodableError(Exception):
@@ -33,7 +36,7 @@ class Shelf:
         self.codes: dict[int, tuple[Codec, Tensor]] = {}
         self.sources: dict[int, UntypedStorage] = {}
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
-        self.witnesses: dict[int, dict[Hashable, Witness | Checksum]] = {}
+        self.guards: dict[int, dict[tuple[Layout, int] | None, WriteGuard]] = {}
         """For the values that others can still write to."""
         self._views: dict[int, tuple[Layout, int, Tensor]] = {}
         """The last tensor that a replay had on each value, since making one takes a while."""
@@ -72,7 +75,7 @@ class Shelf:
             for value in step.frees:
                 whole.pop(value, None)
                 self._views.pop(value, None)
-                self.witnesses.pop(value, None)
+                self.guards.pop(value, None)
             for value in step.code_frees:
                 self.codes.pop(value, None)
         return served
@@ -83,9 +86,7 @@ class Shelf:
 
     def _replay(self, op: Op, step: Step) -> None:
         whole, views = self.whole, self._views
-        for value in op.inputs:
-            if value in self.witnesses:
-                self._check(value, op)
+        marked = self._check(op) if not self.guards.keys().isdisjoint(op.inputs) else ()
         spared = {}
         for old, _ in op.written:
             if old not in step.frees:
@@ -99,6 +100,9 @@ class Shelf:
                 views.pop(old, None)
                 del whole[old]
             whole |= spared
+        for tensor in marked:
+            if not is_marked(tensor):
+                restore_mark(tensor)
         for (position, value), layout in zip(op.created, op.layouts, strict=True):
             tensor = tensors[position]
             check_result(op, tensor, layout)
@@ -107,6 +111,7 @@ class Shelf:
         for value, (storage, view) in results.items():
             if value not in step.discards:
                 whole[value] = storage
+                self.guards.pop(value, None)
                 if view:
                     views[value] = view
 
@@ -118,15 +123,26 @@ class Shelf:
             view = self._views[value] = layout, offset, layout.view(storage, offset)
         return view[2]
 
-    def _check(self, value: int, op: Op) -> None:
-        storage = self.sources[value] if value in self.sources else self.whole[value]
-        is_intact = storage.nbytes() >= self.tape.values[value].nbytes
-        for witness in self.witnesses[value].values():
-            is_intact = is_intact and not witness.moved
-        if not is_intact:
-            layout = next(ref.layout for ref in refs_in(op) if ref.value == value)
-            raise OverwrittenError(
-                f"Backward has to replay {op.func}, but its input [{layout.dtype} "
-                f"{list(layout.size)}] was modified in place or freed after it was read. Change "
-                "it after the backward pass, give the model a copy, or pass recompute=False."
+    def _check(self, op: Op) -> list[Tensor]:
+        """Raises if an input has changed. Returns those that are marked, and are only read."""
+        marked = []
+        for ref in op.refs:
+            guards = self.guards.get(ref.value)
+            guard = guards and (guards.get(ref[1:]) or guards.get(WHOLE_STORAGE))
+            if not guard:
+                continue
+            storage = (
+                self.sources[ref.value] if ref.value in self.sources else self.whole[ref.value]
             )
+            # A view would make a storage that has been freed grow again.
+            is_freed = storage.nbytes() < self.tape.values[ref.value].nbytes
+            if is_freed or guard.is_broken(tensor := self._tensor_for(ref)):
+                raise OverwrittenError(
+                    f"Backward has to replay {op.func}, but its input [{ref.layout.dtype} "
+                    f"{list(ref.layout.size)}] was modified in place or freed after it was read. "
+                    "Change it after the backward pass, give the model a copy, or pass "
+                    "recompute=False."
+                )
+            if not op.written and is_marked(tensor):
+                marked.append(tensor)
+        return marked

@@ -23,7 +23,7 @@ from memfit.training.call import Call
 from memfit.training.decision import Decision
 from memfit.training.handles import Handle
 from memfit.training.rescue import possible, rescue
-from memfit.training.shelf import UncodableError
+from memfit.training.shelf import WHOLE_STORAGE, UncodableError
 
 REBUILDING = "memfit::rebuild"
 """What a profiler's trace calls the replays and the decoding before a node."""
@@ -48,6 +48,7 @@ class Store:
     def serve(self, handle: Handle) -> Tensor:
         if not self.recording:
             return self._tensor_for(handle)
+        handle.saved.follow_rebinding()
         if not _torch.graph_is_retained():
             self.call.spent.append(handle.saved)
         with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
@@ -55,16 +56,22 @@ class Store:
 
     def _tensor_for(self, handle: Handle) -> Tensor:
         saved, storage = handle.saved, handle.ready
+        if storage is None and saved.need != "shape":
+            with self._lock:
+                storage = replaying(self._rebuild, handle)
+        if handle.tensor is not None and (override := handle.override()) is not None:
+            return override
         if storage is None:
-            with self._lock, replaying(), _torch.profiler_range(REBUILDING):
-                if saved.need == "shape":
-                    return stand_in(saved.layout)
-                storage = handle.ready
-                if storage is None and self._decide:
-                    storage = self._advance(handle)
-                elif storage is None:
-                    storage = rescue(self.call, handle, self.recording)
+            return replaying(stand_in, saved.layout)
         return saved.layout.view(storage, saved.offset)
+
+    def _rebuild(self, handle: Handle) -> UntypedStorage:
+        with _torch.profiler_range(REBUILDING):
+            if handle.ready is not None:
+                return handle.ready
+            if self._decide:
+                return self._advance(handle)
+            return rescue(self.call, handle, self.recording)
 
     def _advance(self, handle: Handle) -> UntypedStorage:
         """Bring the shelf up to this handle's node, and give all its handles their storages."""
@@ -97,9 +104,22 @@ class Store:
 
     def _start(self) -> Decision:
         assert self._decide is not None
-        self._decision = self._decide()
-        self._plan = self._decision.plan
-        return self._decision
+        self._review_survivors()
+        decision = self._decide()
+        self._plan, self._decision = decision.plan, decision
+        return decision
+
+    def _review_survivors(self) -> None:
+        """What the caller has let go of may be dropped and rebuilt, unless it was changed first."""
+        call = self.call
+        for buffer in call.survivors:
+            storage = call.shelf.whole.get(buffer.value.index)
+            guard = call.shelf.guards.get(buffer.value.index, {}).get(WHOLE_STORAGE)
+            if storage is not None and guard and guard.is_broken():
+                for saved in call.live_saves(buffer):
+                    if (handle := saved.handle()) and handle.override() is None:
+                        handle.tensor = saved.layout.view(storage, saved.offset)
+                        handle.if_rebound = False
 
     def _take_back(self) -> None:
         """Autograd frees a node's handles once it has run, unless the graph is retained."""

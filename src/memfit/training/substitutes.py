@@ -39,8 +39,13 @@ class Substitutes:
         for saved, buffer, value, offset in self._offers:
             if buffer.value is not value or value.pin or saved.buffer.value.pin:
                 continue
-            storage = buffer.storage() if buffer.storage else None
-            if storage is not None and (_torch.has_tensors(storage) or not storage.resizable()):
-                continue  # others can still write to it
+            if _is_writable(buffer) or _is_writable(saved.buffer):
+                continue
             if call.is_needed_whole(buffer) and not call.is_needed_whole(saved.buffer):
                 call.move(saved, buffer, offset)
+
+
+def _is_writable(buffer: Buffer) -> bool:
+    """By others, once the call is over."""
+    storage = buffer.storage() if buffer.storage else None
+    return storage is not None and (_torch.has_tensors(storage) or not storage.resizable())

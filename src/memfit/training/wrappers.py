@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
 from memfit import _torch
 from memfit.errors import MemfitError, check_version
+from memfit.training.owners import REDUCE, Bound, CopyHook, Owner, rebind
 from memfit.training.runner import Runner
 from memfit.training.settings import Settings
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = CALLABLE_PICKLE_VERSION = 1
 MARK = "__memfit__"
 
 
-class OptimizedForward:
+class OptimizedForward(Bound):
     """An object and not a closure or a method, so that models still pickle and deep-copy.
 
     Pickles name this class and `Replicator`, so both must stay where they are.
     """
 
-    __slots__ = ("module", "replaced", "runner")
+    __slots__ = ("_owner", "replaced", "runner")
 
     def __init__(self, module: nn.Module, runner: Runner, replaced: Any) -> None:
-        self.module, self.runner = module, runner
+        self._owner, self.runner = Owner(module), runner
         self.replaced = replaced
         """The `forward` that the instance had of its own, if any."""
 
@@ -38,6 +40,21 @@ class OptimizedForward:
             # The compiler of torch 2.11 can't follow `__get__`.
             return _run(self.runner, type(self.module).forward, None, (self.module, *args), kwargs)
         return _run(self.runner, self.__wrapped__, self.module, args, kwargs)
+
+    @property
+    def owner(self) -> Owner:
+        return self._owner
+
+    @property
+    def module(self) -> nn.Module:
+        module: nn.Module = self._owner()
+        return module
+
+    def bound_to(self, twin: nn.Module) -> Self:
+        replaced = self.replaced
+        if isinstance(replaced, Bound) and replaced.owner and replaced.owner.is_(self.module):
+            replaced = replaced.bound_to(twin)
+        return type(self)(twin, self.runner, replaced)
 
     @property
     def __wrapped__(self) -> Any:
@@ -64,22 +81,29 @@ class OptimizedForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"], PICKLE_VERSION)
-        self.module, self.replaced = state["module"], state["replaced"]
+        self._owner, self.replaced = Owner(state["module"]), state["replaced"]
         self.runner = Runner(Settings(**state["settings"]))
+        CopyHook.install(state["module"])
 
 
-class Replicator:
+class Replicator(Bound):
     """Gives each of `nn.DataParallel`'s replicas a `forward` that runs it and not the original."""
 
     def __init__(self, forward: OptimizedForward) -> None:
         self.forward = forward
 
+    @property
+    def owner(self) -> Owner:
+        return self.forward.owner
+
+    def bound_to(self, twin: nn.Module) -> Self:
+        own = vars(twin).get("forward")  # it stands before this in the module's `__dict__`
+        is_ours = isinstance(own, OptimizedForward) and own.owner.is_(twin)
+        return type(self)(own) if own and is_ours else self
+
     def __call__(self) -> nn.Module:
-        replica = _torch.replicate(self.forward.module)
-        if vars(replica).get("forward") is self.forward:
-            own = OptimizedForward(replica, self.forward.runner, self.forward.replaced)
-            vars(replica).update({"forward": own, _torch.REPLICATE: Replicator(own)})
-        return replica
+        module = self.forward.module
+        return rebind(_torch.replicate(module), module)
 
 
 def forward_of(module: nn.Module) -> OptimizedForward | None:
@@ -90,13 +114,14 @@ def forward_of(module: nn.Module) -> OptimizedForward | None:
 
 def wrap_module(module: nn.Module, settings: Settings) -> None:
     forward = forward_of(module)
-    if forward and forward.module is not module:  # a shallow copy
+    if forward and forward.module is not module:  # its `__dict__` was copied
         unwrap_module(module)
     elif forward:
         forward.runner = Runner(settings)
         return
     forward = OptimizedForward(module, Runner(settings), vars(module).get("forward"))
     vars(module).update({"forward": forward, _torch.REPLICATE: Replicator(forward)})
+    CopyHook.install(module)
 
 
 def unwrap_module(module: nn.Module) -> None:
@@ -112,23 +137,91 @@ def unwrap_module(module: nn.Module) -> None:
     del vars(module)["forward"], vars(module)[_torch.REPLICATE]
     if replaced is not None:
         vars(module)["forward"] = replaced
+    _remove_idle_hook(module)
+
+
+def _remove_idle_hook(module: object, leaving: object = None) -> None:
+    state = vars(module) if isinstance(module, nn.Module) else {}
+    wrappers = [item for item in state.values() if isinstance(item, Bound) and item is not leaving]
+    if wrappers == [state.get(REDUCE)]:
+        del state[REDUCE]
 
 
 class Mark(NamedTuple):
     """On a function's wrapper. Decorators that go around the wrapper copy it."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Any] | None
     runner: Runner
 
 
+class OptimizedCallable(Bound):
+    """For a bound method or a callable object, which is copied along with what it belongs to.
+
+    Pickles name this class, so it must stay where it is.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_function", "_method", "_owner", "_runner")
+
+    def __init__(self, target: Callable[..., Any], runner: Runner) -> None:
+        if isinstance(target, MethodType):
+            self._set_up(target.__func__, target.__self__, runner)
+            self._method: Callable[[], MethodType | None] = weakref.ref(target)
+        else:
+            self._set_up(target, None, runner)
+
+    def _set_up(self, function: Callable[..., Any], owner: object, runner: Runner) -> None:
+        self._function, self._runner, self._method = function, runner, lambda: None
+        self._owner = None if owner is None else Owner(owner)
+        CopyHook.install(owner)
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            if hasattr(function, name):
+                vars(self)[name] = getattr(function, name)
+        vars(self)[MARK] = Mark(None, runner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._owner is not None:
+            args = self._owner(), *args
+        return _run(self._runner, self._function, _leading_module(args), args, kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        if self._owner is None:
+            return self._function
+        return self._method() or MethodType(self._function, self._owner())
+
+    @property
+    def owner(self) -> Owner | None:
+        return self._owner
+
+    def bound_to(self, twin: nn.Module) -> Self:
+        return type(self)(MethodType(self._function, twin), self._runner)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": CALLABLE_PICKLE_VERSION,
+            "function": self._function,
+            "owner": self._owner and self._owner(),
+            "settings": dict(vars(self._runner.settings)),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state["version"], CALLABLE_PICKLE_VERSION)
+        self._set_up(state["function"], state["owner"], Runner(Settings(**state["settings"])))
+
+
+def _leading_module(args: tuple[Any, ...]) -> nn.Module | None:
+    return args[0] if args and isinstance(args[0], nn.Module) else None
+
+
 def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    runner, owner = Runner(settings), getattr(function, "__self__", None)
-    module = owner if isinstance(owner, nn.Module) else None
+    runner = Runner(settings)
+    # What a class would bind as a method stays a function, so that it still is bound.
+    if isinstance(function, MethodType | functools.partial) or not hasattr(function, "__get__"):
+        return OptimizedCallable(function, runner)
 
     @functools.wraps(function, updated=())
     def optimized(*args: Any, **kwargs: Any) -> Any:
-        root = args[0] if module is None and args and isinstance(args[0], nn.Module) else module
-        return _run(runner, function, root, args, kwargs)
+        return _run(runner, function, _leading_module(args), args, kwargs)
 
     setattr(optimized, MARK, Mark(function, runner))
     return optimized
@@ -141,8 +234,11 @@ def runner_of(target: Callable[..., Any]) -> Runner | None:
 
 
 def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(wrapper, OptimizedCallable):
+        _remove_idle_hook(wrapper.owner and wrapper.owner(), leaving=wrapper)
+        return wrapper.__wrapped__
     mark: Mark | None = getattr(wrapper, MARK, None)
-    if mark is None:
+    if mark is None or mark.function is None:
         return wrapper
     function = mark.function
     if getattr(wrapper, "__wrapped__", None) is not function:
