@@ -427,6 +427,17 @@ def size_conditions(fake: Any, symbols: Iterable[Any]) -> list[Any]:
     return [each for each in found if each.free_symbols & known and each.free_symbols <= known]
 
 
+def is_derived(module: torch.nn.Module, attribute: str) -> bool:
+    """Whether torch itself makes this attribute anew from the weights, before it is read."""
+    if isinstance(module, torch.nn.RNNBase) and attribute.startswith("_flat_weight"):
+        return True
+    hooks = module._forward_pre_hooks.values()
+    return any(
+        attribute in (getattr(hook, "name", None), getattr(hook, "_tensor_name", None))
+        for hook in hooks  # of weight_norm, spectral_norm and prune
+    )
+
+
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 """The code of the frame that each call of a module has, with the module as `self`."""
 
