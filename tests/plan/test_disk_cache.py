@@ -1,0 +1,47 @@
+"""Numba's cache on disk follows the files that compiled code draws on."""
+
+import importlib
+import sys
+
+from numba.extending import is_jitted
+
+from memfit.nn import fused
+from memfit.plan import anneal, goal, memory, schedule
+
+CALLER = """
+from memfit._numba import compiled
+from cached_loops.callee import step
+
+@compiled
+def run(x):
+    return step(x)
+"""
+CALLEE = """
+from memfit._numba import compiled_helper
+
+@compiled_helper
+def step(x):
+    return x + {}
+"""
+
+
+def test_a_change_to_a_called_function_in_another_file_is_seen(tmp_path, monkeypatch):
+    (package := tmp_path / "cached_loops").mkdir()
+    (package / "caller.py").write_text(CALLER)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def result_and_hits(increment):
+        (package / "callee.py").write_text(CALLEE.format(increment))
+        run = importlib.import_module("cached_loops.caller").run
+        outcome = run(1), run.stats.cache_hits.total()
+        for name in [name for name in sys.modules if name.startswith("cached_loops")]:
+            del sys.modules[name]
+        return outcome
+
+    assert [result_and_hits(n) for n in (1, 1, 100)] == [(2, 0), (2, 1), (101, 0)]
+
+
+def test_compiled_code_calls_only_into_its_own_folder():
+    for module in (anneal, goal, memory, schedule, fused):
+        homes = {each.__module__ for each in vars(module).values() if is_jitted(each)}
+        assert {home.rpartition(".")[0] for home in homes} == {module.__package__}
