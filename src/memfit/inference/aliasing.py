@@ -56,7 +56,7 @@ def shared_reads(op: Op) -> tuple[int, ...]:
 def settle_writes(program: Program) -> None:
     """Tell the model's in-place ops that merely reuse a dead tensor from those that others see.
 
-    An input that the model writes to is copied first.
+    An input that the model writes to is copied first, unless the write is to last.
     """
     hopeful = [
         replace(op, writes=(), consumes=True, may_alias=False, note="in place")
@@ -67,16 +67,20 @@ def settle_writes(program: Program) -> None:
     ops = None
     while ops != hopeful:  # each op that turns out to be seen joins two groups
         ops, groups = hopeful, Groups(hopeful, program.outputs)
-        weights = {groups.of(value) for value in range(program.weights)}
+        lasting = {groups.of(value) for value in program.lasting}
         hopeful = [
             original
-            if op.consumes and (not groups.dies_at(i, op, 0) or groups.of(op.reads[0]) in weights)
+            if op.consumes and (not groups.dies_at(i, op, 0) or groups.of(op.reads[0]) in lasting)
             else op
             for i, (op, original) in enumerate(zip(ops, program.ops, strict=True))
         ]
     program.ops = hopeful
+    # A consumed input is copied before the op, and so counts as written to.
+    consumed = {groups.of(op.reads[0]) for op in hopeful if op.consumes}
+    written = groups.written | consumed
+    program.written_inputs = [v for v in range(program.inputs) if groups.of(v) in written]
     for value in range(program.weights, program.inputs):
-        if groups.of(value) in groups.written:
+        if groups.of(value) in groups.written and value not in program.lasting:
             copy = program.add(program.layouts[value])
             program.ops = [_clone(value, copy), *(renamed(op, {value: copy}) for op in program.ops)]
             program.outputs = tuple(copy if each == value else each for each in program.outputs)

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from memfit.budgets import checked_flag, parse_budget
-from memfit.inference.cases import Arguments
+from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
 from memfit.inference.planner import Options
 
 
+@accepting_a_dict
 def optimize_inference(
     model: nn.Module,
     args: Any,
@@ -28,7 +29,8 @@ def optimize_inference(
 
     Args:
         model: In eval mode. It is left as it is.
-        args: An example: a tensor or a tuple. Later calls may have other sizes.
+        args: An example: a tensor, a tuple, or a dict of keyword arguments. Later
+            calls may have other sizes.
         kwargs: The example's keyword arguments.
         budget: The most that a call may allocate, in the forms that `optimize` takes; a share is
             one of `no_grad`'s peak. Without one, the least memory within 10 % more time.
@@ -50,7 +52,7 @@ def optimize_inference(
         **{name: checked_flag(name, flag) for name, flag in flags.items()},
     )
     lean = LeanModule(model, options)
-    case = lean.prepare(Arguments(args if isinstance(args, tuple) else (args,), dict(kwargs or {})))
+    case, _ = lean.prepare(args if isinstance(args, tuple) else (args,), dict(kwargs or {}))
     # A share may be out of reach for a small example, and well within it for a real batch.
     if not case.fits and not isinstance(options.budget, float):
         raise case.refusal()

@@ -5,60 +5,69 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import io
 import threading
-import traceback
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.errors import MemfitError
+from memfit.inference.arguments import Arguments, Rebuilt
+from memfit.inference.attributes import Attribute
+from memfit.inference.export_errors import ExportError, explained, quietly, without_logged_errors
 from memfit.inference.fused import FusedCall, fuse
+from memfit.inference.side_effects import NewState, SideEffects, Witness
+from memfit.inference.snapshot import Snapshot
 from memfit.tape.layout import Layout
 
-Rebuild = Callable[[Sequence[Tensor]], tuple[tuple[Any, ...], dict[str, Any]]]
-"""Gives a call's arguments, with these tensors in them."""
-
 _exporting = threading.Lock()
-_OWN_FOLDERS = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
-
-
-class ExportError(MemfitError):
-    pass
 
 
 class _Flat(nn.Module):
     """Takes and returns a list, so that export needs to know nothing of the arguments' form."""
 
-    def __init__(self, model: nn.Module, rebuild: Rebuild, forms: list[Any]) -> None:
+    def __init__(
+        self, model: nn.Module, arguments: Arguments, state: Sequence[Attribute], notes: list[Any]
+    ) -> None:
         super().__init__()
         self.model = model
-        self._rebuild, self._note_form = rebuild, forms.append
+        names = [arguments.parts.names[id(each)] for each in arguments.parts.holders]
+        # As functions, since export copies and compares the attributes that it can look into.
+        self._rebuild = functools.partial(Rebuilt, arguments.forms)
+        self._witness = functools.partial(Witness, state=state, names=names)
+        self._note = notes.append
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
-        args, kwargs = self._rebuild(tensors)
-        leaves, form = _torch.flatten(self.model(*args, **kwargs))
-        self._note_form(form)
-        return leaves
+        call = self._rebuild(tensors)
+        witness = self._witness(self.model, call)
+        with witness.watching():
+            leaves, form = _torch.flatten(self.model(*call.args, **call.kwargs))
+            side_effects, kept = witness.side_effects()
+        symbols = {str(n) for each in tensors for n in each.shape if isinstance(n, torch.SymInt)}
+        if any(name in repr(side_effects) for name in symbols if name.isidentifier()):
+            raise ValueError("a size that may vary is kept as text")  # as in a cache's key
+        self._note((form, len(leaves), side_effects))
+        return [*leaves, *kept]
 
 
 class Capture:
     def __init__(
         self,
         model: nn.Module,
-        rebuild: Rebuild,
-        tensors: Sequence[Tensor],
+        arguments: Arguments,
+        state: Sequence[Attribute],
         varying: Sequence[Collection[int]],
     ) -> None:
         """`varying` lists for each tensor the dimensions that should take other sizes too."""
         _torch.prepare_fake_mode()
         self.fused: list[FusedCall] = []
-        forms: list[Any] = []
-        self._flat = _Flat(_stand_in(model, self.fused), rebuild, forms)
+        notes: list[tuple[Any, int, SideEffects]] = []
+        twin = _stand_in(model, self.fused)
+        for attribute, value in arguments.state.items():
+            if isinstance(value, Tensor):  # an input now, and no weight
+                attribute.set(twin, None)
+        self._flat, tensors = _Flat(twin, arguments, state, notes), arguments.tensors
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in varying]
         try:
             exported = _export(self._flat, tensors, dynamic)
@@ -66,16 +75,26 @@ class Capture:
             if not any(dynamic):
                 raise
             exported = _export(self._flat, tensors, [{} for _ in tensors])
-        self.graph_module, self.output_form = exported.graph_module, forms[-1]
-        self.weights = [
-            _getter(model, spec.target or "", exported.constants)
+        self.graph_module = exported.graph_module
+        self._output_form, self._output_count, self._side_effects = notes[-1]
+        targets = [
+            spec.target or ""
             for spec in exported.graph_signature.input_specs
             if spec.kind is not torch.export.graph_signature.InputKind.USER_INPUT
         ]
+        self.weights = [_getter(model, target, exported.constants) for target in targets]
         """Looked up for each call, so that a weight that has been replaced is seen."""
+        self.names = [each if "." in each else "a tensor of the model" for each in targets]
+        self.names += [arguments.parts.names[id(tensor)] for tensor in tensors]
+        self.lasting = [*range(len(targets)), *(len(targets) + i for i in arguments.parts.held)]
+
+    def finish(self, model: nn.Module, arguments: Arguments, results: list[Any]) -> Any:
+        """Does to the model and the arguments what its Python would have, and gives its output."""
+        self._side_effects.apply(model, arguments, results[self._output_count :])
+        return _torch.unflatten(results[: self._output_count], self._output_form)
 
     def run_on_fakes(self, layouts: Sequence[Layout | None], mode: Any) -> None:
-        with torch.no_grad(), _torch.fake_mode():
+        with _exporting, without_logged_errors(), torch.no_grad(), _torch.fake_mode():
             fakes = [
                 torch.empty_strided(*x[:2], dtype=x.dtype, device=x.device) for x in layouts if x
             ]
@@ -85,8 +104,8 @@ class Capture:
 
 def _stand_in(model: nn.Module, fused: list[FusedCall]) -> nn.Module:
     """A copy that shares all tensors. Export swaps weights out, and others may be using them."""
-    owned = (each for m in model.modules() for each in (*vars(m).values(), *m.buffers(False)))
-    shared = {id(t): t for t in (*model.parameters(), *owned) if isinstance(t, Tensor)}
+    shared = {id(each): each for each in model.parameters()} | Snapshot(model).tensors
+    shared |= {id(each): each for each in model.buffers()}
     try:
         twin = copy.deepcopy(model, shared)
     except Exception:  # it holds a lock, a file or the like
@@ -98,7 +117,7 @@ def _stand_in(model: nn.Module, fused: list[FusedCall]) -> nn.Module:
 def _shallow_copy(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
     for name, child in module.named_children():
         twin.add_module(name, _shallow_copy(child))
     return twin
@@ -114,27 +133,22 @@ def _getter(model: nn.Module, target: str, constants: dict[str, Any]) -> Callabl
 
 
 def _export(flat: _Flat, tensors: Sequence[Tensor], dynamic: list[Any]) -> Any:
-    # An input that is a view would bring the sizes of its base into the graph.
-    examples = [_torch.detached(tensor) for tensor in tensors]
     try:
-        # On failure export prints the graph so far, which buries the message.
-        with _exporting, contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+        with _exporting, quietly(), torch.no_grad():
+            examples = _examples(tensors)
             return torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,), strict=False)
+    except NewState:
+        raise
     except Exception as error:
-        raise ExportError(_explanation(type(flat.model).__name__, error)) from error
+        raise explained(flat.model, error) from error
 
 
-def _explanation(model: str, error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [f for f in frames if f.line and not f.filename.startswith(_OWN_FOLDERS)]
-    theirs = [f for f in theirs if not f.filename.endswith("contextlib.py")]
-    cause = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-    way_out = "Check that the model runs on these arguments, and that it returns only tensors"
-    if "DataDependent" in type(error).__name__:
-        cause = f"Python's control flow depends on a tensor's data ({cause:.120})"
-        way_out = "Use torch.where or torch.cond there"
-    where = f"{theirs[-1].filename}, line {theirs[-1].lineno} ({theirs[-1].line})" if theirs else ""
-    return (
-        f"torch.export can't trace {model}{' at ' * bool(where)}{where}: {cause}. {way_out}, or "
-        "optimize the submodules that can be traced one by one."
-    )
+def _examples(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each in a storage of its own, since the graph is also for calls in which they are."""
+    first = {_torch.address_of(each.untyped_storage()): each for each in reversed(tensors)}
+    return [
+        _torch.detached(each)  # a view would bring the sizes of its base into the graph
+        if first[_torch.address_of(each.untyped_storage())] is each
+        else each.new_empty_strided(each.shape, each.stride())
+        for each in tensors
+    ]

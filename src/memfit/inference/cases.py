@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,9 +15,14 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.errors import BudgetError
+from memfit.inference.arguments import Arguments
+from memfit.inference.attributes import Attribute, values_of
 from memfit.inference.baseline import Level, plain_levels
-from memfit.inference.capture import Capture, ExportError
+from memfit.inference.capture import Capture
+from memfit.inference.export_errors import ExportError
+from memfit.inference.overlap import check_apart
 from memfit.inference.planner import Options, Planner, Schedule
+from memfit.inference.side_effects import NewState
 from memfit.inference.specialize import Sizes, specialize
 from memfit.measure.available import available_bytes
 from memfit.measure.threads import on_a_fresh_thread
@@ -25,41 +31,10 @@ from memfit.units import format_bytes
 
 REMEMBERED = 64
 """How many sizes keep their schedules, and how many exported graphs are kept."""
-
-
-class Arguments:
-    """Those of one call: the distinct tensors, and the form that they stand in."""
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        leaves, form = _torch.flatten((args, dict(sorted(kwargs.items()))))
-        distinct = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-        places = {key: place for place, key in enumerate(distinct)}
-        self.tensors: list[Tensor] = list(distinct.values())
-        slots = tuple(
-            (Tensor, places[id(leaf)]) if isinstance(leaf, Tensor) else (type(leaf), leaf)
-            for leaf in leaves
-        )
-        self.rebuild = functools.partial(_rebuild, slots, form)
-        if not all(isinstance(leaf, Hashable) for _, leaf in slots) or not all(
-            map(_torch.is_ordinary, self.tensors)
-        ):
-            raise TypeError(
-                "optimize_inference takes dense tensors and plain values, also in lists, tuples "
-                f"and dicts. These arguments are {', '.join(type(x).__name__ for x in leaves)}."
-            )
-        kinds = tuple([(t.dim(), t.dtype, t.device) for t in self.tensors])
-        devices = dict.fromkeys(tensor.device.type for tensor in self.tensors)
-        casts = [
-            torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)
-        ]
-        self.family: Any = form, slots, kinds, tuple(casts)
-        """Calls of one family differ in their sizes and strides alone."""
-        self.sizes = tuple([(tensor.shape, tensor.stride()) for tensor in self.tensors])
-
-
-def _rebuild(slots: Any, form: Any, tensors: Sequence[Tensor]) -> Any:
-    leaves = [tensors[leaf] if kind is Tensor else leaf for kind, leaf in slots]
-    return _torch.unflatten(leaves, form)
+RESTLESS_CALLS = 3
+"""So many calls in a row that export again for the model's own state get a warning."""
+_NO_TENSORS = frozenset([OrderedDict, dict, set, tuple, bool, int, float, str, type(None)])
+"""The types of most modules' attributes. This spares each call a look at every one of them."""
 
 
 class Case:
@@ -79,7 +54,10 @@ class Case:
         self.schedule = self._decide(self.inputs(tensors))
 
     def inputs(self, tensors: list[Tensor]) -> list[Any]:
-        return [*(weight() for weight in self.capture.weights), *tensors]
+        inputs = [*(weight() for weight in self.capture.weights), *tensors]
+        program = self.planner.program
+        check_apart(inputs, self.capture.names, program.written_inputs, program.weights)
+        return inputs
 
     @functools.cached_property
     def plain(self) -> list[Level]:
@@ -145,23 +123,47 @@ class Cases:
         self._lock = threading.Lock()
         self._cases: OrderedDict[Hashable, Case] = OrderedDict()
         self._captures: list[tuple[Hashable, Any, Capture]] = []
+        self._state: tuple[Attribute, ...] = ()
+        """The attributes that the forward pass has been seen to set."""
+        self._last_forms: tuple[Any, ...] = (None, None, ())
+        self._restless_calls = 0
         self.made = 0
 
-    def case_for(self, arguments: Arguments, weights: Hashable) -> Case:
-        """`weights` stands for all about the model's tensors that a graph depends on."""
-        family = arguments.family, weights
-        key = family, arguments.sizes, torch.get_num_threads()
+    def case_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, Arguments]:
         with self._lock:
-            case = self._cases.get(key)
-            if case is None or case.is_outdated:
-                # The caller's thread may have a profiler or a mode on, which must not see this.
-                devices = [tensor.device for tensor in arguments.tensors]
-                case = on_a_fresh_thread(lambda: self._new_case(family, arguments), devices)
-                self._cases[key], self.made = case, self.made + 1
-                if len(self._cases) > REMEMBERED:
-                    self._cases.popitem(last=False)
-            self._cases.move_to_end(key)
+            while True:
+                arguments = Arguments(args, kwargs, values_of(self._state, self._model))
+                try:
+                    return self._case_for(arguments), arguments
+                except NewState as found:
+                    self._state += tuple(found.attributes)
+
+    def _case_for(self, arguments: Arguments) -> Case:
+        family = arguments.family, self._state, _weights_key(self._model, self._state)
+        key = family, arguments.sizes, torch.get_num_threads()
+        case = self._cases.get(key)
+        self._warn_if_restless(arguments, is_new=case is None)
+        if case is None or case.is_outdated:
+            # The caller's thread may have a profiler or a mode on, which must not see this.
+            devices = [tensor.device for tensor in arguments.tensors]
+            case = on_a_fresh_thread(lambda: self._new_case(family, arguments), devices)
+            self._cases[key], self.made = case, self.made + 1
+            if len(self._cases) > REMEMBERED:
+                self._cases.popitem(last=False)
+        self._cases.move_to_end(key)
         return case
+
+    def _warn_if_restless(self, arguments: Arguments, is_new: bool) -> None:
+        last, self._last_forms = self._last_forms, arguments.forms
+        changed = [str(each[0]) for each in arguments.forms[2] if each not in last[2]]
+        is_restless = is_new and changed and last[:2] == arguments.forms[:2]
+        self._restless_calls = self._restless_calls + 1 if is_restless else 0
+        if self._restless_calls == RESTLESS_CALLS:
+            warnings.warn(
+                f"memfit: The forward pass changes {', '.join(changed)} at each call, so the model "
+                "is exported again each time, which is slow. Keep that state in a tensor.",
+                stacklevel=2,
+            )
 
     def _new_case(self, family: Hashable, arguments: Arguments) -> Case:
         tensors = arguments.tensors
@@ -173,7 +175,7 @@ class Cases:
         seen = [sizes for sizes, _ in relatives]
         varying = [_varying(t.shape, [each[i][0] for each in seen]) for i, t in enumerate(tensors)]
         for dims in (varying, [set[int]() for _ in tensors]):
-            capture = Capture(self._model, arguments.rebuild, tensors, dims)
+            capture = Capture(self._model, arguments, self._state, dims)
             if (sizes := Sizes(capture, tensors)).suit_the_graph():
                 self._captures = [
                     *self._captures[1 - REMEMBERED :],
@@ -187,3 +189,18 @@ def _varying(shape: Sequence[int], earlier: list[Sequence[int]]) -> set[int]:
     """The batch may vary from the start, and another dimension once it has."""
     changed = {dim for other in earlier for dim, size in enumerate(shape) if other[dim] != size}
     return {dim for dim, size in enumerate(shape) if size > 1 and dim in {0, *changed}}
+
+
+def _weights_key(model: nn.Module, state: Sequence[Attribute]) -> Hashable:
+    """All about the model's tensors that a graph depends on. Those in `state` are arguments."""
+    skipped = {(id(each.owner(model)), each.name) for each in values_of(state, model)}
+    key, first = [], dict[int, int]()
+    for index, module in enumerate(model.modules()):
+        tensors = [*enumerate(_torch.weights_of(module)), *_torch.buffers_of(module).items()]
+        if not _NO_TENSORS.issuperset(map(type, vars(module).values())):
+            tensors += vars(module).items()
+        for name, t in tensors:
+            if isinstance(t, Tensor) and (id(module), name) not in skipped:
+                tie = first.setdefault(id(t), len(first))
+                key.append((index, name, tie, t.dtype, t.device, t.shape, t.is_contiguous()))
+    return tuple(key)

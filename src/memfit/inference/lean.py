@@ -11,7 +11,8 @@ from torch import nn
 
 from memfit import _torch
 from memfit.errors import MemfitError, check_version
-from memfit.inference.cases import Arguments, Case, Cases
+from memfit.inference.arguments import Arguments
+from memfit.inference.cases import Case, Cases
 from memfit.inference.planner import Options
 from memfit.inference.routine import Routine
 from memfit.inference.stretch import Stretch
@@ -38,24 +39,21 @@ class LeanModule(nn.Module):
         self.training = mode
         return self
 
-    def prepare(self, arguments: Arguments) -> Case:
-        modules = list(self.model.named_modules())
-        _check(self, modules, arguments)
-        tensors = (t for _, module in modules for t in _torch.own_tensors(module) if t is not None)
-        weights = tuple([(t.dtype, t.device, t.shape, t.is_contiguous()) for t in tensors])
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, Arguments]:
+        _check(self, args, kwargs)
         with torch.no_grad():
-            case = self.last_case = self._cases.case_for(arguments, weights)
-        return case
+            case, arguments = self._cases.case_for(args, kwargs)
+        self.last_case = case
+        return case, arguments
 
     @_torch.never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments(args, kwargs)
-        case = self.prepare(arguments)
+        case, arguments = self.prepare(args, kwargs)
         if not case.fits:
             raise case.refusal()
         with torch.no_grad(), _torch.without_cached_casts():
-            leaves = case.schedule.routine(case.inputs(arguments.tensors))
-        return _torch.unflatten(leaves, case.capture.output_form)
+            results = case.schedule.routine(case.inputs(arguments.tensors))
+        return case.capture.finish(self.model, arguments, results)
 
     def __memfit_report__(self) -> Report:
         case = self.last_case
@@ -72,16 +70,16 @@ class LeanModule(nn.Module):
         LeanModule.__init__(self, state["model"], Options(**state["options"]))
 
 
-def _check(lean: nn.Module, modules: list[tuple[str, nn.Module]], arguments: Arguments) -> None:
+def _check(lean: LeanModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if lean.training:
         raise NotInferenceError("This module only runs inference. Call .eval() on it.")
-    for name, module in modules:
+    for name, module in lean.model.named_modules():
         if module.training:
             what = f"{name} ({type(module).__name__})" if name else type(module).__name__
             raise NotInferenceError(
                 f"{what} is in train mode. Call model.eval() first, or use memfit.optimize."
             )
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in arguments.tensors):
+    if torch.is_grad_enabled() and any(t.requires_grad for t in Arguments(args, kwargs).tensors):
         raise NotInferenceError(
             "An input requires a gradient, and optimized inference computes none. Detach it, or "
             "use memfit.optimize."

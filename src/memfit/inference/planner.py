@@ -107,7 +107,7 @@ class Planner:
         return schedule._replace(slowdown=path.seconds / search.plain_seconds)
 
     def _rehearsed(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
-        changing = {value for value in self._written if value < self.program.weights}
+        changing = self._written.intersection(self.program.lasting)
         safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
         with keeping_random_state(self._device, any(op.is_ordered for op in self.program.ops)):
             peak, workspaces = rehearse(routine, safe, self._device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -117,6 +117,9 @@ class Program:
     weights: int
     outputs: tuple[int, ...]
     batch: int
+    lasting: Collection[int] = ()
+    """Inputs in which a write stays: the weights, and tensors in lists and dicts."""
+    written_inputs: Collection[int] = ()
 
     def add(self, layout: Layout | None) -> int:
         self.layouts.append(layout)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from memfit import _torch
 from memfit.inference import fused
+from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.capture import Capture
 from memfit.inference.program import Call, Op, Operand, Program, operands_in
 from memfit.tape.effects import effects_of
@@ -19,7 +20,6 @@ from memfit.tape.layout import Layout
 from memfit.tape.randomness import draws
 from memfit.tape.record import WRITES
 
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 _UNKNOWN = object()
 _NEEDLESS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 # An op that is written in terms of others may return an operand without its schema saying so.
@@ -59,7 +59,7 @@ class Sizes:
 
     def of(self, number: Any) -> Any:
         """`_UNKNOWN` if it depends on the data."""
-        return self._evaluate(number.node.expr) if isinstance(number, _SYMBOLIC) else number
+        return self._evaluate(number.node.expr) if isinstance(number, SYMBOLIC) else number
 
     def layout_of(self, fake: Any) -> Layout | None:
         if not isinstance(fake, Tensor) or fake.layout is not torch.strided or fake.is_nested:
@@ -82,7 +82,7 @@ def specialize(capture: Capture, sizes: Sizes, batch: int) -> Program:
     nodes = list(capture.graph_module.graph.nodes)
     given = [node for node in nodes if node.op == "placeholder"]
     layouts = [sizes.layout_of(node.meta.get("val")) for node in given]
-    program = Program(layouts, [], len(given), len(capture.weights), (), batch)
+    program = Program(layouts, [], len(given), len(capture.weights), (), batch, capture.lasting)
     reader = _Reader(capture, sizes, program)
     reader.meanings |= {node: Operand(value) for value, node in enumerate(given)}
     for node in nodes[len(given) :]:
@@ -104,7 +104,7 @@ class _Reader:
         elif node.op == "output":
             outputs: Any = fx.map_arg(node.args[0], self.meanings.__getitem__)
             self._program.outputs = tuple(map(self._as_value, outputs))
-        elif isinstance(fake, _SYMBOLIC) and self._sizes.of(fake) is not _UNKNOWN:
+        elif isinstance(fake, SYMBOLIC) and self._sizes.of(fake) is not _UNKNOWN:
             number = self._sizes.of(fake)
             self.meanings[node] = float(number) if isinstance(fake, torch.SymFloat) else number
         elif (

@@ -6,9 +6,10 @@ to fit. What is then measured corrects the next prediction.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,14 @@ import torch
 
 from memfit.budgets import AUTO_SHARE, parse_budget
 from memfit.errors import BudgetError
-from memfit.inference.cases import Arguments
+from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
 from memfit.measure.available import available_bytes
 from memfit.measure.peak import peak_bytes
 from memfit.profiling.moments import peak_of
 from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.step import Loss, Step
+from memfit.profiling.step import Arguments, Loss, Step
 from memfit.profiling.study import DEFAULTS, Study
 from memfit.training.runner import Runner
 from memfit.units import format_bytes
@@ -46,7 +47,7 @@ def max_batch_size(
 
     Args:
         target: A module or a function. An optimized one is taken with its settings.
-        make_args: Gives a tensor, a tuple of arguments, or a dict of keyword arguments.
+        make_args: Gives a tensor, a tuple of arguments, or a dict, which is read as in `profile`.
         budget: Bytes, a size such as "6GiB", or "auto". As for `optimize`, parameters, inputs and
             the optimizer's state are outside it. The loss is inside.
         loss: As for `profile`.
@@ -117,12 +118,14 @@ class _Prober:
         # The sandbox of a step that is not run puts back the random numbers that the inputs take.
         with Sandbox(Step("max_batch_size", self._target, (), None, None)):
             made = self._make_args(n)
-        args, kwargs = ((), made) if isinstance(made, Mapping) else (made, None)
-        with Sandbox(Step("max_batch_size", self._target, args, kwargs, self._loss)) as box:
+        return accepting_a_dict(functools.partial(self._probe, n))(self._target, made, None)
+
+    def _probe(self, n: int, target: Any, args: Any, kwargs: Any) -> _Probe:
+        with Sandbox(Step("max_batch_size", target, args, kwargs, self._loss)) as box:
             probe = _Probe(n, self._limit or int(AUTO_SHARE * available_bytes(box.device)))
             try:
                 if box.step.lean:
-                    _ask_lean(probe, box.step.lean, Arguments(*box.step.arguments()))
+                    _ask_lean(probe, box.step.lean, box.step.arguments())
                 else:
                     self._fill_in(probe, box)
             except torch.OutOfMemoryError:
@@ -163,7 +166,7 @@ class _Prober:
 
 def _ask_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:
     """Its schedule comes with a measured peak."""
-    case = lean.prepare(arguments)
+    case, _ = lean.prepare(*arguments)
     is_share = isinstance(lean.options.budget, float)
     probe.needed, probe.can_foresee, probe.refused = case.schedule.peak, True, not case.fits
     probe.fits = probe.needed <= probe.limit and (case.fits or is_share)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from memfit.budgets import BUDGETED_SLOWDOWN
 from memfit.errors import MemfitError
+from memfit.inference.examples import accepting_a_dict
 from memfit.plan.search import search
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
@@ -24,6 +25,7 @@ class Point(NamedTuple):
     """The estimated step time over the plain one."""
 
 
+@accepting_a_dict
 def frontier(
     target: Callable[..., Any],
     args: Any = (),

@@ -11,6 +11,7 @@ from typing import Any
 
 import graphviz
 
+from memfit.inference.examples import accepting_a_dict
 from memfit.profiling.ops import Entry, GraphNode, entries_of
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Step
@@ -46,6 +47,7 @@ def _explaining() -> Iterator[None]:
         raise
 
 
+@accepting_a_dict
 def graph(
     target: Callable[..., Any],
     args: Any = (),
@@ -58,7 +60,7 @@ def graph(
 
     Args:
         target: A module or a function, optimized or not.
-        args: A tensor or a tuple.
+        args: A tensor, a tuple, or a dict: of keyword arguments, or else the one argument.
         kwargs: Its keyword arguments.
         node_label: Gives a node's text, or None for the usual. A node has `op`, `module`, `shape`,
             `dtype`, `bytes`, `storage` and `form`.

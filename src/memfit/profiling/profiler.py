@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from memfit import _torch_events
 from memfit.budgets import AUTO_SHARE
 from memfit.errors import MemfitError
+from memfit.inference.examples import accepting_a_dict
 from memfit.measure.available import available_bytes
 from memfit.profiling.curve import points_of
 from memfit.profiling.measured import measured_timeline
@@ -32,6 +33,7 @@ MUCH = 0.75
 """A plan saves much if it gets below this share of the plain peak."""
 
 
+@accepting_a_dict
 def profile(
     target: Callable[..., Any],
     args: Any = (),
@@ -47,7 +49,7 @@ def profile(
 
     Args:
         target: A module or a function, optimized or not. Under `no_grad` it runs forward alone.
-        args: A tensor or a tuple.
+        args: A tensor, a tuple, or a dict: of keyword arguments, or else the one argument.
         kwargs: Its keyword arguments.
         loss: Turns the output into a scalar. By default the output's `.loss`, or else the sum of
             its floating-point tensors.

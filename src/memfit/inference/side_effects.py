@@ -1,0 +1,191 @@
+"""What a forward pass changes in Python: attributes of the model, and lists and dicts it is given.
+
+A graph holds none of that. So the attributes become arguments, the new tensors become outputs, and
+each call ends by putting them where the model's own Python would have.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from memfit import _torch
+from memfit.errors import MemfitError
+from memfit.inference.arguments import (
+    Arguments,
+    Form,
+    Parts,
+    Rebuilt,
+    built,
+    built_contents,
+    can_be_refilled,
+)
+from memfit.inference.attributes import ABSENT, Attribute, spelled
+from memfit.inference.snapshot import Change, Snapshot, contents, is_same, refill
+
+_IN_PLACE_ARITHMETIC = re.compile(r"(__i)?(true_?|floor_?)?(add|sub|mul|div)[a-z]*__?(\.\w+)?")
+_WAY_OUT = (
+    "Keep only tensors and plain values there, also in lists, tuples and dicts; call the model "
+    "once if this only sets it up"
+)
+
+
+def _refusal(what: str, way_out: str) -> MemfitError:
+    return MemfitError(
+        f"The forward pass {what}, which optimize_inference can't repeat at each call. "
+        f"{way_out}, or optimize the submodules one by one."
+    )
+
+
+class NewState(Exception):
+    """The model sets these attributes, so it must be traced again with them as arguments."""
+
+    def __init__(self, attributes: list[Attribute]) -> None:
+        self.attributes = attributes
+
+
+@dataclass(frozen=True)
+class SideEffects:
+    contents: dict[int, Form]
+    """By the number of a list or a dict among the arguments' holders."""
+    attributes: dict[Attribute, Form | None]
+    """None for one that is deleted."""
+
+    def apply(self, model: nn.Module, arguments: Arguments, tensors: Sequence[Any]) -> None:
+        holders = list(arguments.parts.holders)
+        for number, form in self.contents.items():
+            refill(holders[number], built_contents(form, tensors, holders))
+        for attribute, new in self.attributes.items():
+            attribute.set(model, ABSENT if new is None else built(new, tensors, holders))
+
+
+class Witness:
+    """Watches one traced call of a copy of the model."""
+
+    def __init__(
+        self, model: nn.Module, call: Rebuilt, state: Sequence[Attribute], names: Sequence[str]
+    ) -> None:
+        """`names` are those of the call's holders."""
+        self._model, self._call, self._state, self._names = model, call, state, names
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Leaves the model and the arguments as they were, since they are traced again."""
+        holders = self._call.holders
+        with contextlib.ExitStack() as undo:
+            for attribute, value in self._call.state.items():
+                undo.callback(attribute.set, self._model, attribute.get(self._model))
+                attribute.set(self._model, value)
+            self._own = Snapshot(self._model, skipped=holders)
+            undo.callback(self._own.restore)
+            self._lists = {i: contents(h) for i, h in enumerate(holders) if can_be_refilled(h)}
+            self._objects = {
+                name: Snapshot(holder, skipped=[each for each in holders if each is not holder])
+                for holder, name in zip(holders, self._names, strict=True)
+                if not can_be_refilled(holder)
+            }
+            for snapshot in self._objects.values():
+                undo.callback(snapshot.restore)
+            with _Writes(undo):
+                yield
+
+    def side_effects(self) -> tuple[SideEffects, list[Any]]:
+        """With the tensors that they need."""
+        for name, snapshot in self._objects.items():
+            for change in snapshot.changes():
+                raise _refusal(
+                    f"changes {spelled(name, change.path)}",
+                    "Pass it in a list or a dict, or have the model return the new value",
+                )
+        if new := [each for each in dict.fromkeys(self._changed()) if each not in self._state]:
+            raise NewState(new)
+        holders, parts = self._call.holders, Parts(self._call.holders)
+        lists, attributes = {}, dict[Attribute, Form | None]()
+        for number, before in self._lists.items():
+            if not is_same(before, contents(holders[number])):
+                with _keepable(self._names[number], parts):
+                    lists[number] = parts.contents_of(holders[number], self._names[number])
+        for attribute in self._state:
+            if (value := attribute.get(self._model)) is not self._call.state.get(attribute, ABSENT):
+                with _keepable(str(attribute), parts):
+                    form = None if value is ABSENT else parts.form_of(value, str(attribute))
+                attributes[attribute] = form
+        return SideEffects(lists, attributes), parts.tensors
+
+    def _changed(self) -> Iterator[Attribute]:
+        changes = list(self._own.changes())
+        # Hooks stay with the copy, and so must the flag which says that they are there.
+        sets_hooks_up = any(change.role == "hooks" for change in changes)
+        for change in changes:
+            if change.role == "hooks" or (sets_hooks_up and isinstance(change.value, bool)):
+                continue
+            if not (change.attribute and self._is_derived(change.attribute)):
+                yield self._to_keep(change)
+
+    def _is_derived(self, attribute: Attribute) -> bool:
+        owner = attribute.owner(self._model)
+        return isinstance(owner, nn.Module) and _torch.is_derived(owner, attribute.name)
+
+    def _to_keep(self, change: Change) -> Attribute:
+        name = spelled("model", change.path)
+        if change.role == "structure":
+            raise _refusal(
+                f"replaces the parameter or submodule {name}",
+                "Write into it with copy_, make it a buffer, or call the model once if this only "
+                "sets it up",
+            )
+        if change.attribute is None:
+            raise _refusal(f"changes {name}", _WAY_OUT)
+        with _keepable(name, parts := Parts(self._call.holders)):
+            if (value := change.attribute.get(self._model)) is not ABSENT:
+                parts.form_of(value, str(change.attribute))
+        return change.attribute
+
+
+@contextlib.contextmanager
+def _keepable(name: str, parts: Parts) -> Iterator[None]:
+    """An object that the trace has made or copied is of no use to the real model."""
+    known = len(parts.holders)
+    try:
+        yield
+    except TypeError as error:
+        raise _refusal(f"changes {name}", _WAY_OUT) from error
+    for holder in parts.holders[known:]:
+        if not can_be_refilled(holder):
+            kind = type(holder).__name__
+            raise _refusal(f"puts a {kind} in {parts.names[id(holder)]}", _WAY_OUT)
+
+
+class _Writes(torch.overrides.TorchFunctionMode):
+    """Sees to the writes that tracing gets wrong."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        super().__init__()
+        self._undo = undo
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # `.data` is no op, so a graph would go on without it.
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise _refusal("assigns to a tensor's .data", "Write into it with copy_")
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
+        # A fake mode really does such arithmetic if no operand is fake, as in `self.steps += 1`.
+        if _IN_PLACE_ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
+            with _torch.without_torch_function(), _torch.without_dispatch_modes():
+                if isinstance(args[0], Tensor) and _torch.is_ordinary(args[0]):
+                    storage = args[0].untyped_storage()
+                    self._undo.callback(_write_back, storage, storage.clone())
+        return func(*args, **(kwargs or {}))
+
+
+def _write_back(storage: UntypedStorage, backup: UntypedStorage) -> None:
+    with _torch.without_torch_function(), _torch.without_dispatch_modes():
+        storage.copy_(backup)
