@@ -89,6 +89,20 @@ def test_it_learns_and_best_has_the_best_epoch(train, tmp_path):
     assert model(inputs).argmax(1).tolist() == labels.tolist()
 
 
+def test_the_manuals_way_to_predict_agrees_with_the_run(train, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "train_command.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], names := {})
+    for split in ("train", "val"):
+        files.write_classes(tmp_path / "pets" / split)
+    train("--data", tmp_path / "pets", "--image-size", 8, model=["--model", "cifar-resnet-8"])
+    model = memfit.models.CifarResNet(8, num_classes=2)
+    paths = sorted((tmp_path / "pets" / "val").glob("*/*"))
+    found = [names["predict"](model, tmp_path / "run" / "last.pt", path) for path in paths]
+    chances = torch.tensor([each[p.parent.name] for each, p in zip(found, paths, strict=True)])
+    loss = float(results(tmp_path / "run")[-1]["validation_loss"])
+    assert -chances.log().mean().item() == pytest.approx(loss, rel=1e-4)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_budget_changes_the_peak_and_no_weight(precision, train, tmp_path):
     options = "--depth", 22, "--precision", precision, "--epochs", 1
@@ -240,6 +254,7 @@ def changed(**entries):
         (changed(version=2), [], "newer memfit"),
         (changed(model={"weight": torch.ones(2)}), [], "another model"),
         (changed(fingerprint=0), [], "other data"),
+        (changed(pixel_ranges={"float": (0.0, 9.0)}), [], "other data"),
         (changed(), ["--depth", 16], "another model: it has --depth 10, not --depth 16"),
         (changed(), ["--model", "revnet"], "another model"),
         (changed(), ["--limit", 9], "no --limit"),
@@ -281,8 +296,14 @@ def test_other_models_on_folders_and_on_grey_images(model, train, tmp_path):
     [
         ("densenet", ["--batch-size", "0"], "neither a number"),
         ("densenet", ["--lr", "nan"], "--lr nan"),
+        ("densenet", ["--lr", "inf"], "--lr inf"),
+        ("densenet", ["--lr", "1e300"], "fit a float32"),
+        ("densenet", ["--epochs", 10**400], "--epochs is too large"),
+        ("densenet", ["--depth", 10**20], "--depth is too large"),
+        ("densenet", ["--depth", 10, "--lr", 1e38, "--batch-size", 72, "--epochs", 1], "diverged"),
         ("densenet", ["--precision", "int8"], "none of fp32"),
         ("densenet", ["--budget", "lots"], "neither a size"),
+        ("densenet", ["--depth", 10, "--budget", 10**400], "--budget is too large"),
         ("densenet", ["--depth", 11], "4 plus a multiple"),
         ("densenet", ["--depth", 10, "--lr", 1e30], "diverged"),
         ("densenet-40", ["--depth", 10], "Leave out --depth"),
@@ -294,6 +315,12 @@ def test_other_models_on_folders_and_on_grey_images(model, train, tmp_path):
 )
 def test_wrong_options(model, options, cause, train):
     assert cause in train(*options, model=["--model", model], fails=True)
+
+
+@pytest.mark.parametrize("flag", ["--growth-rate", "--image-size"])
+def test_sizes_beyond_the_memory_are_named(flag, train, monkeypatch):
+    monkeypatch.setattr("memfit.cli.train.networks.available_bytes", lambda _: 2**20)
+    assert flag in train(flag, 200, fails=True).partition("Give a smaller")[2]
 
 
 def test_a_model_that_checks_its_own_format_version_resumes(train):

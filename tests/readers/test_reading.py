@@ -16,7 +16,7 @@ from memfit import datasets
 from memfit.datasets import DataError
 from memfit.datasets.batches import InputFormat, augmented
 
-BATCHES = "data_batch_1", "data_batch_2", "test_batch"
+BATCHES = *(f"data_batch_{number}" for number in range(1, 6)), "test_batch"
 PACKED = {
     "CIFAR-10": partial(files.write_cifar, names=BATCHES),
     "CIFAR-100": partial(files.write_cifar, names=["train", "test"], key=b"fine_labels"),
@@ -51,7 +51,7 @@ def test_packed_formats_are_told_apart_in_a_folder_of_their_own(kind, tmp_path):
     data = read(tmp_path)
     assert data.kind == kind.split()[0]
     assert len(data.classes) == (100 if "100" in kind else 10)
-    assert data.sizes == ([36, 4, 20] if data.kind == "CIFAR-10" else [18, 2, 20])
+    assert data.sizes == ([90, 10, 20] if data.kind == "CIFAR-10" else [18, 2, 20])
     assert data.may_flip == (kind != "SVHN")
     assert np.array_equal(images_of(data.test), files.coloured()[0])
     for split in data.train, data.validation, data.test:
@@ -99,6 +99,15 @@ def test_a_changed_byte_is_read_or_named(kind, tmp_path_factory, place, value):
     except DataError as error:
         outcome = str(error)
     assert outcome == kind.split()[-1] or path.name in outcome
+
+
+@pytest.mark.parametrize("kind", [kind for kind in PACKED if "CIFAR" in kind])
+def test_a_missing_cifar_file_is_named(kind, tmp_path):
+    PACKED[kind](tmp_path)
+    for path in [path for path in tmp_path.iterdir() if path.stem != "train"]:
+        moved = path.rename(tmp_path / "elsewhere")
+        refused(tmp_path, tmp_path, f"without {path.name}")
+        moved.rename(path)
 
 
 def test_a_pickle_runs_no_code(tmp_path):

@@ -24,6 +24,7 @@ Arrays = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 """Images as `(count, channels, height, width)`, and labels."""
 
 _CIFAR_SHAPE = (3, 32, 32)
+_CIFAR_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
 _IDX_IMAGES = r"(.*)train-images[-.]idx[34]-ubyte(\.gz)?"
 
 
@@ -82,20 +83,25 @@ def _idx_array(path: Path, ranks: tuple[int, ...]) -> np.ndarray[Any, Any]:
 
 
 def read_cifar(files: Files) -> Dataset | None:
-    layouts: list[tuple[int, str, str, Callable[[Path], Arrays]]] = [
-        (10, r"data_batch_\d+", "test_batch", partial(_pickled, key="labels")),
-        (100, "train", "test", partial(_pickled, key="fine_labels")),
-        (10, r"data_batch_\d+\.bin", r"test_batch\.bin", partial(_records, label_bytes=1)),
-        (100, r"train\.bin", r"test\.bin", partial(_records, label_bytes=2)),
+    layouts: list[tuple[int, str, Callable[[Path], Arrays]]] = [
+        (10, "", partial(_pickled, key="labels")),
+        (100, "", partial(_pickled, key="fine_labels")),
+        (10, ".bin", partial(_records, label_bytes=1)),
+        (100, ".bin", partial(_records, label_bytes=2)),
     ]
-    for classes, train, test, decode in layouts:
-        if _matching(files, train):
+    for classes, suffix, decode in layouts:
+        train, test = (r"data_batch_\d+", "test_batch") if classes == 10 else ("train", "test")
+        if found := _matching(files, train + re.escape(suffix)):
             kind = f"CIFAR-{classes}"
-            train_parts, test_parts = (
-                [_checked(path, kind, classes, decode) for path in _matching(files, pattern)]
-                for pattern in (train, test)
-            )
-            return _dataset(kind, train_parts, test_parts, classes)
+            train_parts = [_checked(path, kind, classes, decode) for path in found]
+            names = [*(_CIFAR_BATCHES if classes == 10 else [train]), test]
+            if missing := [name + suffix for name in names if name + suffix not in files]:
+                raise DataError(
+                    f"{found[0].parent} holds {kind} without {', '.join(missing)}. Unpack the "
+                    "whole archive again. To train on fewer images, give --limit."
+                )
+            test_part = _checked(files[test + suffix], kind, classes, decode)
+            return _dataset(kind, train_parts, [test_part], classes)
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,8 @@ from memfit.errors import MemfitError
 from memfit.text import first_line
 
 MOST_FOR_VALIDATION = 5000
+Ranges = dict[str, tuple[float, float]]
+"""For "integer" and "float" image files, the values that stand for black and for white."""
 
 
 class DataError(MemfitError):
@@ -52,6 +54,7 @@ class Dataset:
     test: Split | None = None
     may_flip: bool = True
     """Not if it may hold digits or letters."""
+    pixel_ranges: Ranges = field(default_factory=dict)
 
     def with_validation(self) -> Dataset:
         if self.validation is not None:

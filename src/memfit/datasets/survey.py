@@ -6,7 +6,8 @@ import math
 from pathlib import Path
 
 from memfit.datasets import packed
-from memfit.datasets.folders import SUFFIXES, entries, read_folders, subfolders
+from memfit.datasets.folders import read_folders
+from memfit.datasets.layout import SUFFIXES, entries, subfolders
 from memfit.datasets.splits import DataError, Dataset, Split
 
 DEPTH = 2

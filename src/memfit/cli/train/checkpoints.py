@@ -24,6 +24,7 @@ from memfit import _torch
 from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets.batches import InputFormat
+from memfit.datasets.splits import Ranges
 from memfit.errors import MemfitError, check_version
 from memfit.paths import UnwritableError
 from memfit.text import first_line
@@ -65,6 +66,7 @@ class Checkpoint:
     fingerprint: int
     """Of the data."""
     progress: Progress
+    pixel_ranges: Ranges
 
     def write(self, file: IO[bytes]) -> None:
         plain = {name: asdict(getattr(self, name)) for name in ("recipe", "input", "progress")}
@@ -98,6 +100,7 @@ class Checkpoint:
                 stored["classes"],
                 stored["fingerprint"],
                 Progress(**stored["progress"]),
+                stored.get("pixel_ranges", {}),
             )
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from memfit.cli.train.checkpoints import Checkpoint, CheckpointError, Progress
-from memfit.cli.train.networks import Choice, Objective
+from memfit.cli.train.networks import Choice, Objective, check_room
 from memfit.cli.train.ranks import Ranks
 from memfit.cli.train.recipe import PRECISIONS, Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset, Split
-from memfit.datasets.batches import InputFormat, augmented, seed_for
+from memfit.datasets.batches import SAMPLED, InputFormat, augmented, seed_for
 from memfit.errors import MemfitError
 from memfit.text import first_line, format_shape
 
@@ -32,6 +33,7 @@ class Learner:
         subject, shape = choice.build(data)
         self.data, self.ranks, self.device = data, ranks, ranks.device
         self._usual_side = subject.usual_shape[-1]
+        _check_image_size(data, shape, recipe, ranks)
         self.input = InputFormat.of(data.train, shape)
         self.objective = Objective(subject, len(data.classes), PRECISIONS[recipe.precision])
         self.objective.to(self.device)
@@ -132,10 +134,11 @@ class Learner:
             self.data.classes,
             self._fingerprint,
             progress,
+            self.data.pixel_ranges,
         )
 
     def load(self, stored: Checkpoint, source: Path) -> None:
-        if stored.fingerprint != self._fingerprint:
+        if (stored.fingerprint, stored.pixel_ranges) != (self._fingerprint, self.data.pixel_ranges):
             raise CheckpointError(
                 f"{source} is a checkpoint of a run on other data: the images or the classes "
                 "differ. Give the --data that it was started on, or a new folder to --save."
@@ -151,3 +154,13 @@ class Learner:
                 "it was started with, or a new folder to --save."
             ) from error
         self.input = stored.input
+
+
+def _check_image_size(data: Dataset, shape: tuple[int, ...], recipe: Recipe, ranks: Ranks) -> None:
+    """The images that are decoded for their mean, and a batch in floats."""
+    batch = 1 if isinstance(recipe.batch_size, str) else recipe.batch_size
+    decoded = min(len(data.train), SAMPLED) * math.prod(data.shape)
+    floats = min(len(data.train) // ranks.count, batch) * math.prod(shape) * 4
+    what = f"Images of {format_shape(shape)}"
+    check_room(2 * decoded, torch.device("cpu"), what, "--image-size")
+    check_room(floats, ranks.device, what, "--image-size or --batch-size")

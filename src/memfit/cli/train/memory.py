@@ -32,6 +32,8 @@ def fit(learner: Learner, recipe: Recipe) -> int:
     if recipe.budget not in (None, OFF):
         budget = parse_budget(usage.parse_budget(str(recipe.budget)))
     budget = _free_bytes(learner) if budget == "auto" else budget
+    if isinstance(budget, int) and budget > sys.maxsize:
+        raise UsageError("--budget is too large. Give a size such as 6GiB, or off.")
     if recipe.budget != OFF:
         # A share is a wish and not a limit of the machine, so missing it need not end a run.
         memfit.optimize(learner.objective, budget=budget, strict=not isinstance(budget, float))

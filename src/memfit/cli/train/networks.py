@@ -13,7 +13,9 @@ from memfit.cli.catalog import Subject
 from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset
+from memfit.measure.available import available_bytes
 from memfit.text import format_shape
+from memfit.units import format_bytes
 
 OWN_SIDE, OTHER_SIDE = 32, 224
 
@@ -46,6 +48,10 @@ class Choice:
         sides = [self.image_size] * 2 if self.image_size else sides
         if self.own:
             shape = (1, channels, *sides)
+            with torch.device("meta"):
+                weights = self.own.build(shape, len(data.classes)).parameters()
+            needed = sum(weight.nbytes for weight in weights)
+            check_room(needed, torch.device("cpu"), "The weights", "--depth or --growth-rate")
             return Subject(self.own.build(shape, len(data.classes)), shape), shape[1:]
         subject = catalog.load(self.name, len(data.classes))
         if subject.vocabulary:
@@ -54,6 +60,15 @@ class Choice:
             each.in_channels for each in subject.model.modules() if isinstance(each, nn.Conv2d)
         )
         return subject, (next(stems, channels), *sides)
+
+
+def check_room(needed: int, device: torch.device, what: str, flags: str) -> None:
+    """Before the allocation, for which the system might kill the process without a word."""
+    if needed > (free := available_bytes(device)):
+        raise UsageError(
+            f"{what} need at least {format_bytes(needed)}, and {format_bytes(free)} are free. "
+            f"Give a smaller {flags}."
+        )
 
 
 class Objective(nn.Module):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from memfit.cli.usage import UsageError
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAX, OFF = "max", "off"
 _MAY_CHANGE = ("epochs", "budget")
+_MOST = {"epochs": 10**9, "depth": 9999, "growth_rate": 9999, "seed": 2**128, "limit": 2**63}
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,11 @@ class Recipe:
             if not (size.isascii() and size.isdigit() and len(size) < 10 and int(size)):
                 raise UsageError(f"--batch-size {size!r} is neither a number above 0 nor max.")
             given["batch_size"] = int(size)
-        if not 0 < given.get("lr", 1) < math.inf:
-            raise UsageError(f"--lr {given['lr']} must be above 0, such as 0.1.")
+        if not 0 < given.get("lr", 1) <= torch.finfo(torch.float32).max:
+            raise UsageError(f"--lr {given['lr']} must be above 0 and fit a float32, such as 0.1.")
+        for name, most in _MOST.items():
+            if given.get(name, 0) > most:
+                raise UsageError(f"--{name.replace('_', '-')} is too large. The most is {most}.")
         if given.get("precision", "fp32") not in PRECISIONS:
             raise UsageError(f"--precision {values['precision']!r} is none of fp32, bf16, fp16.")
         if given.get("budget", OFF) != OFF:

@@ -120,6 +120,10 @@ class Run:
         for name, split in ("validation", data.validation), ("test", data.test):
             figures = self._learner.evaluate(split, self._size) if split else (None, None)
             row[f"{name}_loss"], row[f"{name}_accuracy"] = figures
+        # No training loss shows what an epoch's last update did. In fp16 an overflow may pass.
+        may_recover = self._learner.scaler.is_enabled() and epoch + 1 < self._recipe.epochs
+        if not (math.isfinite(row["validation_loss"]) or may_recover):
+            raise self._diverged(epoch)
         self._count_seconds()
         return row | {"peak_bytes": progress.peak_bytes, "seconds": round(progress.seconds, 2)}
 
