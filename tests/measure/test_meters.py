@@ -44,6 +44,32 @@ def test_a_kernel_that_refuses_its_inputs_has_no_cost():
         assert bench.cost(prepare, prepare, CPU) is None
 
 
+def test_a_quick_measurement_does_not_stand_in_for_a_thorough_one():
+    prepared = []
+
+    def prepare():
+        prepared.append(1)
+        return Kernel(two_temporaries, 0)
+
+    for quick, count in [(True, 1), (False, 3), (True, 3), (False, 3)]:
+        with Bench(quick) as bench:
+            bench.cost(prepare, prepare, CPU)
+        assert len(prepared) == count
+
+
+def test_running_out_of_memory_is_raised_and_not_remembered():
+    sizes = [2**60, 1000, 1000]
+
+    def prepare():
+        size = sizes.pop(0)
+        return Kernel(lambda: torch.ones(size).sum(), 0)
+
+    with Bench() as bench, pytest.raises(RuntimeError, match="allocate"):
+        bench.cost(prepare, prepare, CPU)
+    with Bench() as bench:
+        assert bench.cost(prepare, prepare, CPU).workspace == 4000
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [

@@ -1,5 +1,6 @@
 """Memory that is written without an op, or that changes between forward and backward."""
 
+import contextlib
 import ctypes
 
 import pytest
@@ -45,12 +46,143 @@ def function_writes_to_its_input(x):
     return RawInPlace.apply(x, scratch).sin() * scratch.cos()
 
 
+@torch.library.custom_op("memfit_tests::sly_double", mutates_args=())
+def sly_double(x: torch.Tensor) -> torch.Tensor:
+    """Its schema does not tell of the write."""
+    return x.data.mul_(0.5) * 2
+
+
+WRITES = {
+    "data =": lambda t: setattr(t, "data", t.data.sign()),
+    "data view": lambda t: t.data[::2].mul_(0.5),
+    "numpy": lambda t: t.detach().numpy().clip(-0.1, 0.1, out=t.detach().numpy()),
+    "dlpack": lambda t: torch.from_dlpack(t.detach()).clamp_(-0.1, 0.1),
+    "apply_": lambda t: t.detach().view(-1)[:8].apply_(lambda number: number + 1),
+    "pointer": lambda t: ctypes.memset(t.data_ptr(), 0, t.nbytes // 2),
+    "storage": lambda t: t.untyped_storage().fill_(0),
+    "custom op": lambda t: sly_double(t.detach()),
+}
+READS = {
+    "numpy": lambda t: t.detach().numpy().sum(),
+    "dlpack": lambda t: torch.from_dlpack(t.detach()).sum(),
+    "pointer": lambda t: t.data_ptr(),
+    "tolist": lambda t: t.view(-1)[:4].tolist(),
+}
+
+
+def same_or_refused(*args, **kwargs):
+    try:
+        same_as_plain(*args, saves=[], otherwise=None, **kwargs)
+    except memfit.MemfitError as error:
+        assert "modified in place" in str(error)  # noqa: PT017
+
+
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize(
     "middle", [through_numpy, kernel_fills_an_empty_tensor, function_writes_to_its_input]
 )
 def test_writes_that_no_op_shows(middle, setting):
     same_as_plain(setting, lambda: tower(lambda: middle, depth=4), saves=[])
+
+
+@pytest.mark.parametrize("read_again", [False, True])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_an_activation_is_written_to_after_it_was_saved(write, read_again):
+    def middle(x):
+        y = x.sin().cos()
+        write(x)
+        return (x + y).tanh() if read_again else y
+
+    same_as_plain("min", lambda: tower(lambda: middle, depth=2), saves=[], otherwise=None)
+
+
+@pytest.mark.parametrize("target", ["input", "weight", "frozen weight"])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_source_is_written_to_before_backward(write, target):
+    def build():
+        model = tower(depth=2).insert(0, nn.Hardtanh())
+        model[1].requires_grad_(target != "frozen weight")
+        return model
+
+    def step(model, x):
+        loss = loss_of(model(x.requires_grad_(target == "frozen weight")))
+        write(x if target == "input" else model[1].first.weight)
+        loss.backward()
+
+    same_or_refused("min", build, step)
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_a_program_that_only_reads_goes_on_working(read):
+    def step(model, x):
+        output = model(x)
+        for tensor in (x, output, *model.parameters()):
+            read(tensor)
+        loss_of(output).backward()
+
+    def build():
+        model = tower()
+        model[3].first.register_forward_hook(lambda _, __, output: (read(output), None)[1])
+        return model
+
+    same_as_plain("min", build, step)
+
+
+def test_a_fused_optimizer_steps_before_backward():
+    def step(model, x):
+        backprop(model, x)
+        loss = loss_of(model(x))
+        torch.optim.Adam(model.parameters(), fused=True).step()
+        loss.backward()
+
+    same_or_refused("min", lambda: tower(depth=3), step)
+
+
+def test_an_inference_tensor_is_refilled_before_backward():
+    def step(model, x):
+        with torch.inference_mode():
+            x = x.clone()
+        loss = loss_of(model(x))
+        with torch.inference_mode():
+            x.normal_()
+        loss.backward()
+
+    same_or_refused("min", lambda: tower(depth=3).insert(0, nn.Hardtanh()), step)
+
+
+def test_a_source_that_changes_between_two_backward_passes():
+    def step(model, x):
+        loss = loss_of(model(x))
+        loss.backward(retain_graph=True)
+        x.numpy()[:] = 0
+        loss.backward()
+
+    same_or_refused("min", lambda: tower(depth=3).insert(0, nn.Hardtanh()), step)
+
+
+def test_running_statistics_that_ordinary_ops_read():
+    class Norm(nn.BatchNorm1d):
+        def forward(self, x):
+            return (super().forward(x) if self.training else x - self.running_mean).tanh()
+
+    def step(model, x):
+        (loss_of(model.eval()(x)) + loss_of(model.train()(x))).backward()
+
+    same_as_plain("min", lambda: tower(lambda: Norm(WIDTH), depth=4), step, saves=[])
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_failed_in_place_op_that_the_model_catches(setting):
+    def middle(x):
+        y = x + 1
+        z = y.detach().cos()
+        with contextlib.suppress(RuntimeError):
+            y += torch.ones(3)
+        with contextlib.suppress(IndexError, RuntimeError):  # it fails halfway
+            y.detach().index_fill_(0, torch.tensor([0, ROWS]), 7.0)
+        return (y * z).tanh()
+
+    same_as_plain(setting, lambda: tower(lambda: middle, depth=3), saves=[], otherwise=None)
 
 
 def test_the_report_says_why_a_tensor_is_pinned():

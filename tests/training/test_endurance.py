@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import random
+import signal
 import subprocess
 import sys
+import timeit
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,59 @@ def test_an_interrupt_at_any_moment_leaves_the_next_step_right(earlier_steps):
         interrupted_step(countdown)
         assert_nothing_is_switched_on()
         assert_identical(gradients(), expected)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+def test_ctrl_c_is_never_swallowed():
+    """Python drops what is raised in a weak reference's callback or a finalizer."""
+    model = memfit.optimize(tower(lambda: nn.Sequential(nn.ReLU(), nn.Dropout()), 3), budget="min")
+    x, dice, struck = torch.randn(64, WIDTH), random.Random(0), []
+
+    def gradients():
+        torch.manual_seed(0)
+        return torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+
+    def strike(*_):
+        struck.append(True)
+        raise KeyboardInterrupt
+
+    expected, caught = snapshot(gradients()), 0
+    seconds = timeit.timeit(gradients, number=3) / 3
+    previous = signal.signal(signal.SIGALRM, strike)
+    gc.disable()  # other tests' garbage has finalizers
+    try:
+        for _ in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-5, seconds))
+                gradients()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                caught += 1
+            assert_nothing_is_switched_on()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        gc.enable()
+    assert caught == len(struck) > 0
+    assert_identical(snapshot(gradients()), expected)
+
+
+LATE = """
+import threading, torch, memfit
+
+def train():
+    threading.main_thread().join()
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
+    memfit.optimize(model, budget="min")(torch.ones(64, 8)).sum().backward()
+    print("trained")
+
+threading.Thread(target=train).start()
+"""
+
+
+def test_training_in_a_thread_that_outlives_the_main_one():
+    result = subprocess.run([sys.executable, "-c", LATE], capture_output=True, text=True)
+    assert result.stdout == "trained\n", result.stderr
 
 
 CAPPED = """
