@@ -272,11 +272,16 @@ def gradient_count(node: Any) -> int:
     return len(node._input_metadata)
 
 
+def wrapped_node(node: Any) -> Any:
+    """For an in-place op on a view, the op's own node, where torch shows it."""
+    return getattr(node, "_wrapped_node", None)
+
+
 def is_generated(node: Any) -> bool:
     """Whether a node is one of torch's stateless derivative formulas."""
     name = type(node).__name__
     built_in = getattr(_C._functions, name, None) is type(node)
-    return built_in and (name[-1].isdigit() or name == "CopyBackwards")
+    return built_in and (name.removesuffix("_copy")[-1].isdigit() or name == "CopyBackwards")
 
 
 @functools.lru_cache(maxsize=4096)

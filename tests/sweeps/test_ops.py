@@ -4,10 +4,10 @@ import collections
 import contextlib
 import copy
 import itertools
-import warnings
 
 import pytest
 import torch
+from databases import MODULES, OPS, is_dense, module_samples, op_samples
 from oracle import assert_identical, snapshot
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,20 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import memfit
 from memfit.plan import Plan
 
-with torch.backends.__allow_nonbracketed_mutation(), warnings.catch_warnings(action="ignore"):
-    from torch.testing._internal.common_methods_invocations import op_db
-    from torch.testing._internal.common_modules import module_db
-# Importing those forbids setting torch's backend flags, which other tests do.
-vars(torch.backends.m)["__allow_nonbracketed_mutation_flag"] = True
-
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-OPS = {
-    op.formatted_name: op
-    for op in op_db
-    if op.supports_autograd and op.supported_backward_dtypes("cpu") & {torch.float32, torch.cfloat}
-}
-MODULES = {module.formatted_name: module for module in module_db}
 NOTICE_A_MODE = {"nn_LinearCrossEntropyLoss"}
 """These take another route under any dispatch mode. docs/compatibility.md lists them."""
 
@@ -36,10 +24,6 @@ NOTICE_A_MODE = {"nn_LinearCrossEntropyLoss"}
 class Passive(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **(kwargs or {}))
-
-
-def is_dense(tensor):
-    return isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
 
 
 def steps(function, inputs, wrap):
@@ -100,29 +84,9 @@ def check(case, samples, everything, record_property):
 
 @pytest.mark.sweep(OPS, 60)
 def test_op(case, everything, record_property):
-    def samples():
-        is_real = torch.float32 in op.supported_backward_dtypes("cpu")
-        dtype = torch.float32 if is_real else torch.cfloat
-        for sample in op.sample_inputs("cpu", dtype, requires_grad=True):
-            inputs = (sample.input, *sample.args), sample.kwargs
-            yield op.op, inputs
-            if op.inplace_variant and op.supports_inplace_autograd and not sample.broadcasts_input:
-                yield op.inplace_variant, inputs
-
-    op = OPS[case]
-    check(case, samples(), everything, record_property)
+    check(case, op_samples(case), everything, record_property)
 
 
 @pytest.mark.sweep(MODULES, 15)
 def test_module(case, everything, record_property):
-    def samples():
-        for training in (True, False) if info.train_and_eval_differ else (True,):
-            options = {"device": "cpu", "dtype": torch.float32, "requires_grad": True}
-            for sample in info.module_inputs_func(info, **options, training=training):
-                if sample.forward_input is not None:
-                    made, called = sample.constructor_input, sample.forward_input
-                    module = info.module_cls(*made.args, **made.kwargs).train(training)
-                    yield module, (called.args, called.kwargs)
-
-    info = MODULES[case]
-    check(case, samples(), everything, record_property)
+    check(case, module_samples(case), everything, record_property)

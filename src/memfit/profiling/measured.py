@@ -14,8 +14,8 @@ from memfit import _torch, _torch_events
 from memfit.profiling.moments import STEP_KINDS, Moment
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.watch import LOSS
+from memfit.training.graph import op_name
 from memfit.training.runner import Runner
-from memfit.training.stages import op_name
 from memfit.training.store import REBUILDING
 
 WARM_UPS = 3

@@ -70,6 +70,7 @@ class Effects:
     switches: settings.Group = settings.ANY_OP
     may_race: bool = False
     can_rerun: bool = False
+    returns_a_number: bool = False
     positions: dict[str, int] = field(default_factory=dict)
     roles: dict[int | str, Role] = field(default_factory=dict)
     """By position and by name, for the arguments that are not simply read."""
@@ -134,6 +135,7 @@ def _read_schema(func: Any) -> Effects:
         switches=settings.group_of(name, func.tags),
         may_race=name.removesuffix("_") in _RACING_OFF_CPU,
         can_rerun=is_aten and name not in _STATEFUL | _RESIZES | {"lift_fresh"},
+        returns_a_number=any("Tensor" not in str(each.type) for each in schema.returns),
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},
         roles=roles,
     )

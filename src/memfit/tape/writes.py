@@ -21,6 +21,7 @@ import threading
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, UntypedStorage, nn
@@ -140,14 +141,25 @@ def _fingerprint(storage: UntypedStorage, layout: Layout, offset: int) -> Finger
         return 0
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
         start, length = offset * layout.dtype.itemsize, layout.span
-        if length > 8 * layout.nbytes or (length > layout.nbytes and storage.device.type == "cpu"):
-            # What lies in the gaps may be far more, and is free to change.
+        if storage.device.type == "cpu":
+            return _hash(_torch.address_to_read(flat(storage, torch.uint8)) + start, layout)
+        if length > 8 * layout.nbytes:  # what lies in the gaps is far more, and is free to change
             storage = layout.view(storage, offset).contiguous().untyped_storage()
             start, length = 0, layout.nbytes
-        if storage.device.type == "cpu":
-            address = _torch.address_to_read(flat(storage, torch.uint8)) + start
-            return xxhash.xxh3_64_intdigest((ctypes.c_char * length).from_address(address))
         return _column_sums(storage, start, length)
+
+
+def _hash(address: int, layout: Layout) -> int:
+    memory, itemsize = (ctypes.c_char * layout.span).from_address(address), layout.dtype.itemsize
+    if layout.span <= layout.nbytes:
+        return xxhash.xxh3_64_intdigest(memory)
+    # Skip the gaps, which are free to change, a piece at a time: a whole copy is not budgeted.
+    strides = [itemsize * step for step in layout.stride]
+    elements = np.ndarray(layout.size, f"V{itemsize}", memoryview(memory), strides=strides)
+    digest = xxhash.xxh3_64()
+    for piece in np.nditer(elements, ["external_loop", "buffered"], buffersize=2**14):
+        digest.update(np.asarray(piece).tobytes())
+    return digest.intdigest()
 
 
 def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -14,11 +13,14 @@ from memfit import _torch
 from memfit.measure.bench import Bench, Cost, Kernel
 from memfit.plan import Code
 from memfit.rules import Codec
+from memfit.tape.effects import effects_of
 from memfit.tape.layout import Layout, allocated_bytes, flat, zeros
 from memfit.tape.replay import replay
 from memfit.tape.values import Op, Ref, Value
 from memfit.training.call import Call
+from memfit.training.graph import op_name
 from memfit.training.handles import Handle, Untouched
+from memfit.training.scratch import Contents, contents_to_try, scratch_storage
 
 Expected = tuple[tuple[int, ...], torch.dtype] | None
 
@@ -57,23 +59,37 @@ class Costs:
         return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
 
     def op(self, op: Op) -> Cost:
-        values = self.call.tape.values
-        if not op.outputs:
+        values, effects = self.call.tape.values, effects_of(op.func)
+        refs = [ref for ref in op.refs if ref.value >= 0]
+        # An op with no result at all is a check, which scratch tensors would fail.
+        if not (op.outputs or (refs and op.args is not None and effects.returns_a_number)):
             return Cost(0.0, 0)
-        device, cost = values[op.outputs[0]].device, None
-
-        def prepare() -> Kernel:
-            refs = [ref for ref in op.refs if ref.value >= 0]
-            storages, scratch_bytes = self._storages(refs, {old for old, _ in op.written})
-            views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
-            return Kernel(partial(replay, op, views.__getitem__), scratch_bytes)
-
-        if op.args is not None and not any(values[new].is_source for _, new in op.written):
-            arguments = _hashable((op.args, sorted(op.kwargs.items())))
-            key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut
-            cost = self.bench.cost(key, prepare, device)
+        device = values[op.outputs[0]].device if op.outputs else refs[0].layout.device
         nbytes = sum(values[value].nbytes for value in op.outputs)
-        return cost or Cost(2 * self.copy_seconds(nbytes, device), 0)
+        if op.args is None or any(values[new].is_source for _, new in op.written):
+            return Cost(2 * self.copy_seconds(nbytes, device), 0)
+        read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
+
+        def prepare(contents: Contents) -> Kernel:
+            storages, scratch_bytes = self._storages(refs, contents, {old for old, _ in op.written})
+            views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
+
+            def run() -> list[Tensor]:
+                tensors = replay(op, views.__getitem__)
+                if effects.name == "index" and [tensors[0].shape] != results:
+                    raise ValueError("The mask selects another number of elements.")
+                return tensors
+
+            return Kernel(run, scratch_bytes)
+
+        arguments = _hashable((op.args, sorted(op.kwargs.items())))
+        key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut, tuple(results)
+        sizes = [layout.size for layout in read]
+        choices = contents_to_try(effects.name, read, sizes, results or sizes[:1])
+        if cost := self._first_accepted(key, prepare, choices, device):
+            return cost
+        largest = max([nbytes, *(layout.nbytes for layout in read)])
+        return Cost(2 * self.copy_seconds(nbytes, device), 2 * largest)
 
     def code(self, codec: Codec, value: Value) -> Code | None:
         nbytes, device = value.nbytes, value.device
@@ -107,30 +123,59 @@ class Costs:
         layouts = tuple(map(self._layout_of, packed))
         # Other nodes may have state, and other people's hooks may do anything.
         if _torch.is_generated(node) and all(layouts):
-            handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
             settings = _hashable(_torch.all_settings(node))
             key = type(node).__name__, tuple(incoming), layouts, expected, settings
-            prepare = partial(self._node_kernel, node, incoming, handles, expected)
-            if cost := self.bench.cost(key, prepare, device):
+            choices = contents_to_try(
+                op_name(type(node).__name__, is_generated=True),
+                [layout for layout in layouts if layout],
+                [form and form[0] for form in expected],
+                [layout.size for layout in incoming if layout],
+            )
+            prepare = partial(self._node_kernel, node, incoming, packed, expected)
+            if cost := self._first_accepted(key, prepare, choices, device):
                 flows, new_blocks = cost.description
                 return Effect(flows, new_blocks, cost)
-        return self._estimate(incoming, expected, device)
+        estimate = self._estimate(incoming, expected, device)
+        inner = _torch.wrapped_node(node)
+        if inner is None or (form := _torch.gradient_expected(inner, 0)) is None:
+            return estimate
+        # For an in-place op on a view, its node runs on a copy of that part of the gradient.
+        part = Layout.contiguous(*form, device)
+        _, blocks, cost = self.node(inner, [part])
+        workspace = max(part.nbytes + sum(blocks) + cost.workspace, estimate.cost.workspace)
+        return estimate._replace(cost=estimate.cost._replace(workspace=workspace))
+
+    def _first_accepted(
+        self,
+        key: tuple[Hashable, ...],
+        prepare: Callable[[Contents], Kernel],
+        choices: list[Contents],
+        device: torch.device,
+    ) -> Cost | None:
+        for contents in choices:
+            if cost := self.bench.cost((*key, contents), partial(prepare, contents), device):
+                return cost
+        return None
 
     def _storages(
-        self, refs: list[Ref], written: Collection[int] = ()
+        self, refs: list[Ref], contents: Contents, written: Collection[int] = ()
     ) -> tuple[dict[int, UntypedStorage], int]:
-        """The real data where it is at hand and only read, and scratch elsewhere; and its bytes."""
+        """The real data where it is at hand and will do, and scratch elsewhere; and its bytes."""
         storages: dict[int, UntypedStorage] = {}
         scratch_bytes = 0
+        filled = [ref for ref in refs if contents.applies_to(ref.layout)]
+        # A recurrent kernel's backward writes to the bytes that its forward saved.
+        raw = [ref for ref in refs if ref.layout.dtype == torch.uint8]
+        changed = {*written, *(ref.value for ref in filled + raw)}
         for ref in sorted(refs, key=_reach, reverse=True):
-            # A recurrent kernel's backward writes to the bytes that its forward saved.
-            is_read_only = ref.value not in written and ref.layout.dtype != torch.uint8
-            real = self._real.get(ref.value) if is_read_only else None
+            real = None if ref.value in changed else self._real.get(ref.value)
             if real is not None and real.nbytes() >= _reach(ref):
                 storages.setdefault(ref.value, real)
             elif ref.value not in storages:
-                storages[ref.value] = _scratch(ref.layout, _reach(ref))
+                storages[ref.value] = scratch_storage(ref.layout, _reach(ref))
                 scratch_bytes += _reach(ref)
+        for ref in filled:
+            contents.fill(ref.layout.view(storages[ref.value], ref.offset))
         return storages, scratch_bytes
 
     def _layout_of(self, packed: Any) -> Layout | None:
@@ -148,21 +193,32 @@ class Costs:
         self,
         node: Any,
         incoming: Sequence[Layout | None],
-        handles: list[Handle],
+        packed: list[Any],
         expected: tuple[Expected, ...],
+        contents: Contents,
     ) -> Kernel:
+        handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
         refs = [Ref(h.saved.buffer.value.index, h.saved.layout, h.saved.offset) for h in handles]
-        storages, scratch_bytes = self._storages(refs)
-        gradients = [layout and layout.view(_scratch(layout, layout.span)) for layout in incoming]
+        storages, scratch_bytes = self._storages(refs, contents)
+        gradients = [layout and _scratch_tensor(layout) for layout in incoming]
+        stand_ins = {}
+        for each in packed:
+            if isinstance(each, Untouched) and contents.applies_to(Layout.of(each.tensor)):
+                stand_ins[each] = _scratch_tensor(Layout.of(each.tensor))
+                contents.fill(stand_ins[each])
 
         def run() -> list[Tensor | None]:
             try:
                 for handle, ref in zip(handles, refs, strict=True):
                     handle.ready = storages[ref.value]
+                for untouched, tensor in stand_ins.items():
+                    untouched.stand_in = tensor
                 results = node(*gradients)
             finally:
                 for handle in handles:
                     handle.ready = None
+                for untouched in stand_ins:
+                    untouched.stand_in = None
             results = list(results) if isinstance(results, tuple) else [results]
             for position, form in enumerate(expected):
                 results[position] = _as_expected(results[position], form)
@@ -193,25 +249,8 @@ def _reach(ref: Ref) -> int:
     return ref.offset * ref.layout.dtype.itemsize + ref.layout.span
 
 
-def _scratch(layout: Layout, nbytes: int) -> UntypedStorage:
-    """Zero is a valid index, and nearly every function takes numbers between 0 and 1.
-
-    Those vary, because a kernel that compares is faster on equal elements than on real ones.
-    """
-    count = -(-nbytes // layout.dtype.itemsize)
-    if not layout.dtype.is_floating_point:
-        return torch.zeros(count, dtype=layout.dtype, device=layout.device).untyped_storage()
-    scratch = torch.empty(count, dtype=layout.dtype, device=layout.device)
-    noise = _noise()
-    rows, rest = divmod(count, len(noise))
-    scratch[rest:].view(rows, len(noise)).copy_(noise)
-    scratch[:rest].copy_(noise[:rest])
-    return scratch.untyped_storage()
-
-
-@cache
-def _noise() -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).uniform(0.1, 0.9, 30_011).astype(np.float32))
+def _scratch_tensor(layout: Layout) -> Tensor:
+    return layout.view(scratch_storage(layout, layout.span))
 
 
 def _hashable(arg: Any) -> Hashable:

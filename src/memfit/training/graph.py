@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -92,3 +93,11 @@ class Graph:
                 if waiting[successor] == 0:
                     heapq.heappush(ready, entry(successor))
         return order
+
+
+def op_name(node: str, is_generated: bool) -> str:
+    """The forward op, from the name of its node."""
+    name = re.sub(r"Backward\d*$", "", node)
+    if not is_generated:
+        return name
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()

@@ -119,7 +119,7 @@ def handles_in(node: Any) -> list[Handle]:
 class Untouched(Witness):
     """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
 
-    __slots__ = ()
+    __slots__ = ("stand_in",)
 
     def __init__(self, tensor: Tensor, is_input: bool = False) -> None:
         """`is_input` says that no op of the call has made it or written to it."""
@@ -128,6 +128,8 @@ class Untouched(Witness):
         if (node := tensor.grad_fn) is not None and not (is_input and _is_older(node)):
             tensor = _torch.detached(tensor) if _torch.is_ordinary(tensor) else tensor.detach()
         self.tensor = tensor
+        self.stand_in: Tensor | None = None
+        """What its node gets while it is being measured, if not the tensor."""
 
 
 def _is_older(node: Any) -> bool:
@@ -142,4 +144,4 @@ def unpack(packed: Handle | Untouched) -> Tensor:
         packed.saved.witness.check_saved(packed.saved.layout)
         return packed.server.serve(packed)
     packed.check_saved(packed.tensor)
-    return packed.tensor
+    return packed.tensor if packed.stand_in is None else packed.stand_in

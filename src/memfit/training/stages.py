@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from memfit.plan import Node
 from memfit.tape.layout import allocated_bytes, stand_ins_are_free
 from memfit.training.call import Call
 from memfit.training.gradients import Load
-from memfit.training.graph import Graph
+from memfit.training.graph import Graph, op_name
 from memfit.training.handles import Handle, Saved
 
 
@@ -84,11 +83,3 @@ def nodes_of(
 def _stand_in_bytes(saved: Saved) -> int:
     costly = saved.need == "shape" and not stand_ins_are_free(saved.layout.device)
     return allocated_bytes(saved.layout.span, saved.layout.device) if costly else 0
-
-
-def op_name(node: str, is_generated: bool) -> str:
-    """The forward op, from the name of its node."""
-    name = re.sub(r"Backward\d*$", "", node)
-    if not is_generated:
-        return name
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=\dD)(?=[A-Z])", "_", name).lower()
