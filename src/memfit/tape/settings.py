@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from memfit import _torch_settings as switches
 
+Result = TypeVar("Result")
 Undo = list[Callable[[], object]]
 """What takes some changes back, if it is called from last to first. Each item may run twice."""
 
@@ -95,6 +97,22 @@ def unwind(undo: Undo) -> None:
     while undo:
         undo[-1]()
         undo.pop()
+
+
+def with_undo(work: Callable[[Undo], Result]) -> Result:
+    """Unlike a context manager, this takes the changes back wherever a Ctrl-C strikes."""
+    undo: Undo = []
+    try:
+        try:
+            return work(undo)
+        except KeyboardInterrupt as interrupt:
+            # A context manager that it has cut in half would end later, and restore a stale value.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        finally:
+            unwind(undo)
+    finally:
+        unwind(undo)
 
 
 @contextmanager
