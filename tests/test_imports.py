@@ -17,7 +17,7 @@ LAYERS = [
     {"training", "inference", "samples", "nn", "datasets"},
     {"rules", "plan", "measure"},
     {"tape", "reports", "budgets", "paths"},
-    {"_torch", "_torch_events", "_torch_hooks", "_torch_settings", "_numba"},
+    {"_torch", "_torch_contexts", "_torch_events", "_torch_hooks", "_torch_settings", "_numba"},
     {"errors", "text", "units"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

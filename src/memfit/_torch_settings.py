@@ -163,7 +163,7 @@ FOR_PYTHON_CODE = [
     _older_precision("cudnn_allow_tf32", _CONV[0], _RNN[0]),
     Switch(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     *map(_einsum_option, ("enabled", "strategy")),
-    Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    *_flag("torch_function_state"),
 ]
 """They have done their work by the time that an op is dispatched."""
 

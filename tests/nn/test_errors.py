@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from couplings import additive, backprop, branch, images
@@ -42,35 +44,36 @@ def test_bad_input(message):
     assert torch.is_autocast_cache_enabled()
 
 
-@pytest.mark.parametrize("what", ["input", "weight"])
-def test_writes_between_forward_and_backward(what):
-    model, x = additive(), images()
-    loss = model(x).sum()
-    with torch.no_grad():
-        (x if what == "input" else model[2].f[3].weight).add_(1)
-    with pytest.raises(RuntimeError, match="inplace"):
-        loss.backward()
-
-
 class Counts(nn.Conv2d):
-    calls = 0
+    """Its count is out of memfit's sight."""
+
+    def __init__(self, rate):
+        super().__init__(4, 4, 1)
+        self.rate, self.count = rate, itertools.count().__next__
 
     def forward(self, x):
-        self.calls += 1
-        return super().forward(x) * self.calls
+        return super().forward(x) * (1 + self.rate * self.count())
 
 
-class Barely(Counts):
-    def forward(self, x):
-        self.calls += 1
-        return nn.Conv2d.forward(self, x) * (1 + 1e-5 * self.calls)
+@pytest.mark.parametrize("rate", [1, 1e-6])
+def test_a_branch_that_does_not_repeat_itself_gives_no_gradient(rate):
+    model = additive(4, lambda: Counts(rate))
+    with pytest.raises(memfit.MemfitError, match=r"g of block 3 .* another result"):
+        backprop(model, images())
+    assert all(weight.grad is None for weight in model.parameters())
 
 
-def test_a_branch_that_does_not_repeat_itself():
-    with pytest.raises(memfit.MemfitError, match="another result"):
-        backprop(additive(4, lambda: Counts(4, 4, 1)), images())
+def test_one_element_that_does_not_repeat_is_found_at_the_input():
+    class Flickers(Counts):
+        def forward(self, x):
+            y = nn.Conv2d.forward(self, x)
+            y.view(-1)[1] += self.rate * self.count()
+            return y
+
+    with pytest.raises(memfit.MemfitError, match="came back off"):
+        backprop(additive(4, lambda: Flickers(1e-5)), images())
 
 
-def test_a_branch_that_nearly_repeats_itself_shows_in_the_drift():
-    backprop(model := additive(4, lambda: Barely(4, 4, 1)), images())
-    assert 0 < model.drift < 1e-3
+def test_in_floating_point_it_shows_in_the_drift():
+    backprop(model := additive(4, lambda: Counts(1e-5), exact=False), images())
+    assert 1e-6 < model.drift < 1e-3

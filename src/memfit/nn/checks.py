@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from memfit import _torch
 from memfit.nn.branches import as_tensors, check_has_inverse
-from memfit.nn.conditions import Conditions
+from memfit.nn.contents import Contents
+from memfit.nn.holds import State
+from memfit.nn.random_state import RandomState
+from memfit.tape.settings import Undo, with_undo
 
 
 def is_invertible(module: Any, example: Tensor | Sequence[Tensor], atol: float = 1e-5) -> bool:
@@ -19,14 +24,17 @@ def is_invertible(module: Any, example: Tensor | Sequence[Tensor], atol: float =
     """
     name, inputs = type(module).__name__, as_tensors(example, "The example")
     check_has_inverse(module, name)
-    modes = {each: each.training for each in module.modules()}
-    try:
-        with torch.no_grad(), Conditions(module.eval(), inputs, name).restored():
-            outputs = as_tensors(module(*map(torch.clone, inputs)), f"The result of {name}")
-            found = as_tensors(module.inverse(*outputs), f"The inverse of {name}")
-    finally:
-        for each, mode in modes.items():
-            each.training = mode
+
+    def there_and_back(undo: Undo) -> tuple[Tensor, ...]:
+        undo += [partial(setattr, each, "training", each.training) for each in module.modules()]
+        RandomState(each.device for each in inputs).restore(undo)
+        buffers = Contents(map(_torch.buffers_of, module.eval().modules()), State, set())
+        buffers.restore(lambda hold: hold.for_replay(undo), undo)
+        outputs = as_tensors(module(*map(torch.clone, inputs)), f"The result of {name}")
+        return as_tensors(module.inverse(*outputs), f"The inverse of {name}")
+
+    with torch.no_grad():
+        found = with_undo(there_and_back)
     return [x.shape for x in found] == [x.shape for x in inputs] and all(
         torch.allclose(one.to(other.dtype), other, rtol=0, atol=atol)
         for one, other in zip(found, inputs, strict=True)

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import checked_flag
-from memfit.errors import MemfitError
 from memfit.nn import branches
+from memfit.nn.callers import PlainCaller
+from memfit.nn.holds import Watches
 from memfit.nn.layers import Coupling
 from memfit.nn.stepping import steps_for
 from memfit.nn.steps import State
 from memfit.nn.streams import value_of
-from memfit.nn.trail import PlainCaller, Trail
-
-LARGE_DRIFT = 1e-3
+from memfit.nn.surroundings import Surroundings, stop_caching_casts
+from memfit.nn.trail import LARGE_DRIFT, Trail
+from memfit.tape.settings import Undo, with_undo
 
 
 class ReversibleSequential(nn.Module):
@@ -107,27 +108,28 @@ class ReversibleSequential(nn.Module):
         # A tracer can follow neither a grid that depends on the data nor the way back.
         is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or inputs[0].is_meta
         steps = list(steps_for(list(self._blocks()), self.exact and not is_traced, self.keep_every))
-        state: State = inputs
         plain = PlainCaller(kwargs, terms)
-        with _torch.without_cached_casts():
-            if self.enabled and torch.is_grad_enabled() and steps and not is_traced:
-                state = Trail(self._note_drift).lay(steps, state, plain)
-            else:
-                for step in steps:
-                    state = step.with_changed(state, step.take(state, plain))
-        outputs = tuple(map(value_of, state))
+        recomputes = self.enabled and torch.is_grad_enabled() and steps and not is_traced
+        modules = list(self.modules()) if recomputes else []
+
+        def walk(undo: Undo) -> State:
+            stop_caching_casts(undo)
+            # A lazy module's first call draws its weights, and can't be made again.
+            if recomputes and not any(map(_is_uninitialized, modules)):
+                trail = Trail(Surroundings(inputs), self._note_drift)
+                return trail.lay(steps, inputs, plain, Watches(modules))
+            state: State = inputs
+            for step in steps:
+                state = step.with_changed(state, step.take(state, plain))
+            return state
+
+        outputs = tuple(map(value_of, with_undo(walk)))
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _note_drift(self, error: float, is_exact: bool, where: str) -> None:
+    def _note_drift(self, error: float, where: str) -> None:
         if self._pass != _torch.backward_pass_id():
             self.drift, self._pass = 0.0, _torch.backward_pass_id()
         is_news, self.drift = self.drift <= LARGE_DRIFT < error, max(self.drift, error)
-        if is_exact and error > LARGE_DRIFT:
-            raise MemfitError(
-                f"The input of {where} came back off by {error:.1e}, so this pass's gradients are "
-                "wrong. A branch gave another result when it ran again. It must depend on its "
-                "inputs, weights, buffers and the global random state alone."
-            )
         if is_news:
             warnings.warn(
                 f"memfit: activations came back off by more than {LARGE_DRIFT:g} at {where}, and "
@@ -135,6 +137,10 @@ class ReversibleSequential(nn.Module):
                 "the blocks with memfit.nn.is_invertible.",
                 stacklevel=1,
             )
+
+
+def _is_uninitialized(module: nn.Module) -> bool:
+    return any(t is not None and nn.parameter.is_lazy(t) for t in _torch.own_tensors(module))
 
 
 def _name_of(place: str, block: object) -> str:

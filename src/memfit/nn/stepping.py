@@ -26,7 +26,8 @@ def steps_for(blocks: Sequence[Named], exact: bool, keep_every: int | None) -> I
         is_additive = all(isinstance(b, AdditiveCoupling | SpaceToChannel) for _, b in run)
         is_exact = exact and is_additive and (couplings >= LONG or run is runs[-1][1])
         if dim is not None:
-            yield Halve(run[0][0], dim=dim)
+            # A second backward pass comes here by way of blocks that may be inexact.
+            yield Halve(run[0][0], keeps=is_exact, dim=dim)
         for name, block in run:
             keeps = bool(keep_every) and next(places) % (keep_every or 1) == 0
             if dim is None:

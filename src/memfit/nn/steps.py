@@ -28,11 +28,17 @@ class Caller(Protocol):
 
     def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any: ...
 
+    def on_spare(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """When it runs again, nothing else has a use for the inputs, so they need no copy."""
+
     def aside(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         """Under the call's conditions, but with no graph."""
 
     def as_before(self, tensor: Tensor) -> Tensor:
         """For one more tensor that the step's graph depends on."""
+
+    def will_overwrite(self) -> None:
+        """From here on, a step that fails leaves the state of no use."""
 
 
 @dataclass
@@ -105,6 +111,7 @@ class Branch(Step):
     def take_back(self, state: State, call: Caller, kept: State | None) -> State:
         terms, half = self._terms(state, call), state[self.target]
         if isinstance(half, Stream):
+            call.will_overwrite()
             return (streams.subtract(half, terms[0]),)
         if self.is_exact and kept:
             return tuple(map(value_of, kept))
@@ -115,8 +122,10 @@ class Branch(Step):
         return (before,)
 
     def _terms(self, state: State, call: Caller) -> tuple[Tensor, ...]:
-        other = value_of(state[1 - self.target])
-        return self.kind.terms(call(self.module, other), other, self.name)
+        part = state[1 - self.target]
+        run = call.on_spare if isinstance(part, Stream) and part.view is not None else call
+        other = value_of(part)
+        return self.kind.terms(run(self.module, other), other, self.name)
 
 
 @dataclass

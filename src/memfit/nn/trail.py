@@ -9,128 +9,95 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from memfit import _torch
+from memfit._torch_contexts import call_as_in_forward
+from memfit._torch_hooks import call_with_hooks
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn import streams
-from memfit.nn.branches import Keywords, keywords_for
-from memfit.nn.conditions import Conditions
+from memfit.nn.callers import RULE, PlainCaller, RepeatingCaller, another_result_error, repeats_on
+from memfit.nn.holds import Watch, Watches
 from memfit.nn.steps import Join, State, Step
 from memfit.nn.streams import value_of
-from memfit.tape.layout import Layout
+from memfit.nn.surroundings import Surroundings
+from memfit.tape.settings import Undo, with_undo
 
-
-class PlainCaller:
-    def __init__(self, kwargs: Keywords, log_dets: list[Tensor] | None) -> None:
-        self.kwargs, self.log_dets = kwargs, log_dets
-
-    def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        """On copies, since a branch may start with an op in place."""
-        return self._call(function, [each.clone() for each in inputs])
-
-    aside = __call__
-
-    def as_before(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def _call(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        return function(*inputs, **keywords_for(function, self.kwargs))
-
-
-class _Footprint(PlainCaller):
-    """What is left of one step."""
-
-    def __init__(
-        self, step: Step, plain: PlainCaller, arguments: Sequence[Tensor], last: Conditions | None
-    ) -> None:
-        super().__init__(plain.kwargs, plain.log_dets)
-        self.step, self._arguments, self._last = step, arguments, last
-        self.slots: list[weakref.ref[_Slot]] = []
-        self.kept: State | None = None
-        self.kept_versions: list[int] = []
-        self.conditions: Conditions | None = None
-        self._inputs: list[tuple[Layout, bool]] = []
-        self._other: tuple[Layout, bool] | None = None
-
-    def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        if self.conditions:
-            with self.conditions.restored():
-                return self._call(function, list(map(_like, inputs, self._inputs)))
-        copies = [each.clone() for each in inputs]
-        self._inputs = [(Layout.of(each), each.requires_grad) for each in copies]
-        self.conditions = Conditions(self.step.module, copies, self.step.name, self._last)
-        result = self._call(function, copies)
-        self.conditions.has_run(self._arguments)
-        return result
-
-    def aside(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        assert self.conditions
-        with self.conditions.restored(), torch.no_grad():
-            return super().__call__(function, *inputs)
-
-    def as_before(self, tensor: Tensor) -> Tensor:
-        if self._other:
-            return _like(tensor, self._other)
-        self._other = Layout.of(tensor), tensor.requires_grad
-        return tensor
-
-
-def _like(tensor: Tensor, model: tuple[Layout, bool]) -> Tensor:
-    """A copy with the same strides and dtype, by which kernels are chosen."""
-    layout, requires_grad = model
-    if tensor.shape != layout.size:
-        raise ValueError(
-            f"An inverse gave shape {tuple(tensor.shape)} for an input of {tuple(layout.size)}. "
-            "Check the block with memfit.nn.is_invertible."
-        )
-    stride = (
-        layout.stride if layout.is_dense else Layout.contiguous(layout.size, *layout[2:4]).stride
-    )
-    copy = torch.empty_strided(layout.size, stride, dtype=layout.dtype, device=layout.device)
-    return copy.copy_(tensor.detach().requires_grad_(requires_grad))
+LARGE_DRIFT = 1e-3
 
 
 class _Slot:
     """Slots own the trail, so that it goes when autograd drops the last of them."""
 
-    __slots__ = ("__weakref__", "form", "place", "tensor", "trail")
+    __slots__ = ("__weakref__", "form", "is_state", "place", "tensor", "trail", "version")
 
-    def __init__(self, trail: Trail, place: int, tensor: Tensor) -> None:
+    def __init__(self, trail: Trail, place: int, tensor: Tensor, is_state: bool) -> None:
         self.trail, self.place, self.form = trail, place, (tensor.shape, tensor.dtype)
-        self.tensor: Tensor | None = None
+        self.tensor: Tensor | None = tensor
+        """It is emptied only when its step ends, since the step may take a gradient itself."""
+        self.version = _torch.version_of(tensor)
+        self.is_state = is_state
+        """A buffer is never let go, so that backward sees later writes as it usually would."""
+
+
+class _Footprint(RepeatingCaller):
+    """What is left of one step."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.slots: list[weakref.ref[_Slot]] = []
+        self.cached_weights = 0
+        self.kept: State | None = None
+        self.watches: list[Watch] = []
+
+    def living_slots(self) -> Iterator[_Slot]:
+        return filter(None, (reference() for reference in self.slots))
+
+    def empty(self) -> None:
+        for slot in self.living_slots():
+            if not slot.is_state:
+                slot.tensor = None
 
 
 def _unpack(slot: _Slot) -> Tensor:
-    return slot.trail.fill(slot) if slot.tensor is None else slot.tensor
+    return slot.trail.tensor_of(slot)
 
 
 class Trail:
-    def __init__(self, note_drift: Callable[[float, bool, str], None]) -> None:
-        """`note_drift` is told each error, whether there should be none, and where it was found."""
-        self._note_drift = note_drift
+    def __init__(
+        self, surroundings: Surroundings, note_drift: Callable[[float, str], None]
+    ) -> None:
+        """`note_drift` is told each error, and where it was found."""
+        self._surroundings, self._note_drift = surroundings, note_drift
         self._footprints: list[_Footprint] = []
         self._state: State = ()
         self._place = 0
         """The step that `_state` is before."""
         self._lock = threading.RLock()
 
-    def lay(self, steps: Sequence[Step], state: State, plain: PlainCaller) -> State:
-        arguments = [x for x in _torch.flatten(dict(plain.kwargs))[0] if isinstance(x, Tensor)]
+    def lay(
+        self, steps: Sequence[Step], state: State, plain: PlainCaller, watches: Watches
+    ) -> State:
         # Autograd holds a hook for as long as the node, which is longer than the slots.
-        own, last = weakref.proxy(self), None
-        with saved_tensors_hooks(lambda tensor: own._pack(tensor), _unpack):
-            for step in steps:
-                if step is steps[-1] and isinstance(step, Join):
-                    self._state, self._place = _detached(state), len(self._footprints)
-                    return step.take(state, plain)
-                footprint = _Footprint(step, plain, arguments, last)
-                state, last = self._take(footprint, state), footprint.conditions
+        own = weakref.proxy(self)
+        walk = partial(self._take_all, steps, state, plain, watches)
+        return call_with_hooks(lambda tensor: own._pack(tensor), _unpack, walk)
+
+    def _take_all(
+        self, steps: Sequence[Step], state: State, plain: PlainCaller, watches: Watches
+    ) -> State:
+        footprint = None
+        for step in steps:
+            if step is steps[-1] and isinstance(step, Join):
+                self._state, self._place = _detached(state), len(self._footprints)
+                return step.take(state, plain)
+            footprint = _Footprint(step, plain, watches, footprint)
+            footprint.cached_weights = self._surroundings.count_cached_weights()
+            state = self._take(footprint, state)
         # The caller may write to what it gets.
         self._state = tuple(value_of(part).detach().clone() for part in state)
         self._place = len(self._footprints)
@@ -139,48 +106,68 @@ class Trail:
     def _take(self, footprint: _Footprint, state: State) -> State:
         step, is_first = footprint.step, not self._footprints
         self._footprints.append(footprint)
-        after = step.with_changed(state, step.take(state, footprint))
-        # The list holds the graph, which holds this.
-        footprint.log_dets = footprint.log_dets if footprint.log_dets is None else []
+        try:
+            after = step.with_changed(state, step.take(state, footprint))
+        finally:
+            footprint.empty()
+            # The list holds the graph, which holds this.
+            footprint.log_dets = footprint.log_dets if footprint.log_dets is None else []
         if is_first and not footprint.slots:  # backward will not come this far
             self._footprints.clear()
         elif is_first or step.keeps:
             footprint.kept = _detached(step.changed(state))
-            footprint.kept_versions = _versions(footprint.kept)
+            footprint.watches = [Watch(x) for x in footprint.kept if isinstance(x, Tensor)]
         return after
 
     def _pack(self, tensor: Tensor) -> _Slot:
-        slot = _Slot(self, len(self._footprints) - 1, tensor)
-        self._footprints[-1].slots.append(weakref.ref(slot))
+        footprint = self._footprints[-1]
+        is_state = footprint.conditions is not None and footprint.conditions.is_state(tensor)
+        slot = _Slot(self, len(self._footprints) - 1, tensor, is_state)
+        footprint.slots.append(weakref.ref(slot))
         return slot
 
-    def fill(self, slot: _Slot) -> Tensor:
+    def tensor_of(self, slot: _Slot) -> Tensor:
+        footprint = self._footprints[slot.place]
+        footprint.runs_backward |= not self._state
+        if (tensor := slot.tensor) is None:
+            tensor = call_as_in_forward(partial(self._fill, slot))
+        if _torch.version_of(tensor) != slot.version:
+            raise OverwrittenError(
+                f"{footprint.step.name} has a tensor that is needed for gradient computation and "
+                "has been modified by an inplace operation. Write to a copy."
+            )
+        return tensor
+
+    def _fill(self, slot: _Slot) -> Tensor:
         if not self._state:
             raise MemfitError(
-                "A block of a ReversibleSequential ran a backward pass within its forward pass. "
-                "Set enabled = False for such blocks."
+                "A block of a ReversibleSequential ran a backward pass through an earlier block "
+                "within its forward pass. Set enabled = False for such blocks."
             )
-        with self._lock, torch.enable_grad():
-            self._empty()
+        with self._lock:
+            if self._place and self._footprints[self._place - 1].has_overwritten:
+                raise MemfitError(
+                    "An earlier backward pass through this ReversibleSequential was interrupted "
+                    "while it rebuilt an activation. Run the forward pass again."
+                )
+            # Autograd frees a node's slots once it has run, unless the graph is retained.
+            for footprint in self._footprints[self._place : self._place + 1]:
+                footprint.empty()
             while self._place <= slot.place:  # for a second backward pass
-                self._go(forward=True)
+                with_undo(partial(self._go, True))
             while self._place > slot.place:
-                saved = self._go(forward=False)
-            self._put(saved, self._footprints[slot.place])
-        assert slot.tensor is not None
-        return slot.tensor
+                saved = with_undo(partial(self._go, False))
+            _put(saved, self._footprints[slot.place])
+            while not any(self._footprints[-1].living_slots()):  # nothing can ask for it again
+                self._footprints.pop()
+            assert slot.tensor is not None
+            return slot.tensor
 
-    def _empty(self) -> None:
-        """Autograd frees a node's slots once it has run, unless the graph is retained."""
-        for footprint in self._footprints[self._place : self._place + 1]:
-            for slot in filter(None, (reference() for reference in footprint.slots)):
-                slot.tensor = None
-
-    def _go(self, forward: bool) -> list[tuple[Tensor, int]]:
+    def _go(self, forward: bool, undo: Undo) -> list[tuple[Tensor, int]]:
         """One step. Returns what it saved, with the versions."""
         footprint, state = self._footprints[self._place - (not forward)], self._state
         step, kept, saved = footprint.step, footprint.kept, []
-        if kept and _versions(kept) != footprint.kept_versions:
+        if any(watch.is_broken() for watch in footprint.watches):
             raise OverwrittenError(
                 "The input of a ReversibleSequential has been modified by an inplace operation "
                 "since the forward pass. Write to a copy, or write after the backward pass."
@@ -190,44 +177,47 @@ class Trail:
             saved.append((tensor.detach(), _torch.version_of(tensor)))
             return len(saved) - 1
 
-        with saved_tensors_hooks(note, lambda place: saved[place][0]):
-            if forward:
-                state = step.with_changed(state, kept) if kept else state
-                parts = step.take(state, footprint)
-            else:
-                parts = step.take_back(state, footprint, kept)
+        self._surroundings.restore(footprint.cached_weights, undo)
+        if forward:
+            state = step.with_changed(state, kept) if kept else state
+            move = partial(step.take, state, footprint)
+        else:
+            move = partial(step.take_back, state, footprint, kept)
+        parts = call_with_hooks(note, lambda place: saved[place][0], move)
         if footprint.log_dets:
             footprint.log_dets.clear()
         if kept and not forward:
-            self._note_drift(max(map(streams.error, parts, kept)), step.is_exact, step.name)
+            self._check(step, parts, kept)
             parts = tuple(map(streams.for_subtraction, kept))
-        self._state = step.with_changed(_detached(state), tuple(map(streams.off_the_graph, parts)))
-        self._place += 1 if forward else -1
+        state = step.with_changed(_detached(state), tuple(map(streams.off_the_graph, parts)))
+        place = self._place + (1 if forward else -1)
+        self._state, self._place, footprint.has_overwritten = state, place, False
         return saved
 
-    def _put(self, saved: list[tuple[Tensor, int]], footprint: _Footprint) -> None:
-        slots, name = [reference() for reference in footprint.slots], footprint.step.name
-        if len(saved) != len(slots) or any(
-            slot and slot.form != (tensor.shape, tensor.dtype)
-            for slot, (tensor, _) in zip(slots, saved, strict=True)
-        ):
-            raise MemfitError(
-                f"{name} ran other ops in the backward pass than in the forward pass. It must "
-                "depend on its inputs, weights, buffers and the global random state alone."
+    def _check(self, step: Step, found: State, kept: State) -> None:
+        error = max(map(streams.error, found, kept))
+        if step.is_exact and error > (0 if repeats_on(kept[0].data.device) else LARGE_DRIFT):
+            raise another_result_error(
+                f"The input of {step.name} came back off by {error:.1e}, so this pass's gradients "
+                "are wrong. A branch gave another result when it ran again."
             )
-        for slot, (tensor, version) in zip(slots, saved, strict=True):
-            if slot and _torch.version_of(tensor) != version:
-                raise OverwrittenError(
-                    f"{name} has a tensor that is needed for gradient computation and has been "
-                    "modified by an inplace operation. Write to a copy."
-                )
-            if slot:
-                slot.tensor = tensor
+        self._note_drift(error, step.name)
+
+
+def _put(saved: list[tuple[Tensor, int]], footprint: _Footprint) -> None:
+    slots = [reference() for reference in footprint.slots]
+    if len(saved) != len(slots) or any(
+        slot and slot.form != (tensor.shape, tensor.dtype)
+        for slot, (tensor, _) in zip(slots, saved, strict=True)
+    ):
+        raise MemfitError(
+            f"{footprint.step.name} ran other ops in the backward pass than in the forward pass. "
+            f"{RULE}"
+        )
+    for slot, (tensor, version) in zip(slots, saved, strict=True):
+        if slot and not slot.is_state:
+            slot.tensor, slot.version = tensor, version
 
 
 def _detached(state: State) -> State:
     return tuple(map(streams.detached, state))
-
-
-def _versions(state: State) -> list[int]:
-    return [_torch.version_of(part) for part in state if isinstance(part, Tensor)]

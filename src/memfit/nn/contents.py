@@ -1,0 +1,111 @@
+"""What some dicts, lists and sets held at one time, and putting that back for a while."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.nn.holds import Hold
+from memfit.tape.settings import Undo
+
+MOST_ITEMS = 64
+"""A longer container is taken for a table or a log, which would be slow to go through each time."""
+_CONTAINERS = frozenset({dict, collections.OrderedDict, collections.defaultdict, list, set})
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
+
+class Contents:
+    """Containers are restored in place, since other objects may share them."""
+
+    def __init__(
+        self, containers: Iterable[Any], hold: Callable[[Tensor], Hold], seen: set[int]
+    ) -> None:
+        """It follows them into those that they hold, apart from those whose id is in `seen`."""
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, Any, list[Any]]] = []
+        """Each container with its items, and the keys of those that only stand for an item."""
+        self._generators: list[tuple[torch.Generator, torch.Generator]] = []
+        for container in containers:
+            self._note(container, hold, seen)
+
+    def _note(self, container: Any, hold: Callable[[Tensor], Hold], seen: set[int]) -> None:
+        if not container:
+            self._empty.append(container)
+            return
+        seen.add(id(container))
+        items, held = _items_of(container), []
+        for key, item in items.items() if type(items) is dict else enumerate(items):
+            if type(item) in _CONTAINERS and not item:  # as most of a module's are
+                self._empty.append(item)
+            elif type(item) not in _PLAIN and (noted := self._noted(item, hold, seen)) is not item:
+                items[key] = noted
+                held.append(key)
+        self._filled.append((container, items, held))
+
+    def _noted(self, item: Any, hold: Callable[[Tensor], Hold], seen: set[int]) -> Any:
+        """The item, or what stands for it."""
+        kind = type(item)
+        if kind in _CONTAINERS:
+            if id(item) not in seen and len(item) <= MOST_ITEMS:
+                self._note(item, hold, seen)
+        elif kind is tuple:
+            if len(item) <= MOST_ITEMS and not _PLAIN.issuperset(map(type, item)):
+                return tuple([self._noted(each, hold, seen) for each in item])
+        elif kind is torch.Generator:
+            self._generators.append((item, item.clone_state()))
+        elif isinstance(item, Tensor):
+            return hold(item)
+        return item
+
+    def restore(self, tensor_for: Callable[[Hold], Tensor], undo: Undo) -> None:
+        """`undo` also takes back what is written to the containers afterwards."""
+        in_use = [*filter(None, self._empty), *(container for container, _, _ in self._filled)]
+        undo.append(partial(self._put_back, [(each, _items_of(each)) for each in in_use]))
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items, held in self._filled:
+            if held:
+                items = items.copy()
+                for key in held:
+                    items[key] = _filled_in(items[key], tensor_for)
+            _put(container, items)
+        for generator, before in self._generators:
+            undo.append(partial(generator.set_state, generator.get_state()))
+            generator.set_state(before.get_state())
+
+    def _put_back(self, contents: list[tuple[Any, Any]]) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items in contents:
+            _put(container, items)
+
+
+def _filled_in(item: Any, tensor_for: Callable[[Hold], Tensor]) -> Any:
+    if type(item) is tuple:
+        return tuple([_filled_in(each, tensor_for) for each in item])
+    return tensor_for(item) if isinstance(item, Hold) else item
+
+
+def _items_of(container: Any) -> Any:
+    if type(container) is dict:
+        return container.copy()
+    return list(container) if isinstance(container, list | set) else dict(container.items())
+
+
+def _put(container: Any, items: Any) -> None:
+    if type(items) is list:
+        container.clear()
+        (container.update if type(container) is set else container.extend)(items)
+    elif isinstance(container, dict):
+        if len(container) != len(items) or not all(map(operator.is_, container, items)):
+            container.clear()
+        container.update(items)
+    else:  # a scripted module's table, whose names are fixed
+        for name, item in items.items():
+            container[name] = item

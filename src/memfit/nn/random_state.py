@@ -1,0 +1,78 @@
+"""The global random generators: torch's, Python's and NumPy's."""
+
+from __future__ import annotations
+
+import ctypes
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from memfit.tape.randomness import default_generator
+from memfit.tape.settings import Undo
+
+_MT19937_BYTES = 4 * 625
+"""Its 624 words, and the place in them."""
+
+
+class _HostRandomState:
+    """Python's and NumPy's, which are large and seldom drawn from."""
+
+    def __init__(self) -> None:
+        self._python, self._raw = random.getstate(), _raw_numpy_state()
+        self._numpy: Any = np.random.get_state(legacy=False)
+
+    def is_current(self) -> bool:
+        """If unsure, it says no."""
+        is_same = self._raw is not None and self._raw == _raw_numpy_state()
+        if is_same and self._numpy["has_gauss"]:  # drawing that spare number moves nothing else
+            is_same = bool(np.random.get_state(legacy=False)["has_gauss"])
+        return is_same and self._python == random.getstate()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
+def _raw_numpy_state() -> bytes | None:
+    """`get_state` takes fifty times as long."""
+    generator = np.random.mtrand.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+def _restorer_of(device: torch.device) -> Callable[[], object]:
+    if generator := default_generator(device):
+        copy = generator.clone_state()
+        return lambda: generator.set_state(copy.get_state())
+    module = torch.get_device_module(device)
+    state = module.get_rng_state(device)
+    return lambda: module.set_rng_state(state, device)
+
+
+class RandomState:
+    """Make it just before a call, and say when that `has_run`."""
+
+    def __init__(self, devices: Iterable[torch.device], last: RandomState | None = None) -> None:
+        """No user's code has run since the `last` call."""
+        self._devices = list({torch.device("cpu"), *devices})
+        self._restorers = list(map(_restorer_of, self._devices))
+        self._host: _HostRandomState | None = (last and last._host_after) or _HostRandomState()
+        self._host_after: _HostRandomState | None = None
+        if last:
+            last._host_after = None
+
+    def has_run(self) -> None:
+        if self._host and self._host.is_current():
+            self._host, self._host_after = None, self._host
+
+    def restore(self, undo: Undo) -> None:
+        for device, restore in zip(self._devices, self._restorers, strict=True):
+            undo.append(_restorer_of(device))
+            restore()
+        if self._host:
+            undo.append(_HostRandomState().restore)
+            self._host.restore()
