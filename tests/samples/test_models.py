@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from one_by_one import same_as_loop
+from one_by_one import close, looped, run, same_as_loop
 from peft import LoraConfig, get_peft_model
 
 import memfit
@@ -49,6 +49,17 @@ def test_language_models(make):
     mask = torch.ones(4, 4, dtype=torch.long)
     mask[1, -1] = 0
     same_as_loop(make().eval(), torch.randint(50, (4, 4)), mask, loss=loss)
+
+
+def test_tokens_that_are_sorted_by_expert():
+    def loss(model, ids):
+        return model(input_ids=ids, labels=ids).loss
+
+    config = transformers.MixtralConfig(
+        vocab_size=50, intermediate_size=8, num_key_value_heads=1, num_local_experts=3, **SMALL
+    )
+    model, ids = transformers.MixtralForCausalLM(config), torch.randint(50, (3, 3))
+    close(dict(run(model, [ids], "grad", loss=loss).grad), looped(model, [ids], loss), 1e-3)
 
 
 VISION = {

@@ -105,6 +105,13 @@ def tensors_in(values: Any) -> list[Tensor]:
     return found
 
 
+def holds_whole_numbers(tensor: Tensor) -> bool:
+    """Masks and lengths are often made of floats."""
+    if tensor.requires_grad or tensor.is_complex():
+        return False
+    return not tensor.is_floating_point() or not bool(tensor.frac().any())
+
+
 class Place(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]

@@ -5,6 +5,10 @@ from memfit.errors import MemfitError
 BATCH_NORM_ADVICE = (
     "Put it in eval mode, with running statistics, or use nn.GroupNorm or nn.LayerNorm instead."
 )
+MIXING_ADVICE = (
+    "Take it along another dimension, as nn.LayerNorm and nn.GroupNorm do, or check batch_dim. "
+    "The loss must be a plain sum or mean of terms that each read one sample."
+)
 
 
 class SampleError(MemfitError, ValueError):

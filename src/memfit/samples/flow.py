@@ -19,6 +19,9 @@ from memfit.samples.owners import NOBODY, Mixing, across, merged, placed
 from memfit.tape.effects import Role
 
 RESHAPES = "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"
+PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot"
+DISTANCES = "_cdist_forward", "_euclidean_dist"
+LOSSES = r"\w+_loss(2d)?(_forward)?|binary_cross_entropy(_with_logits)?"
 Rule = Callable[[Call, Lookup, Tensor], Tensor | None]
 """Takes the call, a way to look up an operand's owners, and one of the results."""
 
@@ -54,10 +57,14 @@ def _rule_for(call: Call, is_backward: bool) -> Rule | None:
         return _broadcast
     if rule := _EXACT.get(call.name):
         return rule
+    if "scaled_dot_product" in call.name and not is_backward:
+        return _attention
     if call.effects.is_aten and re.search(_SPATIAL, call.name):
         return _leading(2)
     if is_backward:
         return None
+    if call.effects.is_aten and call.has("reduction") and re.fullmatch(LOSSES, call.name):
+        return _loss
     has_dim = call.effects.is_aten and (call.has("dim") or call.has("dims"))
     return _FORWARD.get(call.name, _along if has_dim else _guess)
 
@@ -68,7 +75,7 @@ def _fitted(found: Tensor | None, result: Tensor) -> Tensor | None:
         return None
     sizes = zip(found.shape[::-1], result.shape[::-1], strict=False)
     if found.dim() > result.dim() or any(ours not in (1, size) for ours, size in sizes):
-        raise Mixing(is_total=not result.dim())
+        raise Mixing
     return _with_rank(found, result.dim())
 
 
@@ -87,7 +94,7 @@ def _views(call: Call, lookup: Lookup, results: list[Tensor]) -> list[Any]:
         if source.numel() != results[0].numel():  # to another dtype
             return [across(found, [-1])]
         return [owners.reshaped(found, source.shape, results[0].shape)]
-    views = call.with_tensors(lambda _: found.expand(source.shape)).run()
+    views = call.func(found.expand(source.shape), *call.args[1:], **call.kwargs)
     return [owners.compact(each) if each.numel() else None for each in tensors_in(views)]
 
 
@@ -106,6 +113,8 @@ def _named_dims(call: Call, rank: int) -> list[int]:
 def _along(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """For an op that mixes the dimensions it names. It may drop them, or add one."""
     parts = []
+    if call.name == "scatter_add":
+        merged([lookup(call["index"]), lookup(call["src"])])
     for operand in call.tensors:
         if (found := lookup(operand)) is None:
             continue
@@ -113,8 +122,7 @@ def _along(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
             parts.append(found.unsqueeze(_named_dims(call, result.dim())[0]))
             continue
         dims = _named_dims(call, found.dim())
-        is_total = all(result.shape[dim] == 1 for dim in dims if found.dim() == result.dim() > 0)
-        found = across(found, dims, is_total)
+        found = across(found, dims, is_total=True)
         parts.append(found.squeeze(dims) if found.dim() > result.dim() else found)
     return merged(parts)
 
@@ -124,7 +132,11 @@ def _moving(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     try:
         return _along(call, lookup, result)
     except Mixing:
-        return owners.compact(call.with_tensors(indexing.in_full(lookup)).run())
+        return _moved(call, lookup, result)
+
+
+def _moved(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    return owners.compact(call.with_tensors(indexing.in_full(lookup)).run())
 
 
 def _repeat(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
@@ -152,7 +164,7 @@ def _leading(count: int) -> Rule:
             if found is not None:
                 kept = min(count, result.dim(), found.dim())
                 found = across(found, range(kept, found.dim()), is_total=not result.dim())
-                parts.append(placed(found.reshape(found.shape[:kept]), 0, result.dim()))
+                parts.append(placed(found.reshape(tuple(found.shape[:kept])), 0, result.dim()))
         return merged(parts)
 
     return rule
@@ -168,31 +180,106 @@ def _guess(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return _leading(1)(call, lookup, result)
 
 
+def _loss(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """A term reads one row of the input and the target, and any of the classes' weights."""
+    parts = [lookup(each) for each in call.tensors]
+    if re.search("nll|multi", call.name):
+        rows = {1: 0, 2: 1}.get(rank := call.tensors[0].dim(), rank - 1)
+        scores, target, *weights = parts
+        if scores is not None:
+            scores = across(scores, [min(rank - 1, 1)]).squeeze(min(rank - 1, 1))
+        if target is not None:
+            target = across(target, range(rows, target.dim()))
+            target = target.reshape(tuple(target.shape[:rows]))
+        parts = [scores, target, *(_of_all(each) for each in weights)]
+    terms = merged(parts)
+    return terms if terms is None or result.dim() else _of_all(terms, is_total=True)
+
+
+def _ctc(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """Its scores have time first, and its targets may be joined into one row."""
+    if (scores := lookup(call["log_probs"])) is None:
+        return None
+    return placed(across(scores, [0, 2]).flatten(), 0, result.dim())
+
+
+def _of_all(found: Tensor | None, is_total: bool = False) -> Tensor | None:
+    """For what depends on every element."""
+    return None if found is None else across(found, range(found.dim()), is_total).reshape(())
+
+
+def _pooled(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    return merged(_of_all(lookup(each)) for each in call.tensors)
+
+
+def _search(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """Each element is compared with a whole table, or with its own row of one."""
+    sought = call["elements"] if call.has("elements") else call["self"]
+    parts = []
+    for operand in call.tensors:
+        found = lookup(operand)
+        if found is not None and operand is not sought:
+            found = across(found, [-1]) if call.name == "searchsorted" else _of_all(found)
+        parts.append(found)
+    if call.tensors[0] is call.tensors[-1] and len(call.tensors) > 1:
+        parts.append(_of_all(parts[0]))
+    return merged(parts)
+
+
+def _attention(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """A mask may have fewer dimensions than the queries."""
+    ranked = (_with_rank(x, result.dim()) for x in map(lookup, call.tensors) if x is not None)
+    return merged(across(found, [-2, -1]) for found in ranked)
+
+
 def _product(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     *added, left, right = map(lookup, call.tensors[: 2 + ("add" in call.name)])
     is_matrix = call.name.endswith("mm")
-    if left is not None:
-        left = across(left, [-1], is_total=True)
-        left = left if is_matrix else left[..., 0]
-    if right is not None:
-        right = across(right, [-2 if is_matrix else 0], is_total=True)
-        right = right if is_matrix else right[0]
-    return merged([*added, left, right])
+    try:
+        rows = None if left is None else across(left, [-1])
+        columns = None if right is None else across(right, [-2 if is_matrix else 0])
+    except Mixing:
+        if is_matrix and left is not None and right is not None:
+            left, right = left[..., None], right[..., None, :, :]
+        merged([left, right])
+        raise Mixing(is_total=all(each is None for each in added)) from None
+    if not is_matrix:
+        rows, columns = (None if each is None else each[..., 0] for each in (rows, columns))
+    return merged([*added, rows, columns])
+
+
+def _outer(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    added, rows, columns = map(lookup, call.tensors[:3])
+    return merged([added, None if rows is None else rows[:, None], columns])
+
+
+def _distances(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    rows, columns = (None if x is None else across(x, [-1]) for x in map(lookup, call.tensors))
+    return merged([rows, None if columns is None else columns.mT])
 
 
 def _convolution(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Samples may also lie in groups of channels, as where each has a kernel of its own."""
-    if (found := lookup(call["input"])) is None:
-        raise Mixing
-    found, groups = across(found, range(2, found.dim())), call["groups"]
-    if found.shape[1] == 1:
-        return found
-    found = across(found.unflatten(1, (groups, -1)), [2]).squeeze(2)
-    return found.repeat_interleave(result.shape[1] // groups, 1)
+
+    def by_group(found: Tensor) -> Tensor:
+        if found.shape[1] == 1:
+            return found
+        found = across(found.unflatten(1, (call["groups"], -1)), [2]).squeeze(2)
+        return found.repeat_interleave(result.shape[1] // call["groups"], 1)
+
+    image, kernel, bias = (lookup(call[name]) for name in ("input", "weight", "bias"))
+    if image is not None:
+        image = by_group(across(image, range(2, image.dim())))
+    if kernel is not None:
+        kernel = across(kernel, range(1, kernel.dim())).transpose(0, 1)
+        kernel = by_group(kernel) if call["transposed"] else kernel
+    return merged([image, kernel, None if bias is None else placed(bias, 1, result.dim())])
 
 
 def _layer_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
-    return _leading(result.dim() - len(call["normalized_shape"]))(call, lookup, result)
+    found = merged(map(lookup, call.tensors))
+    dims = range(-len(call["normalized_shape"]), 0)
+    return None if found is None else across(_with_rank(found, result.dim()), dims)
 
 
 def _batch_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
@@ -214,7 +301,7 @@ BATCH_NORMS = (
 )
 _SPATIAL = r"pool[123]d|upsample_|(reflection|replication)_pad|scaled_dot_product"
 _EXACT = _table(
-    ("mm addmm bmm baddbmm mv addmv dot", _product),
+    (" ".join(PRODUCTS), _product),
     ("sum mean cumsum select_backward slice_backward glu_backward", _along),
     ("_softmax_backward_data _log_softmax_backward_data", _along),
     ("cat stack flip roll", _moving),
@@ -230,6 +317,15 @@ _FORWARD = _table(
     ("embedding index _unsafe_index index_select", indexing.read),
     ("index_put _index_put_impl _unsafe_index_put index_add index_copy", indexing.write),
     ("gather", indexing.gather),
+    ("sort", indexing.sort),
+    ("nonzero", indexing.nonzero),
+    ("repeat_interleave", indexing.repeated_places),
+    ("diagonal_copy", _moved),
+    ("addr", _outer),
+    ("_ctc_loss", _ctc),
+    (" ".join(DISTANCES), _distances),
+    ("bincount histc _unique _unique2 unique_consecutive take addbmm", _pooled),
+    ("isin bucketize searchsorted", _search),
     ("masked_select masked_scatter", indexing.masked),
     ("_pack_padded_sequence", indexing.pack),
     ("_embedding_bag _embedding_bag_forward_only", indexing.bag),
@@ -237,6 +333,6 @@ _FORWARD = _table(
 _ONLY_FIRST = frozenset(
     f"{BATCH_NORMS} native_layer_norm _fused_rms_norm native_group_norm _pack_padded_sequence "
     "_embedding_bag _embedding_bag_forward_only log_sigmoid_forward nll_loss_forward "
-    "nll_loss2d_forward".split()
+    "nll_loss2d_forward multilabel_margin_loss_forward".split()
 )
 """The other results are statistics and the like."""

@@ -3,145 +3,165 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
-from memfit.samples import flow
+from memfit.samples import evidence, flow, indexing, marking
 from memfit.samples.calls import Call, tensors_in
 from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
-from memfit.samples.owners import Mixing, filled
+from memfit.samples.guesses import UNMARKED, Guess, State, Trace
+from memfit.samples.leaks import Leaks
+from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
+from memfit.samples.owners import Mixing, are_several, filled, placed
 from memfit.tape.effects import Role
 
-
-@dataclass
-class Guess:
-    """That a further input is a batch. A mask or positions may be of that size by chance."""
-
-    is_right: bool | None = None
-
-
-class Owners(NamedTuple):
-    numbers: Tensor
-    guess: Guess | None = None
-
-    @property
-    def is_void(self) -> bool:
-        return self.guess is not None and self.guess.is_right is False
-
-    @property
-    def is_sure(self) -> bool:
-        return self.guess is None or self.guess.is_right is True
-
-
-class Mixed(NamedTuple):
-    """Made from several samples."""
-
-    where: str
-    is_total: bool
-    """Whether it may be the loss, or on the way to it."""
-
-    def error(self) -> SampleError:
-        return SampleError(
-            f"{self.where} mixes the samples of the batch, so they have no gradients of their own. "
-            "Take it along another dimension, as nn.LayerNorm and nn.GroupNorm do, or check "
-            "batch_dim."
-        )
-
-
-Mark = Owners | Mixed
+States = dict[int, State]
+"""By the ids of an op's operands."""
 
 
 class Forward:
     def __init__(self, size: int, module_name: Callable[[], str | None]) -> None:
         """`module_name` tells which of the model's modules is running."""
-        self.marks: Any = WeakIdKeyDictionary()
+        self._states: Any = WeakIdKeyDictionary()
+        self._leaks = Leaks()
         self._size, self._module_name = size, module_name
 
-    def mark_of(self, tensor: Tensor) -> Mark | None:
-        mark: Mark | None = self.marks.get(tensor)
-        return None if isinstance(mark, Owners) and mark.is_void else mark
+    def state_of(self, tensor: Tensor) -> State | None:
+        state: State = self._states.get(tensor, UNMARKED)
+        state = state.settled().with_leak(self._leaks.in_memory_of(tensor))
+        return state if state.sure or state.traces else None
+
+    def mixed(self) -> list[tuple[Tensor, State]]:
+        """The living tensors with a graph that must not get a gradient."""
+        states = [(x, state) for x, state in self._states.items() if x.requires_grad]
+        kinds = Kind.ANY, Kind.NORM, Kind.PAIRS
+        return [(x, state) for x, state in states if is_kind(state.mark(), *kinds)]
+
+    def own(self, tensor: Tensor, numbers: Tensor) -> None:
+        """For the model's first input, which is a batch for certain."""
+        state = self.state_of(tensor) or UNMARKED
+        for guess, trace in state.traces.items():
+            if trace.rows is not None and trace.rows.shape == numbers.shape:
+                guess.is_right = True
+        if not state.settled().sure:
+            self._states[tensor] = State(Owners(numbers), state.traces)
+
+    def suppose(self, tensor: Tensor, numbers: Tensor, guess: Guess) -> None:
+        """Unless the tensor is being followed already."""
+        if tensor not in self._states:
+            self._states[tensor] = State(None, {guess: Trace(Owners(numbers), numbers, "An input")})
+
+    def end_totals(self, tensor: Tensor) -> None:
+        """For a result of the model that is too large to be its loss."""
+
+        def ended(mark: Mark | None) -> Mark | None:
+            if isinstance(mark, Owners):
+                return Mixed(mark.scaled_at) if mark.scaled_at else mark
+            return mark.spoiled() if mark and mark.kind is Kind.TOTAL else mark
+
+        if state := self.state_of(tensor):
+            self._states[tensor] = state.changed(ended)
 
     def run(self, call: Call) -> Any:
-        marks = {id(x): mark for x in call.tensors if (mark := self.mark_of(x))}
-        if not marks or call.effects.roles.get(0) is Role.SHAPE:
+        states = {id(x): state for x in call.tensors if (state := self.state_of(x))}
+        if index := self._leaks.index_of(call):
+            states = _with_index(call, states, index)
+        leak = self._leaks.among_arguments(call)
+        is_blind = call.effects.roles.get(0) is Role.SHAPE
+        # A max_norm shortens an embedding's rows alike, whichever sample looks them up.
+        if not (leak or (states and not is_blind)) or call.name == "embedding_renorm":
             return call.run()
         if call.name in _BATCH_NORMS and self._module_name():
-            self._check_batch_norm(call, marks)
+            self._check_batch_norm(call, states)
         before = call
-        if call.effects.reshapes_in_place:
+        if call.effects.reshapes_in_place and id(call.tensors[0]) in states:
             old = call.tensors[0].detach()
-            marks[id(old)] = marks.pop(id(call.tensors[0]))
+            states[id(old)] = states.pop(id(call.tensors[0]))
             before = call.with_tensors(lambda _: old)
+        if _guesses_in(states):
+            states = self._without_refuted_guesses(before, states)
+            states = _without_permutations(before, states, self._size)
         output = call.run()
+        if call.name == "_local_scalar_dense":
+            self._leaks.note_number(output, states[id(call["self"])])
         results, target = tensors_in(output), call.written
-        for result, mark in zip(results, self._marks_for(before, marks, results), strict=True):
-            if isinstance(result, nn.Parameter):  # as when an embedding has a max_norm
-                continue
+        for result, state in zip(results, self._states_for(before, states, results), strict=True):
+            state = state.with_leak(leak)
+            if not call.effects.is_view:
+                self._leaks.note_write(result, state)
             if result is target and (base := _torch.base_of(result)) is not None:
-                self._write_through(base, result, mark)
-            self._set(result, mark)
+                self._write_through(base, result, state)
+            self._set(result, state)
         return output
 
-    def _set(self, tensor: Tensor, mark: Mark | None) -> None:
-        if isinstance(mark, Owners):
-            numbers = filled(mark.numbers, self._size)
-            mark = None if numbers is None else Owners(numbers, mark.guess)
-        is_count = not tensor.is_floating_point() and not tensor.is_complex()
-        if mark is None or (isinstance(mark, Mixed) and is_count):
-            self.marks.pop(tensor, None)
+    def _set(self, tensor: Tensor, state: State) -> None:
+        if state.sure or state.traces:
+            self._states[tensor] = state
         else:
-            self.marks[tensor] = mark
+            self._states.pop(tensor, None)
 
-    def _marks_for(
-        self, call: Call, marks: dict[int, Mark], results: list[Tensor]
-    ) -> list[Mark | None]:
+    def _without_refuted_guesses(self, call: Call, states: States) -> States:
+        for guess in _guesses_in(states):
+            if evidence.shows_sharing(call, states, guess, self._size):
+                guess.is_right = False
+        return {key: state.settled() for key, state in states.items()}
+
+    def _states_for(self, call: Call, states: States, results: list[Tensor]) -> list[State]:
         if not results:
             return []
-        if mixed := [x for x in call.tensors if isinstance(marks.get(id(x)), Mixed)]:
-            return [self._still_mixed(marks, mixed)] * len(results)
-        owned = {key: mark for key, mark in marks.items() if isinstance(mark, Owners)}
-        sure = {key: mark for key, mark in owned.items() if mark.is_sure}
-        guesses = [mark.guess for mark in owned.values() if mark.guess and not mark.is_sure]
-        try:
-            found = _owners_of(call, owned, results)
-            for guess in guesses:
-                guess.is_right = True if sure or guess is not guesses[0] else None
-        except Mixing as mixing:
-            if not sure and not any(x.requires_grad for x in call.tensors if id(x) in owned):
-                return [None] * len(results)
-            try:
-                found = _owners_of(call, sure or owned, results)
-            except Mixing:
-                return [Mixed(self._where(call), mixing.is_total)] * len(results)
-            for guess in guesses:
-                guess.is_right = False
-        origin = None if sure else guesses[0]
-        return [None if each is None else Owners(each, origin) for each in found]
+        where = self._where(call)
 
-    def _still_mixed(self, marks: dict[int, Mark], mixed: list[Tensor]) -> Mixed:
-        found: list[Any] = [marks[id(x)] for x in mixed]
-        first: Mixed = min(found, key=lambda mark: mark.is_total)
-        goes_back = len(marks) > len(set(map(id, mixed))) and any(x.requires_grad for x in mixed)
-        return first._replace(is_total=False) if goes_back else first
+        def marks_for(guess: Guess | None) -> list[Mark | None]:
+            marks = {key: mark for key, x in states.items() if (mark := x.supposing(guess))}
+            return marking.marks_for(call, marks, results, self._size, where)
 
-    def _write_through(self, base: Tensor, view: Tensor, mark: Mark | None) -> None:
-        old, was = self.mark_of(base), self.mark_of(view)
-        if isinstance(old, Mixed) or isinstance(mark, Mixed):
-            self._set(base, old if isinstance(old, Mixed) else mark)
-        elif mark and not (isinstance(was, Owners) and torch.equal(was.numbers, mark.numbers)):
-            found = flow.after_write(base, old.numbers if old else None, view, mark.numbers)
-            self._set(base, None if found is None else mark._replace(numbers=found))
+        found = [State(mark, {}) for mark in marks_for(None)]
+        for guess in _guesses_in(states):
+            rows = _rows_for(call, states, guess, results)
+            for state, mark, each in zip(found, marks_for(guess), rows, strict=True):
+                if mark is not None:
+                    is_lost = isinstance(mark, Mixed) and each is not None and not are_several(each)
+                    state.traces[guess] = trace = Trace(mark, None if is_lost else each, where)
+                    if evidence.shows_a_batch(state.sure, trace):
+                        guess.is_right = True
+        return found
 
-    def _check_batch_norm(self, call: Call, marks: dict[int, Mark]) -> None:
+    def _write_through(self, base: Tensor, view: Tensor, new: State) -> None:
+        old, was = self.state_of(base) or UNMARKED, self.state_of(view) or UNMARKED
+        new = new.settled()
+
+        def written(guess: Guess | None) -> Mark | None:
+            whole, before, after = (state.supposing(guess) for state in (old, was, new))
+            mixed = [mark for mark in (whole, after) if isinstance(mark, Mixed)]
+            if mixed:
+                worst = min(mixed, key=lambda mark: mark.kind)
+                return worst.spoiled() if worst.kind is Kind.PAIRS else worst
+            if not isinstance(after, Owners) or (
+                isinstance(before, Owners) and torch.equal(before.numbers, after.numbers)
+            ):
+                return whole
+            earlier = whole.numbers if isinstance(whole, Owners) else None
+            numbers = flow.after_write(base, earlier, view, after.numbers)
+            numbers = None if numbers is None else filled(numbers, self._size)
+            return None if numbers is None else after._replace(numbers=numbers)
+
+        traces = {}
+        for guess, trace in (old.traces | new.traces).items():
+            whole, part = (x.traces[guess].rows if guess in x.traces else None for x in (old, new))
+            rows = whole if part is None else flow.after_write(base, whole, view, part)
+            traces[guess] = Trace(written(guess), rows, trace.where)
+        self._set(base, State(written(None), traces))
+
+    def _check_batch_norm(self, call: Call, states: States) -> None:
         """Before it updates its statistics."""
-        if isinstance(mark := marks.get(id(call["input"])), Owners):
+        state = states.get(id(call["input"]))
+        if state and isinstance(mark := state.mark(), Owners):
             try:
-                _owners_of(call, {id(call["input"]): mark}, [call["input"]])
+                marking.owners_of(call, {id(call["input"]): mark.numbers}, [call["input"]])
             except Mixing:
                 raise SampleError(
                     f"{self._where(call)} is batch norm in train mode, which mixes samples. "
@@ -155,6 +175,49 @@ class Forward:
 _BATCH_NORMS = flow.BATCH_NORMS.split()
 
 
-def _owners_of(call: Call, owned: dict[int, Owners], results: list[Tensor]) -> list[Tensor | None]:
-    numbers = {key: mark.numbers for key, mark in owned.items()}
-    return flow.owners_of(call, lambda x: numbers.get(id(x)), results, is_backward=False)
+def _guesses_in(states: States) -> list[Guess]:
+    return list({guess: None for state in states.values() for guess in state.traces})
+
+
+def _with_index(call: Call, states: States, index: State) -> States:
+    """For `select`. A label owns its row of a table, and a rank may not pick a sample."""
+    source, mark = call["self"], index.mark()
+    if not states and isinstance(mark, Owners):
+        numbers = placed(mark.numbers, 0, source.dim())
+        traces = {g: Trace(Owners(numbers), None, x.where) for g, x in index.traces.items()}
+        return {id(source): State(Owners(numbers) if index.sure else None, traces)}
+    own = states.get(id(source), UNMARKED).mark()
+    if is_kind(mark, Kind.ANY) and isinstance(own, Owners) and own.numbers.size(call["dim"]) > 1:
+        return {id(source): states[id(source)].with_leak(index.mixed_part())}
+    return states
+
+
+def _without_permutations(call: Call, states: States, size: int) -> States:
+    """An index that puts the samples in another order has their number, but belongs to none."""
+
+    def owners(tensor: Tensor) -> Tensor | None:
+        mark = states.get(id(tensor), UNMARKED).mark()
+        return mark.numbers if isinstance(mark, Owners) else None
+
+    states = dict(states)
+    for index in indexing.moving_samples(call, owners):
+        state = states.get(id(index), UNMARKED)
+        if state.traces and indexing.is_permutation(index, size):
+            states[id(index)] = State(state.sure, state.mixed_part().traces)
+    return states
+
+
+def _rows_for(
+    call: Call, states: States, guess: Guess, results: list[Tensor]
+) -> list[Tensor | None]:
+    """Where an op mixes the guessed rows, those of one operand may still make an axis."""
+    traces = {key: state.traces[guess] for key, state in states.items() if guess in state.traces}
+    rows = {key: trace.rows for key, trace in traces.items() if trace.rows is not None}
+    alone = [{key: each} for key, each in rows.items()] if len(rows) > 1 else []
+    for some in [rows, *alone] if rows else []:
+        try:
+            return marking.owners_of(call, some, results)
+        except Mixing:
+            continue
+    first, keeps_axes = call.tensors[0], call.has("dim") or call.has("normalized_shape")
+    return [rows.get(id(first)) if keeps_axes and x.shape == first.shape else None for x in results]

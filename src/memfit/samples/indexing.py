@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.samples.calls import Call
-from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed, varying
+from memfit.samples.calls import Call, holds_whole_numbers, tensors_in
+from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed
 
 Lookup = Callable[[Tensor], Tensor | None]
 
@@ -26,7 +26,43 @@ def _indices(call: Call) -> list[Tensor | None]:
     """As `Tensor.__getitem__` takes them."""
     if call.has("index"):
         return [None] * (call["dim"] % max(call.tensors[0].dim(), 1)) + [call["index"]]
-    return [call["indices"]] if call.name == "embedding" else list(call["indices"])
+    given = call["indices"]
+    return [given] if isinstance(given, Tensor) else list(given)
+
+
+def indices_in(call: Call) -> list[Tensor]:
+    """Of an op that reads or writes by index, also by mask."""
+    if call.name.startswith("_embedding_bag"):
+        return [call["offsets"]]
+    if not call.effects.is_aten or not (call.has("index") or call.has("indices")):
+        return []
+    return tensors_in(call["index"] if call.has("index") else call["indices"])
+
+
+def moving_samples(call: Call, lookup: Lookup) -> list[Tensor]:
+    """The indices that pick among the samples' rows, or say where those are written."""
+    if not (indices := indices_in(call)) or call.name.startswith("_embedding_bag"):
+        return []
+    written = tensors_in([call[name] for name in ("values", "source", "src")])
+    if any(lookup(each) is not None for each in written):
+        return indices
+    if (found := lookup(call.tensors[0])) is None or not found.dim():
+        return []
+    picking, dim = [], 0
+    for index in _indices(call):
+        count = index.dim() if index is not None and _is_mask(index) else 1
+        if index is not None and any(size > 1 for size in found.shape[dim : dim + count]):
+            picking.append(index)
+        dim += count
+    return picking
+
+
+def is_permutation(index: Tensor, size: int) -> bool:
+    """Of so many rows. For `gather`, it is repeated along the other dimensions."""
+    if _is_mask(index):
+        return False
+    counts = index.flatten().remainder(size).bincount(minlength=size)
+    return bool((counts == counts[0]).all())
 
 
 def _on_the_host(indices: list[Tensor | None]) -> tuple[Any, ...]:
@@ -50,13 +86,13 @@ def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     found, rank = lookup(source), result.dim() - source.dim() + len(dims)
     if not source.dim():
         return found
-    if found is not None and set(dims) & set(varying(found)):
-        sizes = [size if dim in dims else -1 for dim, size in enumerate(source.shape)]
-        key = [i.reshape(-1) if call.has("index") and i is not None else i for i in indices]
-        return compact(found.expand(sizes)[_on_the_host(key)])
     first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
     parts = []
-    if found is not None:
+    if found is not None and any(found.shape[dim] > 1 for dim in dims):
+        sizes = [size if dim in dims else -1 for dim, size in enumerate(source.shape)]
+        key = [i.reshape(-1) if call.has("index") and i is not None else i for i in indices]
+        parts.append(compact(found.expand(sizes)[_on_the_host(key)]))
+    elif found is not None:
         rest = [size for dim, size in enumerate(found.shape) if dim not in dims]
         parts.append(found.reshape(*rest[:first], *[1] * rank, *rest[first:]))
     for index in indices:
@@ -69,6 +105,10 @@ def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
 def write(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     values = call["source"] if call.has("source") else call["values"]
     old, new = lookup(call["self"]), lookup(values)
+    if new is None and old is None and any(lookup(x) is not None for x in indices_in(call)):
+        # A constant is written where the samples say, as in a one-hot row or a histogram.
+        shape = torch.empty(result.shape, device="cpu", dtype=torch.bool)
+        new = read(call, lookup, shape[_on_the_host(_indices(call))])
     if new is None:
         return old
     key, written = _on_the_host(_indices(call)), nobody(result.shape)
@@ -89,7 +129,28 @@ def gather(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     found = found[tuple(map(slice, sizes))]
     if found.shape[dim] == 1:
         return merged([found, lookup(index)])
-    return compact(found.expand(sizes).gather(dim, index.cpu()))
+    return merged([compact(found.expand(sizes).gather(dim, index.cpu())), lookup(index)])
+
+
+def sort(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """Whole numbers, such as lengths, are sorted to put the samples in order."""
+    values, dim = call["self"], call["dim"]
+    if (found := lookup(values)) is None or not found.dim():
+        return found
+    if found.shape[dim] == 1 or values.dim() > 1 or not holds_whole_numbers(values):
+        return across(found, [dim])
+    return compact(found[call.run()[1].cpu()])
+
+
+def nonzero(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """An element's place belongs to its owner."""
+    mask = call["self"]
+    return compact(in_full(lookup)(mask)[mask.cpu().bool()])[:, None]
+
+
+def repeated_places(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    """The indices with which `repeat_interleave` then reads its input."""
+    return compact(in_full(lookup)(call["repeats"])[result.cpu()])
 
 
 def masked(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:

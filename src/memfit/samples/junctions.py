@@ -16,22 +16,37 @@ from torch import Tensor
 from memfit import _torch
 from memfit.samples.backward import Backward, is_nonzero
 from memfit.samples.errors import SampleError
-from memfit.samples.forward import Mark, Mixed, Owners
+from memfit.samples.guesses import State
+from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.owners import NOBODY
 from memfit.samples.shares import Even
 
 Gradients = tuple[Tensor | None, ...]
+_ADDITIONS = "AddBackward0", "SubBackward0"
 
 
 @dataclass
 class _Note:
-    marks: dict[int, Mark] = field(default_factory=dict)
+    states: dict[int, State] = field(default_factory=dict)
     """By the place of the result."""
     leads_to_parameter: bool | None = None
+    is_hooked: bool = False
+    shared: list[bool] = field(default_factory=list)
+    """For each edge, whether it leads to a parameter through no marked result."""
+    adds_scalars: bool = False
+    is_term: bool = False
+    """Whether only additions lie between it and a total."""
+    is_raised: bool = False
+    """Whether it is raised to a power, which may turn a norm into a total."""
+    is_recomputed: bool = False
 
     def mark(self, place: int) -> Mark | None:
-        mark = self.marks.get(place)
-        return None if isinstance(mark, Owners) and mark.is_void else mark
+        return self.states[place].mark() if place in self.states else None
+
+    def refuses(self, mark: Mark | None) -> bool:
+        """If it gets a gradient."""
+        is_root = is_kind(mark, Kind.NORM) and not self.is_raised
+        return is_root or is_kind(mark, Kind.ANY, Kind.PAIRS)
 
 
 class Junctions:
@@ -41,22 +56,45 @@ class Junctions:
         """`leaves` are the parameters' nodes. `keep` is given each hook's handle."""
         self._leaves, self._backward, self._keep = leaves, backward, keep
         self._key = object()
+        self._penalized: set[int] = set()
+        """The samples to whose term of the loss a scalar from the weights was added."""
 
-    def note(self, tensor: Tensor, mark: Mark) -> None:
+    def note(self, tensor: Tensor, state: State) -> None:
         """Call it when a tensor is used, since only then is its node sure to be there."""
         if (node := tensor.grad_fn) is None:
             return
         note = self._note_of(node)
-        is_new, old = not note.marks, note.marks.get(tensor.output_nr)
-        note.marks[tensor.output_nr] = mark
-        if isinstance(mark, Mixed) and not mark.is_total and old != mark:
-            self._keep(node.register_prehook(functools.partial(_refuse, mark)))
-        if not is_new or not any(shared := [*map(self._is_shared, node.next_functions)]):
+        is_new, note.states[tensor.output_nr] = not note.states, state
+        if is_new:
+            note.adds_scalars = tensor.numel() == 1 and node.name() in _ADDITIONS
+            note.is_recomputed = _torch.backward_pass_id() >= 0
+            if note.adds_scalars:
+                self._note_addition(node, state.mark())
+            elif node.name() == "PowBackward0":
+                self._note_of(node.next_functions[0][0]).is_raised = True
+        if note.is_hooked:
             return
-        if isinstance(mark, Mixed) and not (_is_penalty(tensor) and mark.is_total):
-            raise mark.error()
-        self._keep(node.register_prehook(functools.partial(self._enter, note)))
-        self._keep(node.register_hook(functools.partial(self._leave, note, shared)))
+        # While a guess is open, so is the question of which edges are shared.
+        is_doubtful = bool(state.traces) or note.refuses(state.sure)
+        if is_doubtful or (is_new and any(map(self._is_shared, node.next_functions))):
+            note.is_hooked = True
+            self._keep(node.register_prehook(functools.partial(self._enter, note)))
+            self._keep(node.register_hook(functools.partial(self._leave, note)))
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor.output_nr in self._note_of(tensor.grad_fn).states
+
+    def _note_addition(self, node: Any, mark: Mark | None) -> None:
+        """To find a penalty that a total starts from, as in `sum(losses, penalty)`."""
+        pending = [node] if is_kind(mark, Kind.TOTAL) else []
+        while pending:
+            for term, _ in pending.pop().next_functions:
+                if term and (note := self._note_of(term)).adds_scalars and not note.is_term:
+                    note.is_term = True
+                    pending.append(term)
+                    own = note.mark(0)
+                    if isinstance(own, Owners) and any(map(self._is_shared, term.next_functions)):
+                        self._penalized.add(int(own.numbers))
 
     def _note_of(self, node: Any) -> _Note:
         """Notes live and die with their nodes."""
@@ -86,17 +124,37 @@ class Junctions:
         return False if note.mark(place) else note.leads_to_parameter
 
     def _enter(self, note: _Note, gradients: Gradients) -> Gradients | None:
-        if torch.is_grad_enabled():  # its ops are a forward pass for a later backward pass
-            return None
+        """A mixed result is refused only here, once it is known to reach the loss."""
+        marks = [note.mark(place) for place in range(len(gradients))]
+        edges = _torch.running_node().next_functions
+        note.shared = [*map(self._is_shared, edges)] if any(marks) else []
+        is_junction = any(note.shared)
         with _torch.without_dispatch_modes():
-            return tuple(self._marked(x, note.mark(place)) for place, x in enumerate(gradients))
+            for place, (gradient, mark) in enumerate(zip(gradients, marks, strict=True)):
+                is_weighted = is_junction and isinstance(mark, Mixed) and not note.adds_scalars
+                if gradient is None or not (is_weighted or note.refuses(mark)):
+                    continue
+                if isinstance(mark, Mixed) and mark.alone is not None and not is_weighted:
+                    is_read = is_nonzero(gradient * (mark.alone == NOBODY).to(gradient.device))
+                else:  # a reentrant checkpoint sends zeros through the results that were not used
+                    is_read = not note.is_recomputed or is_nonzero(gradient)
+                if is_read:
+                    raise note.states[place].error()
+            # With grad mode on, its ops are a forward pass for a later backward pass.
+            if not is_junction or torch.is_grad_enabled():
+                return None
+            is_penalty = note.is_term and len(self._penalized) == 1
+            pairs = zip(gradients, marks, strict=True)
+            return tuple(self._marked(x, mark, is_penalty) for x, mark in pairs)
 
-    def _marked(self, gradient: Tensor | None, mark: Mark | None) -> Tensor | None:
+    def _marked(
+        self, gradient: Tensor | None, mark: Mark | None, is_penalty: bool
+    ) -> Tensor | None:
         """An alias, since other nodes may have been given the same tensor."""
         if gradient is None or mark is None or not gradient.numel():
             return gradient
         alias, marks = gradient.detach(), self._backward.marks
-        if isinstance(mark, Mixed):
+        if isinstance(mark, Mixed) or is_penalty:
             marks[alias] = Even(gradient, self._backward.batch)
             return alias
         unowned = mark.numbers == NOBODY
@@ -108,22 +166,12 @@ class Junctions:
         marks[alias] = mark.numbers
         return alias
 
-    def _leave(
-        self, note: _Note, shared: list[bool], gradients: Gradients, _: Gradients
-    ) -> Gradients | None:
+    def _leave(self, note: _Note, gradients: Gradients, _: Gradients) -> Gradients | None:
         """Only the gradients on their way to a parameter are followed further."""
-        if not any(map(note.mark, note.marks)):
+        if not any(note.shared):
             return None
         with _torch.without_dispatch_modes():
             return tuple(
                 x.detach() if x is not None and not stays and x in self._backward.marks else x
-                for x, stays in zip(gradients, shared, strict=True)
+                for x, stays in zip(gradients, note.shared, strict=True)
             )
-
-
-def _is_penalty(tensor: Any) -> bool:
-    return tensor.numel() == 1 and tensor.grad_fn.name() in ("AddBackward0", "SubBackward0")
-
-
-def _refuse(mark: Mixed, gradients: Gradients) -> None:
-    raise mark.error()

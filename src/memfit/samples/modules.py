@@ -9,26 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from memfit import _torch
-from memfit.samples import owners
 from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
-
-Inputs = list[tuple[Tensor, int, Tensor]]
-"""Each with its number of samples and its owners."""
+from memfit.samples.recurrent import OwnedFirstState
 
 
 class Modules:
     def __init__(
         self,
         model: nn.Module,
-        batch_dim: int,
-        on_inputs: Callable[[Inputs, bool], None],
-        on_outputs: Callable[[list[Tensor], bool], None],
+        on_inputs: Callable[[Any, bool], bool],
+        on_outputs: Callable[[list[Tensor]], None],
     ) -> None:
-        """The two are told of outermost calls, and whether those are of the model itself."""
-        self._model, self._batch_dim = model, batch_dim
+        """The two are told of outermost calls.
+
+        `on_inputs` also hears whether the call is of the model itself, and says if it has a batch.
+        """
+        self._model = model
         self._on_inputs, self._on_outputs = on_inputs, on_outputs
         self._running: list[_Running] = []
         self.group: Any = None
@@ -47,25 +45,30 @@ class Modules:
     def innermost(self) -> str | None:
         return self._running[-1].label if self._running else None
 
+    @property
+    def has_batch(self) -> bool:
+        """Whether a module that was given the batch is running."""
+        return any(each.has_batch for each in self._running)
+
     def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        is_outermost = not any(each.has_batch for each in self._running)
+        is_outermost = not self.has_batch
         self._running.append(running := _Running(label, module))
         self.group = self.group or _torch.synchronizing_group(module)
         _check(label, module)
         if isinstance(module, nn.RNNBase):
             running.enter_context(_torch.without_fused_rnns())
-        if is_outermost and torch.is_grad_enabled():
+            if module.bidirectional:
+                running.enter_context(OwnedFirstState())
+        if is_outermost:
             with _torch.without_dispatch_modes():
-                inputs = self._inputs(_torch.flatten((args, kwargs), _is_packed)[0])
-            running.has_batch = bool(inputs)
-            self._on_inputs(inputs, module is self._model)
+                running.has_batch = self._on_inputs((args, kwargs), module is self._model)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         depths = [depth for depth, each in enumerate(self._running) if each.module is module]
         if depths and self._running[depths[-1]].has_batch:
             tensors = [x for x in _torch.flatten(output)[0] if isinstance(x, Tensor)]
             self._unwind(depths[-1])
-            self._on_outputs(tensors, module is self._model)
+            self._on_outputs(tensors)
         elif depths:
             self._unwind(depths[-1])
 
@@ -73,32 +76,11 @@ class Modules:
         while len(self._running) > depth:
             self._running.pop().close()
 
-    def _inputs(self, leaves: list[Any]) -> Inputs:
-        found: Inputs = []
-        for x in leaves:
-            if isinstance(x, PackedSequence):
-                numbers = torch.cat([owners.along(0, [n]) for n in x.batch_sizes.tolist()])
-                if x.sorted_indices is not None:
-                    numbers = x.sorted_indices.cpu().int()[numbers]
-                found.append(
-                    (x.data, int(x.batch_sizes[0]), owners.placed(numbers, 0, x.data.dim()))
-                )
-            elif not isinstance(x, Tensor) or isinstance(x, nn.Parameter):
-                continue
-            elif -x.dim() <= self._batch_dim < x.dim():
-                dim = self._batch_dim % x.dim()
-                found.append((x, x.shape[dim], owners.along(dim, x.shape)))
-        return found
-
 
 class _Running(ExitStack):
     def __init__(self, label: str, module: nn.Module) -> None:
         super().__init__()
         self.label, self.module, self.has_batch = label, module, False
-
-
-def _is_packed(value: Any) -> bool:
-    return isinstance(value, PackedSequence)
 
 
 def _check(label: str, module: nn.Module) -> None:

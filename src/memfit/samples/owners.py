@@ -23,7 +23,7 @@ class Mixing(Exception):
 
     def __init__(self, is_total: bool = False) -> None:
         self.is_total = is_total
-        """Whether samples are only added up, as a loss is."""
+        """Whether each term that goes into the element has one owner, as those of a loss do."""
 
 
 def along(dim: int, shape: Shape) -> Tensor:
@@ -36,11 +36,15 @@ def nobody(shape: Shape) -> Tensor:
 
 def placed(owners: Tensor, first: int, rank: int) -> Tensor:
     """With its dimensions from `first` on, among `rank` of them."""
-    return owners.reshape(*[1] * first, *owners.shape, *[1] * (rank - first - owners.dim()))
+    return owners.reshape([*[1] * first, *owners.shape, *[1] * (rank - first - owners.dim())])
 
 
 def varying(owners: Tensor) -> list[int]:
     return [dim for dim, size in enumerate(owners.shape) if size > 1]
+
+
+def are_several(owners: Tensor) -> bool:
+    return bool(((owners != NOBODY) & (owners != owners.max())).any())
 
 
 def compact(owners: Tensor) -> Tensor:

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from memfit import _torch
+from memfit.samples import inputs
 from memfit.samples.backward import Backward, is_nonzero
-from memfit.samples.calls import Call
+from memfit.samples.calls import Call, tensors_in
 from memfit.samples.collector import Collector
 from memfit.samples.errors import SampleError
-from memfit.samples.forward import Forward, Guess, Mixed, Owners
+from memfit.samples.forward import Forward
+from memfit.samples.guesses import Guess
 from memfit.samples.junctions import Gradients, Junctions
-from memfit.samples.modules import Inputs, Modules
+from memfit.samples.modules import Modules
 from memfit.samples.options import Options
+from memfit.samples.outsiders import Outsiders
 from memfit.samples.shares import Even
 
 _ONE_PASS = (
@@ -38,7 +41,8 @@ class Pass(_torch.DispatchMode):
     ) -> None:
         super().__init__()
         self._parameters, self._options = parameters, options
-        self._modules = Modules(model, options.batch_dim, self._take_inputs, self._take_outputs)
+        self._modules = Modules(model, self._take_inputs, self._take_outputs)
+        self._outsiders = Outsiders(model)
         self._leaves: dict[Any, str] = {}
         self._collector: Collector | None = None
         self._reached: dict[str, bool] = {}
@@ -74,55 +78,83 @@ class Pass(_torch.DispatchMode):
 
     @_torch.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self._collector or self._is_done:
+        if self._is_done:
             return func(*args, **kwargs or {})
-        is_backward = _torch.backward_pass_id() >= 0
-        if is_backward:
-            self._queue()
         call = Call(func, args, kwargs or {})
+        if not self._collector:
+            self._outsiders.note_early(call, tensors_in(output := call.run()))
+            return output
+        if is_backward := _torch.backward_pass_id() >= 0:
+            self._queue()
         if is_backward and self._backward.follows(call):
             with _aside():
                 return self._backward.run(call)
         # Recomputed checkpoints come this way too, and start by detaching their inputs.
         if not is_backward or torch.is_grad_enabled() or call.name == "detach":
-            if torch.is_grad_enabled() or not _torch.in_forward_mode():
-                self._note(call.tensors)
-            return self._forward.run(call)
+            return self._run_forward(call, is_backward)
         return call.run()
 
-    def _take_inputs(self, inputs: Inputs, is_model: bool) -> None:
-        if not inputs or self._is_done or (self._collector and _torch.backward_pass_id() >= 0):
-            return
-        first, size, _ = inputs[0]
-        is_sure = is_model or not self._collector
+    def _run_forward(self, call: Call, is_recomputed: bool) -> Any:
+        is_in_loss = not is_recomputed and not self._modules.has_batch
+        for tensor in () if is_recomputed else self._outsiders.newly_read(call, is_in_loss):
+            self._suppose(tensor)
+        if torch.is_grad_enabled() or not _torch.in_forward_mode():
+            self._note(call.tensors)
+        output = self._forward.run(call)
+        self._outsiders.note(call, tensors_in(output), is_in_loss)
+        return output
+
+    def _suppose(self, given: inputs.Input, beside: Tensor | None = None) -> None:
+        """That it holds samples, if it has their number. An input comes `beside` the first one."""
+        assert self._collector
+        size, dims = self._collector.batch.size, [self._options.batch_dim, 0]
+        if beside is not None and isinstance(given, Tensor) and given.dim() and given.size(0) > 1:
+            dims.append(1)  # time or layers come first
+        for found in filter(None, (inputs.as_batch(given, dim) for dim in dims)):
+            if found.size == size > 1 and (x := found.tensor).numel():
+                is_twin = beside is not None and (x.shape, x.dtype) == (beside.shape, beside.dtype)
+                guess = Guess(tuple(x.shape), is_twin)
+                return self._forward.suppose(x, found.numbers, guess)
+
+    def _take_inputs(self, arguments: Any, is_model: bool) -> bool:
+        has_graph = torch.is_grad_enabled()
+        given, hidden = inputs.among(arguments)
+        batches = (inputs.as_batch(each, self._options.batch_dim) for each in given)
+        if not (first := next(filter(None, batches), None)) or not (has_graph or self._collector):
+            return False
+        if self._is_done or (self._collector and _torch.backward_pass_id() >= 0):
+            return True
+        is_sure = (is_model and has_graph) or not self._collector
         if not self._collector:
-            self._collector = Collector(self._parameters, self._options, size)
-            self._forward = Forward(size, self._modules.innermost)
+            self._collector = Collector(self._parameters, self._options, first.size)
+            self._forward = Forward(first.size, self._modules.innermost)
             self._backward = Backward(self._collector.batch, self._withhold)
             self._junctions = Junctions(self._leaves, self._backward, self._undo.push)
         known = self._collector.batch.size
-        if is_sure and size != known and not self._forward.mark_of(first):
-            raise SampleError(f"The model got {known} samples, and then {size}. {_ONE_PASS}")
-        for tensor, size, numbers in inputs:
-            if size == known > 1 and tensor.numel() and not self._forward.mark_of(tensor):
-                guess = None if is_sure and tensor is first else Guess()
-                self._forward.marks[tensor] = Owners(numbers, guess)
+        if is_sure and first.size != known and not self._forward.state_of(first.tensor):
+            raise SampleError(f"The model got {known} samples, and then {first.size}. {_ONE_PASS}")
+        if is_sure and first.size == known > 1 and first.tensor.numel():
+            self._forward.own(first.tensor, first.numbers)
+        for each in given + hidden:
+            if not self._outsiders.is_held(each):
+                self._suppose(each, beside=first.tensor)
+        return True
 
-    def _take_outputs(self, outputs: list[Tensor], is_model: bool) -> None:
+    def _take_outputs(self, outputs: list[Tensor]) -> None:
         if not self._collector or self._is_done:
             return
         for output in outputs:
-            mark = self._forward.mark_of(output)
-            if isinstance(mark, Mixed) and output.numel() > 1:
-                self._forward.marks[output] = mark._replace(is_total=False)
-        self._note(outputs)
+            if output.numel() > 1:
+                self._forward.end_totals(output)
+        with _torch.without_dispatch_modes():
+            self._note(outputs)
 
     def _note(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.requires_grad:
                 for each in _torch.base_of(tensor), tensor:
-                    if each is not None and (mark := self._forward.mark_of(each)):
-                        self._junctions.note(each, mark)
+                    if each is not None and (state := self._forward.state_of(each)):
+                        self._junctions.note(each, state)
 
     def _withhold(self, weight: Tensor) -> bool:
         """Not if someone may look at its gradient before the end."""
@@ -165,8 +197,15 @@ class Pass(_torch.DispatchMode):
 
     def _queue(self) -> None:
         if not self._is_queued:
+            self._check_roots()
             self._is_queued = True
             _torch.after_backward(self._finish)
+
+    def _check_roots(self) -> None:
+        """No op reads a tensor whose `backward` is given a gradient, so nothing has noted it."""
+        for tensor, state in self._forward.mixed():
+            if tensor.grad_fn is _torch.running_node() and not self._junctions.knows(tensor):
+                raise state.error()
 
     def _finish(self) -> None:
         self._is_queued = False

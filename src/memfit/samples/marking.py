@@ -1,0 +1,169 @@
+"""The marks of an op's results, from those of its operands.
+
+Samples may meet only in a *total*, and only linear ops may follow. Anything else would let one
+sample change another's gradient.
+"""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch import Tensor, nn
+
+from memfit.samples import flow, indexing
+from memfit.samples.calls import Call, holds_whole_numbers
+from memfit.samples.marks import Kind, Mark, Mixed, Owners, has_many_owners, is_kind
+from memfit.samples.owners import NOBODY, Mixing, filled
+
+_SUMS = re.compile(f"(nan)?sum|mean|trace|index_add|scatter_add|_?index_put.*|{flow.LOSSES}")
+_ADDITIONS = frozenset(["add", "sub", "rsub"])
+_SCALINGS = frozenset(["mul", "div", *flow.PRODUCTS])
+_LINEAR = re.compile(
+    "add|r?sub|(nan)?sum|mean|trace|neg|clone|(_to_)?copy|cat|stack|flip|roll|repeat|tri[lu]|"
+    "index(_select)?|gather|masked_(select|fill)|where|nan_to_num"
+)
+_SELECTORS = "condition", "mask", "index"
+_ORDERS = "sort", "cumsum", "bincount", "histc"
+
+
+def marks_for(
+    call: Call, marks: dict[int, Mark], results: list[Tensor], size: int, where: str
+) -> list[Mark | None]:
+    """`marks` go by the operands' ids, `size` is the batch's, and `where` names the op."""
+    if ignored := _unread(call, marks):
+        marks = {key: mark for key, mark in marks.items() if key not in ignored}
+    counts = [mark for mark in marks.values() if is_kind(mark, Kind.COUNT)]
+    rest = {key: mark for key, mark in marks.items() if not is_kind(mark, Kind.COUNT)}
+    if not rest:
+        return [_of_counts(counts[0], call) if counts else None] * len(results)
+    scaled_at = None
+    for mark in marks.values():
+        if isinstance(mark, Owners):
+            scaled_at = scaled_at or mark.scaled_at
+        elif mark.kind is Kind.COUNT:
+            if call.name not in ("mul", "div", "where") or not _is_linear(call, rest):
+                return [mark.spoiled()] * len(results)
+            scaled_at = mark.where
+    if len(marks) == 1 and all(is_kind(mark, Kind.PAIRS) for mark in marks.values()):
+        return _of_pairs(call, marks, results)
+    if any(isinstance(mark, Mixed) for mark in rest.values()):
+        return [_still_mixed(call, rest, result) for result in results]
+    owned = {key: mark for key, mark in rest.items() if isinstance(mark, Owners)}
+    scaled = {key: mark for key, mark in rest.items() if owned[key].scaled_at}
+    if scaled_at and scaled and not _is_linear(call, scaled):
+        return [Mixed(scaled_at)] * len(results)
+    try:
+        found = owners_of(call, {key: mark.numbers for key, mark in owned.items()}, results)
+    except Mixing as mixing:
+        return [_newly_mixed(call, owned, each, mixing.is_total, where) for each in results]
+    found = [None if numbers is None else filled(numbers, size) for numbers in found]
+    if call.name == "sort" and found[0] is not None:
+        return [Owners(found[0]), _of_sorted_places(call, owned, found[0], where)]
+    return [None if numbers is None else Owners(numbers, scaled_at) for numbers in found]
+
+
+def owners_of(call: Call, numbers: dict[int, Tensor], results: list[Tensor]) -> list[Tensor | None]:
+    return flow.owners_of(call, lambda x: numbers.get(id(x)), results, is_backward=False)
+
+
+def _unread(call: Call, marks: dict[int, Mark]) -> set[int]:
+    """The operands whose values don't get into the result."""
+    if call.name == "_pack_padded_sequence":
+        return {id(call["lengths"])}
+    if call.name in ("copy", "fill", "zero"):
+        return {id(call.tensors[0])} - set(map(id, call.tensors[1:]))
+    places = [*indexing.indices_in(call), call["offs"]]  # where a grouped product's groups end
+    orders = {id(x) for x in places if is_kind(marks.get(id(x)), Kind.ORDER)}
+    return set() if orders and isinstance(call.tensors[0], nn.Parameter) else orders
+
+
+def _of_counts(count: Mark, call: Call) -> Mark:
+    assert isinstance(count, Mixed)
+    has_weights = any(x.requires_grad for x in call.tensors)
+    return count.spoiled() if has_weights or indexing.indices_in(call) else count
+
+
+def _of_sorted_places(call: Call, owned: dict[int, Owners], numbers: Tensor, where: str) -> Mark:
+    before = owned[id(call["self"])].numbers
+    is_across = before.dim() > 0 and before.shape[call["dim"]] > 1
+    return Mixed(where, Kind.ORDER) if is_across else Owners(numbers)
+
+
+def _newly_mixed(
+    call: Call, owned: dict[int, Owners], result: Tensor, are_terms_apart: bool, where: str
+) -> Mixed:
+    if call.name in _ADDITIONS:  # a loss that is added up sample by sample
+        is_total = all(mark.numbers.numel() == 1 for mark in owned.values())
+    else:
+        is_sum = call.name in flow.PRODUCTS or bool(_SUMS.fullmatch(call.name))
+        is_total = are_terms_apart and is_sum
+    if is_total:
+        terms = [x for x in call.tensors if id(x) in owned]
+        is_count = result.numel() == 1 and all(map(holds_whole_numbers, terms))
+        return Mixed(where, Kind.COUNT if is_count else Kind.TOTAL)
+    if len(owned) == 2 and call.name in (*flow.PRODUCTS, *flow.DISTANCES):
+        return _paired(call, owned, result, where)
+    if call.name == "count_nonzero" and result.numel() == 1:
+        return Mixed(where, Kind.COUNT)
+    if call.name in ("linalg_vector_norm", "norm") and are_terms_apart:
+        power = call["ord"] if call.has("ord") else call["p"] or 2
+        return Mixed(where, Kind.TOTAL if power == 1 else Kind.NORM, power)
+    # Real numbers are sorted to rank the samples, which lets one push another out.
+    is_order = call.name in _ORDERS and all(map(holds_whole_numbers, call.tensors))
+    return Mixed(where, Kind.ORDER if is_order else Kind.ANY)
+
+
+def _paired(call: Call, owned: dict[int, Owners], result: Tensor, where: str) -> Mixed:
+    try:
+        one, other = (owners_of(call, {k: x.numbers}, [result])[0] for k, x in owned.items())
+    except Mixing:
+        return Mixed(where)
+    if one is None or other is None:
+        return Mixed(where)
+    return Mixed(where, Kind.PAIRS, alone=one.where(one == other, NOBODY))
+
+
+def _of_pairs(call: Call, marks: dict[int, Mark], results: list[Tensor]) -> list[Mark | None]:
+    ((key, pairs),) = marks.items()
+    assert isinstance(pairs, Mixed)
+    assert pairs.alone is not None
+    only_moves = call.effects.is_view or call.name in ("index", "diagonal_copy")
+    if not only_moves and not call.is_pointwise:
+        return [pairs.spoiled()] * len(results)
+    return [
+        None if x is None else Owners(x) if x.min() != NOBODY else pairs._replace(alone=x)
+        for x in owners_of(call, {key: pairs.alone}, results)
+    ]
+
+
+def _still_mixed(call: Call, marks: dict[int, Mark], result: Tensor) -> Mixed:
+    if call.name in _ADDITIONS:
+        learned = {id(x): marks[id(x)] for x in call.tensors if x.requires_grad and id(x) in marks}
+        if learned and all(is_kind(mark, Kind.TOTAL) for mark in learned.values()):
+            marks = learned  # the other term has no gradient, and changes none
+    mixed = [mark for mark in marks.values() if isinstance(mark, Mixed)]
+    worst = min(mixed, key=lambda mark: mark.kind)
+    if worst.kind is Kind.ORDER:
+        is_alone = all(is_kind(mark, Kind.ORDER) for mark in marks.values())
+        stays = is_alone and result.dtype != torch.bool  # a mask would drop samples
+    elif worst.kind is Kind.PAIRS:
+        stays = False
+    elif worst.kind is Kind.NORM:
+        is_power = call.name == "pow" and len(call.tensors) == 1 and call["exponent"] == worst.power
+        return Mixed(worst.where, Kind.TOTAL if is_power else Kind.ANY)
+    else:
+        stays = not has_many_owners(marks.values()) and _is_linear(call, marks)
+    return worst if stays else worst.spoiled()
+
+
+def _is_linear(call: Call, marks: dict[int, Mark]) -> bool:
+    """In the operands that have these marks, taken together."""
+    if call.name in _SCALINGS:
+        factors = [x for x in call.tensors if id(x) in marks]
+        is_rounded = call["rounding_mode"] is not None
+        is_divisor = call.name == "div" and id(call["other"]) in marks
+        return len(factors) == 1 and not is_divisor and not is_rounded
+    selectors = [*indexing.indices_in(call), *(call[name] for name in _SELECTORS)]
+    is_selected = any(id(x) in marks for x in selectors if x is not None)
+    return call.effects.is_view or (bool(_LINEAR.fullmatch(call.name)) and not is_selected)
