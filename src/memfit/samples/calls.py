@@ -39,7 +39,13 @@ class Call:
         return target if isinstance(target, Tensor) else None
 
     def with_tensors(self, replace: Callable[[Tensor], Any]) -> Call:
-        return Call(self.func, *_torch.map_tensors(replace, (self.args, self.kwargs)))
+        def replaced(value: Any) -> Any:
+            if isinstance(value, tuple | list):
+                return [replace(x) if isinstance(x, Tensor) else x for x in value]
+            return replace(value) if isinstance(value, Tensor) else value
+
+        kwargs = {name: replaced(value) for name, value in self.kwargs.items()}
+        return Call(self.func, tuple(map(replaced, self.args)), kwargs)
 
     def with_arguments(self, **named: Any) -> Call:
         args = [
