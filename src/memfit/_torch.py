@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -141,7 +143,17 @@ def make_copy_on_write(tensor: Tensor) -> bool:
             torch._lazy_clone(tensor)
         except RuntimeError:  # the memory is NumPy's, a file's or shared between processes
             return False
+    storage = tensor.untyped_storage()
+    vars(storage)["resize_"] = MethodType(_resize_writable, weakref.ref(storage))
     return True
+
+
+def _resize_writable(reference: weakref.ref[Any], size: int) -> Any:
+    """torch 2.14 can never again write to a storage that it resized while copy-on-write."""
+    if (storage := reference()) is None:
+        return torch.UntypedStorage(size)
+    storage.data_ptr()
+    return type(storage).resize_(storage, size)
 
 
 def address_to_read(tensor: Tensor) -> int:

@@ -5,7 +5,18 @@ import ctypes
 
 import pytest
 import torch
-from oracle import ROWS, SETTINGS, WIDTH, backprop, forms, images, loss_of, same_as_plain, tower
+from oracle import (
+    ROWS,
+    SETTINGS,
+    WIDTH,
+    backprop,
+    forms,
+    images,
+    loss_of,
+    rows,
+    same_as_plain,
+    tower,
+)
 from torch import nn
 
 import memfit
@@ -128,6 +139,41 @@ def test_a_program_that_only_reads_goes_on_working(read):
     same_as_plain("min", build, step)
 
 
+def free_and_refill(tensor):
+    """As code that shards or offloads does."""
+    contents, nbytes = tensor.detach().clone(), tensor.untyped_storage().nbytes()
+    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(nbytes)
+    tensor.data.copy_(contents)
+
+
+def test_storages_can_be_resized_during_a_step():
+    def middle(x):
+        free_and_refill(x)
+        return x.tanh()
+
+    def step(model, x):
+        loss = loss_of(model(x))
+        for weight in model.parameters():
+            free_and_refill(weight)
+        loss.backward()
+
+    same_as_plain("min", lambda: tower(lambda: middle, 3), step, saves=[], otherwise=None)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_tensors_that_outlive_a_step_can_grow(fails):
+    kept, x = [], rows()
+    model = memfit.optimize(tower(nn.Tanh, 2).append(nn.Tanh()), budget="min")
+    for module in model.modules():
+        module.register_forward_hook(lambda _, __, output: kept.append(output.detach()))
+    model[-1].register_forward_hook(lambda *_: 1 / 0 if fails else None)
+    with contextlib.suppress(ZeroDivisionError):
+        backprop(model, x)
+    for tensor in (x, *kept):
+        assert tensor.resize_(2 * tensor.numel()).fill_(1).all()
+
+
 def test_a_fused_optimizer_steps_before_backward():
     def step(model, x):
         backprop(model, x)
@@ -163,7 +209,9 @@ def test_a_source_that_changes_between_two_backward_passes():
 def test_running_statistics_that_ordinary_ops_read():
     class Norm(nn.BatchNorm1d):
         def forward(self, x):
-            return (super().forward(x) if self.training else x - self.running_mean).tanh()
+            if self.training:
+                return super().forward(x).tanh()
+            return ((x - self.running_mean) / self.running_var.sqrt()).tanh()
 
     def step(model, x):
         (loss_of(model.eval()(x)) + loss_of(model.train()(x))).backward()

@@ -16,9 +16,12 @@ a `WriteGuard` compares fingerprints of the bytes, so that a program which only 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+import operator
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -72,7 +75,16 @@ def unmark(storage: UntypedStorage) -> None:
 class WriteGuard:
     """Tells whether the bytes that a tensor shows have changed. It holds none of its memory."""
 
-    __slots__ = ("_fingerprint", "_layout", "_offset", "_storage", "_table", "_trusts_mark")
+    __slots__ = (
+        "__weakref__",
+        "_fingerprint",
+        "_layout",
+        "_offset",
+        "_on_death",
+        "_storage",
+        "_table",
+        "_trusts_mark",
+    )
 
     def __init__(self, tensor: Tensor, trusts_mark: bool | None = None) -> None:
         """A pointer that was taken earlier writes without clearing the mark.
@@ -80,12 +92,15 @@ class WriteGuard:
         So by default the mark is trusted only where comparing would be dear: for weights, which
         many replays read, and on accelerators, where the host would have to wait.
         """
+        base = _torch.base_of(tensor)
+        is_weight = isinstance(tensor if base is None else base, nn.Parameter)
         if trusts_mark is None:
-            owner = tensor if (base := _torch.base_of(tensor)) is None else base
-            trusts_mark = isinstance(owner, nn.Parameter) or not tensor.is_cpu
+            trusts_mark = is_weight or not tensor.is_cpu
         storage = tensor.untyped_storage()
         self._layout, self._offset = place = Layout.of(tensor), int(tensor.storage_offset())
         self._storage, self._trusts_mark = weakref.ref(storage), trusts_mark
+        if trusts_mark and not is_weight:
+            self._on_death = weakref.ref(self, _unmarker(self._storage))
         self._table = table = self._watch(tensor, storage)
         fingerprint = None if table is None else table.get(place)
         if fingerprint is None:
@@ -134,6 +149,15 @@ class WriteGuard:
             return None
         table: Fingerprints = vars(storage).setdefault(_TABLE, {})
         return table
+
+
+def _unmarker(storage: weakref.ref[UntypedStorage]) -> Callable[[Any], object]:
+    """A callback that clears the mark, since on torch 2.14 `resize_` breaks a marked tensor.
+
+    It is put together from built-ins: Python would swallow an interrupt in a callback of its own.
+    """
+    if_alive: Any = filter(None, map(operator.call, [storage]))
+    return functools.partial(next, map(UntypedStorage.data_ptr, if_alive))
 
 
 def _fingerprint(storage: UntypedStorage, layout: Layout, offset: int) -> Fingerprint:

@@ -62,7 +62,11 @@ class Anchors:
             return False
         sizes = self._small_sources.setdefault(len(self.tape.ops), {})
         sizes[read.value.index] = read.buffer.nbytes
-        return len(sizes) <= TINY and sum(sizes.values()) * TINY <= result_bytes
+        # A vector may be a running statistic, which the next forward pass will change.
+        is_vector = (
+            read.layout.nbytes == max(read.layout.size, default=1) * read.layout.dtype.itemsize
+        )
+        return len(sizes) <= TINY and (is_vector or sum(sizes.values()) * TINY <= result_bytes)
 
     def _guard(self, read: Argument, is_weight: bool) -> bool:
         """False if it has changed since an earlier op read it."""

@@ -193,8 +193,7 @@ class Keeper(Anchors):
                 shelf.whole.pop(value.index, None)
             elif not value.pin and not writes.storage_is_marked(storage):
                 self._distrust(buffer)
-            if value.index not in shelf.guards:
-                writes.unmark(storage)
+        self._unmark_unguarded()
         self._watched.clear()
         for saved in call.live_saves():
             # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
@@ -220,7 +219,13 @@ class Keeper(Anchors):
 
     def close(self) -> None:
         self._saved_watch.clear()
+        self._unmark_unguarded()
         self.tape.close()
+
+    def _unmark_unguarded(self) -> None:
+        for buffer, storage in self.tape.living():
+            if buffer.born is not None and buffer.value.index not in self.shelf.guards:
+                writes.unmark(storage)
 
     def _distrust(self, buffer: Buffer) -> None:
         """It is held only to start replays from, and may have changed since its last read."""
