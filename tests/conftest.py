@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from memfit.measure.bench import Bench
+from memfit.training.analysis.bench import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -55,7 +55,7 @@ def _repeatable():
 @pytest.fixture(autouse=True)
 def _usual_heap(monkeypatch):
     """A test that feigns short memory must not slow the allocator for all later ones."""
-    monkeypatch.setattr("memfit.measure.heap._glibc", lambda: None)
+    monkeypatch.setattr("memfit.device.allocator._glibc", lambda: None)
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from oracle import assert_identical, loss_of, snapshot
 from switches import SWITCHED
 
 import memfit
-from memfit.tape import settings
+from memfit.ops import settings
 
 
 def interrupt_at(count):

@@ -64,7 +64,7 @@ def test_simulator_and_steps_agree(data):
     plan = simulator.plan_of(simulator.choice_of(data.draw(plans(problem))))
     whole, coded = set(plan.kept), set(plan.coded)
     order = range(len(problem.nodes))
-    peak, seconds = follow(problem, simulator.steps(plan, whole, coded, order), whole, coded)
+    peak, seconds = follow(problem, simulator.schedule(plan, whole, coded, order), whole, coded)
     assert not whole
     assert not coded
 
@@ -85,14 +85,14 @@ def test_any_order_is_served_from_the_pinned_values_alone(data):
     lasting = irreplaceable(problem, needs, whole, coded)
     simulator, plan = Simulator(problem), data.draw(plans(problem))
     for _ in range(2):  # as with a retained graph
-        follow(problem, simulator.steps(plan, whole, coded, order, lasting), whole, coded)
+        follow(problem, simulator.schedule(plan, whole, coded, order, lasting), whole, coded)
         assert whole == lasting
 
 
 def test_a_missing_pinned_value_is_reported():
     problem = chain(3)
     problem = replace(problem, ops=(Op((), (), 1.0), *problem.ops[1:]))
-    assert Simulator(problem).steps(Plan(), (), (), [0]) is None
+    assert Simulator(problem).schedule(Plan(), (), (), [0]) is None
 
 
 @pytest.mark.parametrize(("drops", "replays"), [(0, 6), (1, 11), (9, 21)])

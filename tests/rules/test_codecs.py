@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_identical, measured
 
+from memfit.layout import flat
 from memfit.rules import bits
 from memfit.rules.bits import Limits
 from memfit.rules.masks import DropoutMask, Gate
-from memfit.tape.layout import flat
 
 DTYPES = st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64])
 COUNTS = st.one_of(st.integers(1, 40), st.integers(500, 20_000))

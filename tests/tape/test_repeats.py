@@ -8,7 +8,7 @@ from torch import nn
 
 import memfit
 from memfit.plan import Plan
-from memfit.tape.record import Recorder
+from memfit.tape.recorder import Recorder
 
 SIDE = 16
 

@@ -8,10 +8,18 @@ from oracle import loss_of, same_as_plain, tower
 from switches import SWITCHED, fp32_precision
 from torch import nn
 
-from memfit.tape import settings
+from memfit.ops import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:TF32")
 EVERYTHING = settings.group_for_modules(frozenset({"cpu"}))
+
+
+@contextlib.contextmanager
+def applied(snapshot):
+    undo = []
+    settings.apply(snapshot, undo)
+    yield
+    settings.unwind(undo)
 
 
 @pytest.mark.parametrize("name", SWITCHED)
@@ -20,10 +28,10 @@ def test_a_switch_is_applied_and_taken_back_in_both_directions(name):
     with SWITCHED[name]():
         switched = settings.current(EVERYTHING)
         assert switched != usual
-        with settings.applied(usual):
+        with applied(usual):
             assert settings.current(settings.ANY_OP)[1] == _kernel_values(usual)
         assert settings.still_hold(switched)
-    with settings.applied(switched):
+    with applied(switched):
         assert settings.current(settings.ANY_OP)[1] == _kernel_values(switched)
         found = zip(switched[1], settings.current(EVERYTHING)[1], strict=True)
         assert all(wanted in (value, None) for wanted, value in found)
@@ -39,7 +47,7 @@ def test_an_inherited_precision_is_still_inherited_afterwards():
     matmul = torch.backends.mkldnn.matmul
     with fp32_precision(matmul, "bf16"):
         narrow = settings.current(settings.PRODUCTS)
-    with fp32_precision(torch.backends, "ieee"), settings.applied(narrow):
+    with fp32_precision(torch.backends, "ieee"), applied(narrow):
         assert matmul.fp32_precision == "bf16"
     assert matmul.fp32_precision == "none"
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from memfit.device.fingerprint import _column_sums
 from memfit.tape import writes
 from memfit.tape.writes import WriteGuard
 
@@ -76,8 +77,8 @@ def test_an_input_is_guarded_against_an_earlier_alias_but_not_in_its_gaps():
 
 
 def test_a_frozen_weight_is_read_once(monkeypatch):
-    x, readings, fingerprint = KINDS["frozen weight"](), [], writes._fingerprint
-    monkeypatch.setattr(writes, "_fingerprint", lambda *a: readings.append(1) or fingerprint(*a))
+    x, readings, fingerprint = KINDS["frozen weight"](), [], writes.fingerprint_of
+    monkeypatch.setattr(writes, "fingerprint_of", lambda *a: readings.append(1) or fingerprint(*a))
     assert not any(WriteGuard(x).is_broken() for _ in range(3))
     assert len(readings) == 1
 
@@ -85,8 +86,8 @@ def test_a_frozen_weight_is_read_once(monkeypatch):
 @given(st.integers(0, 17), st.integers(1, 3000), st.data())
 def test_the_accelerators_checksum_covers_just_its_bytes(start, length, data):
     x = torch.randint(256, (start + length + 9,), dtype=torch.uint8)
-    before = writes._column_sums(x.untyped_storage(), start, length)
+    before = _column_sums(x.untyped_storage(), start, length)
     place = data.draw(st.integers(0, len(x) - 1))
     x[place] += 1
-    after = writes._column_sums(x.untyped_storage(), start, length)
+    after = _column_sums(x.untyped_storage(), start, length)
     assert torch.equal(before, after) != (start <= place < start + length)

@@ -22,7 +22,7 @@ from oracle import (
 from torch import nn
 
 import memfit
-from memfit.training import decision
+from memfit.training.planning import planner
 
 SMALL = {
     "mobilenet-v2": lambda: workloads.vision("mobilenet_v2", 8, side=64),
@@ -134,7 +134,7 @@ def test_more_slowdown_buys_less_memory():
 def test_auto_follows_free_memory(monkeypatch):
     model, x = memfit.optimize(tower(), budget="auto"), rows()
     for free in (2**30, 5 * 2**20, 3 * 2**20):
-        monkeypatch.setattr(decision, "available_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(planner, "available_bytes", lambda device, free=free: free)
         assert step_peak(model, x) <= free
         assert ("recomputed" in forms(model)) == (free < 2**30)
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import memfit
 from memfit import _torch
-from memfit.training import hints
+from memfit.training.runtime.forward import inside_a_call
 
 SOURCE = str(Path(memfit.__file__).parent)
 
@@ -25,7 +25,7 @@ def assert_nothing_is_switched_on():
     assert torch._C._len_torch_dispatch_stack() == 0
     assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
     assert not _torch.saved_tensor_hooks_are_set()
-    assert not hints.inside_a_call()
+    assert not inside_a_call()
     assert torch.is_grad_enabled()
 
 
@@ -52,7 +52,7 @@ def census():
 
 
 def test_two_thousand_troubled_steps_leave_memory_flat(monkeypatch):
-    monkeypatch.setattr("memfit.training.planning.REMEMBERED", 6)  # so that plans come and go
+    monkeypatch.setattr("memfit.training.planning.cache.REMEMBERED", 6)  # so that plans come and go
     trap, dice, counts = Trap(), random.Random(0), []
     model = memfit.optimize(tower(nn.ReLU, depth=2).insert(1, trap), budget="min")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)

@@ -14,9 +14,9 @@ import memfit
 from memfit.cli.cases import Case
 from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
-from memfit.measure.peak import peak_bytes, time_ratio
+from memfit.device.peak import peak_bytes, time_ratio
+from memfit.nested import tensors_in
 from memfit.profiling.step import default_loss
-from memfit.training.graph import tensors_in
 
 
 @dataclass

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from memfit.device.counter import StorageCounter
 from memfit.inference.capture import Capture
 from memfit.inference.costs import Costs
 from memfit.inference.lifetimes import Lifetimes
 from memfit.inference.program import Program
-from memfit.measure.counter import StorageCounter
-from memfit.tape.effects import effects_of
+from memfit.ops import op_info
 
 
 class Level(NamedTuple):
@@ -42,7 +42,7 @@ def plain_levels(
     levels = []
 
     def note(func: Any, given: list[Tensor], made: list[Tensor]) -> None:
-        name = effects_of(func).name
+        name = op_info(func).name
         key = _key(name, tuple(given[0].shape), tuple(made[0].shape)) if given and made else None
         levels.append(Level(name, counter.live, int(workspaces.get(key, 0))))
 

@@ -14,7 +14,7 @@ from memfit.inference.lifetimes import Array
 from memfit.inference.program import Op, Program
 from memfit.inference.stretch import empty_as
 from memfit.inference.variants import writing_form
-from memfit.tape.layout import Layout
+from memfit.layout import Layout
 
 
 @dataclass

@@ -19,7 +19,7 @@ from memfit.inference.export_errors import ExportError, explained, quietly, with
 from memfit.inference.fused import FusedCall, fuse
 from memfit.inference.side_effects import NewState, SideEffects, Witness
 from memfit.inference.snapshot import Snapshot
-from memfit.tape.layout import Layout
+from memfit.layout import Layout
 
 _exporting = threading.Lock()
 

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
+from memfit.device import available_bytes
+from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import BudgetError
 from memfit.inference.arguments import Arguments
 from memfit.inference.attributes import Attribute, values_of
@@ -24,9 +26,7 @@ from memfit.inference.overlap import check_apart
 from memfit.inference.planner import Options, Planner, Schedule
 from memfit.inference.side_effects import NewState
 from memfit.inference.specialize import Sizes, specialize
-from memfit.measure.available import available_bytes
-from memfit.measure.threads import on_a_fresh_thread
-from memfit.tape.layout import zeros
+from memfit.layout import zeros
 from memfit.units import format_bytes
 
 REMEMBERED = 64

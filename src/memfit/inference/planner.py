@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memfit.budgets import BUDGETED_SLOWDOWN, Budget
+from memfit.device import backend_of
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
 from memfit.inference.costs import Costs
@@ -21,7 +22,6 @@ from memfit.inference.rehearsal import rehearse
 from memfit.inference.routine import Routine
 from memfit.inference.search import Search
 from memfit.inference.slices import follow_batch
-from memfit.tape.randomness import keeping_random_state
 
 DEFAULT_SLOWDOWN = 1.045
 """As estimated. What is left of the 10 % is for the estimate's error."""
@@ -109,7 +109,9 @@ class Planner:
     def _rehearsed(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
         changing = self._written.intersection(self.program.lasting)
         safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
-        with keeping_random_state(self._device, any(op.is_ordered for op in self.program.ops)):
+        with backend_of(self._device).fork_rng(
+            self._device, any(op.is_ordered for op in self.program.ops)
+        ):
             peak, workspaces = rehearse(routine, safe, self._device)
         self.costs.learn(workspaces)
         return Schedule(routine, peak, 1.0)

@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 from torch.fx.node import map_aggregate
 
 from memfit import _torch
-from memfit.tape.layout import Layout, allocated_bytes
+from memfit.device import allocated_bytes
+from memfit.layout import Layout
 
 Direction = Literal["batch", "rows"]
 """What a stretch of ops is cut along."""

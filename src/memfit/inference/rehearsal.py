@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from memfit.device.gauge import Gauge
 from memfit.inference.program import Op
 from memfit.inference.routine import Observer, Routine, observed_by
-from memfit.measure.gauge import Gauge
 
 
 class _Marker(Observer):

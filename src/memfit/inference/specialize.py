@@ -15,10 +15,8 @@ from memfit.inference import fused
 from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.capture import Capture
 from memfit.inference.program import Call, Op, Operand, Program, operands_in
-from memfit.tape.effects import effects_of
-from memfit.tape.layout import Layout
-from memfit.tape.randomness import draws
-from memfit.tape.record import WRITES
+from memfit.layout import Layout
+from memfit.ops import WRITES, draws, op_info
 
 _UNKNOWN = object()
 _NEEDLESS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
@@ -185,21 +183,21 @@ def _traits(call: Call) -> tuple[str, tuple[int, ...], bool, bool]:
     if not hasattr(function, "tags"):  # Python's arithmetic, or an op that takes subgraphs
         subgraphs = [arg for arg in call.args if isinstance(arg, fx.GraphModule)]
         nodes = [n for each in subgraphs for m in each.modules() for n in m.graph.nodes]  # type: ignore[union-attr]
-        inner = [effects_of(node.target) for node in nodes if hasattr(node.target, "tags")]
-        writes = any(role in WRITES for effects in inner for role in effects.roles.values())
-        is_ordered = writes or any(effects.is_random for effects in inner)
+        inner = [op_info(node.target) for node in nodes if hasattr(node.target, "tags")]
+        writes = any(role in WRITES for info in inner for role in info.roles.values())
+        is_ordered = writes or any(info.is_random for info in inner)
         return function.__name__, operands if writes else (), is_ordered, True
 
-    effects, schema = effects_of(function), _torch.schema_of(function)
-    if effects.name == f"memfit::{fused.NAME}":
+    info, schema = op_info(function), _torch.schema_of(function)
+    if info.name == f"memfit::{fused.NAME}":
         return fused.NAME, (), False, False
     places: dict[int | str, Any] = dict(enumerate(call.args)) | call.kwargs
-    roles = effects.roles_for(call.args, call.kwargs)
+    roles = info.roles_for(call.args, call.kwargs)
     written = [arg for place, arg in places.items() if roles.get(place) in WRITES]
-    name = effects.name.removesuffix("_") if not effects.name.endswith("__") else effects.name
-    is_random = draws(effects, call.args, call.kwargs) and call.named.get("training") is not False
+    name = info.name.removesuffix("_") if not info.name.endswith("__") else info.name
+    is_random = draws(info, call.args, call.kwargs) and call.named.get("training") is not False
     is_random = is_random and call.named.get("train") is not False
     is_unknown = _torch.is_composite(function) and not name.startswith((*_NEVER_ALIASING.split(),))
-    says_so = effects.is_view or any(each.alias_info for each in schema.returns)
-    is_ordered = is_random or not effects.is_aten or not schema.returns
+    says_so = info.is_view or any(each.alias_info for each in schema.returns)
+    is_ordered = is_random or not info.is_aten or not schema.returns
     return name, tuple(operands_in(written)), is_ordered, says_so or is_unknown

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memfit.inference.routine import Routine, observer
-from memfit.tape.layout import Layout
+from memfit.layout import Layout
 
 
 class Slice(NamedTuple):

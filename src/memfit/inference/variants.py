@@ -11,7 +11,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.inference.program import Call, Op, Operand, Program
-from memfit.tape.layout import Layout
+from memfit.layout import Layout
 
 aten = torch.ops.aten
 _ALSO_POINTWISE = ("relu6", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "selu", "gelu")

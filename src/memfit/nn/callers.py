@@ -12,12 +12,12 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.errors import MemfitError
+from memfit.layout import Layout
 from memfit.nn.branches import Keywords, keywords_for
 from memfit.nn.conditions import Conditions
 from memfit.nn.holds import Watches
 from memfit.nn.steps import Block, Branch, Step
-from memfit.tape.layout import Layout
-from memfit.tape.settings import Undo, with_undo
+from memfit.ops.settings import Undo, with_undo
 
 SAMPLED_BYTES = 48
 _BYTE_POINTER = ctypes.POINTER(ctypes.c_char)

@@ -14,7 +14,7 @@ from memfit.nn.branches import as_tensors, check_has_inverse
 from memfit.nn.contents import Contents
 from memfit.nn.holds import State
 from memfit.nn.random_state import RandomState
-from memfit.tape.settings import Undo, with_undo
+from memfit.ops.settings import Undo, with_undo
 
 
 def is_invertible(module: Any, example: Tensor | Sequence[Tensor], atol: float = 1e-5) -> bool:

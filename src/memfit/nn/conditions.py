@@ -16,7 +16,7 @@ from memfit.nn.branches import Keywords
 from memfit.nn.contents import Contents
 from memfit.nn.holds import Hold, State, Watches, Weight
 from memfit.nn.random_state import RandomState
-from memfit.tape.settings import Undo
+from memfit.ops.settings import Undo
 
 
 class Conditions:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from memfit.nn.holds import Hold
-from memfit.tape.settings import Undo
+from memfit.ops.settings import Undo
 
 MOST_ITEMS = 64
 """A longer container is taken for a table or a log, which would be slow to go through each time."""

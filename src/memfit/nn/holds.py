@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit._torch_contexts import is_managed_by_fsdp
 from memfit.errors import OverwrittenError
-from memfit.tape.settings import Undo
+from memfit.ops.settings import Undo
 from memfit.tape.writes import WriteGuard
 
 ALWAYS_COPIED_BYTES = 2**14

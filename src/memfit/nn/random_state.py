@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from memfit.tape.randomness import default_generator
-from memfit.tape.settings import Undo
+from memfit.device import backend_of
+from memfit.ops.settings import Undo
 
 _MT19937_BYTES = 4 * 625
 """Its 624 words, and the place in them."""
@@ -45,7 +45,7 @@ def _raw_numpy_state() -> bytes | None:
 
 
 def _restorer_of(device: torch.device) -> Callable[[], object]:
-    if generator := default_generator(device):
+    if generator := backend_of(device).default_generator(device):
         copy = generator.clone_state()
         return lambda: generator.set_state(copy.get_state())
     module = torch.get_device_module(device)

@@ -20,7 +20,7 @@ from memfit.nn.steps import State
 from memfit.nn.streams import value_of
 from memfit.nn.surroundings import Surroundings, stop_caching_casts
 from memfit.nn.trail import LARGE_DRIFT, Trail
-from memfit.tape.settings import Undo, with_undo
+from memfit.ops.settings import Undo, with_undo
 
 
 class ReversibleSequential(nn.Module):

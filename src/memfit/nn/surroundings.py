@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit import _torch_contexts as contexts
-from memfit.tape import settings
+from memfit.ops import settings
 
 
 def stop_caching_casts(undo: settings.Undo) -> None:

@@ -25,7 +25,7 @@ from memfit.nn.holds import Watch, Watches
 from memfit.nn.steps import Join, State, Step
 from memfit.nn.streams import value_of
 from memfit.nn.surroundings import Surroundings
-from memfit.tape.settings import Undo, with_undo
+from memfit.ops.settings import Undo, with_undo
 
 LARGE_DRIFT = 1e-3
 

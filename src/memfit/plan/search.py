@@ -128,4 +128,4 @@ def warm_up() -> None:
     ops = (Op((), (0,), 1.0), Op((0,), (1,), 1.0))
     nodes = (Node((1,), 1.0), Node((0,), 1.0))
     simulator = Simulator(Problem((Value(8, 2), Value(8, 2)), ops, nodes))
-    simulator.steps(search(simulator, 0, 3.0), (), (), (0, 1))
+    simulator.schedule(search(simulator, 0, 3.0), (), (), (0, 1))

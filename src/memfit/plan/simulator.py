@@ -1,4 +1,4 @@
-"""Plans in, figures and steps out: the Python face of the compiled schedule."""
+"""Plans in, figures and actions out: the Python face of the compiled schedule."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
 from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, allocate, tabulate
 
+Values = Collection[int]
 SEARCH_PASSES = 8
 """The search gives up on a plan that replays the forward pass much more often than this."""
 
@@ -35,7 +36,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(slots=True)
-class Step:
+class Action:
     """One event of the schedule, and what is freed after it."""
 
     kind: int
@@ -46,7 +47,7 @@ class Step:
 
 
 class Simulator:
-    """Simulates plans for one problem. Not for two threads at once, apart from `steps`."""
+    """Simulates plans for one problem. Not for two threads at once, apart from `schedule`."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -62,6 +63,7 @@ class Simulator:
         """The values whose form a plan may choose."""
         self.needed = np.zeros(len(values), np.bool_)
         self.needed[[value for node in problem.nodes for value in node.needs]] = True
+        self._last_schedule: tuple[object, list[list[Action]] | None] = None, None
 
     def choose(self, kept: Array, coded: Array | None = None) -> Choice:
         """The nearest allowed choice to these two masks. Keeping wins over coding."""
@@ -109,19 +111,25 @@ class Simulator:
     def slowdown(self, seconds: float) -> float:
         return 1 + (seconds + self.problem.overhead_seconds) / self.plain_seconds
 
-    def steps(
-        self,
-        plan: Plan,
-        whole: Collection[int],
-        coded: Collection[int],
-        order: Sequence[int],
-        lasting: Collection[int] = (),
-    ) -> list[list[Step]] | None:
-        """For each node in `order`, the steps up to its run, given what is at hand.
+    def schedule(
+        self, plan: Plan, whole: Values, coded: Values, order: Sequence[int], lasting: Values = ()
+    ) -> list[list[Action]] | None:
+        """For each node in `order`, the actions up to its run, given what is at hand.
 
         What the plan keeps and is not at hand gets refilled first. None means that a value is
         missing that nothing can rebuild.
         """
+        # One training step is scheduled just like the last.
+        key = plan, frozenset(whole), frozenset(coded), tuple(order), frozenset(lasting)
+        known, actions = self._last_schedule
+        if known != key:
+            actions = self._trace(*key)
+            self._last_schedule = key, actions
+        return actions
+
+    def _trace(
+        self, plan: Plan, whole: Values, coded: Values, order: Sequence[int], lasting: Values
+    ) -> list[list[Action]] | None:
         wanted, drops = self.choice_of(plan)
         at_hand = np.zeros_like(wanted)
         at_hand[list(coded)], at_hand[list(whole)] = CODE, WHOLE
@@ -145,21 +153,21 @@ class Simulator:
                 unused = ~scratch.states["used"] & ~self.tables.values["forced"] & ~fixed[2]
                 return _group(scratch.events[:count], scratch.frees[:freed], at_hand * unused)
 
-    def _mask(self, members: Collection[int]) -> Array:
+    def _mask(self, members: Values) -> Array:
         mask = np.zeros(len(self.held), np.bool_)
         mask[list(members)] = True
         return mask
 
 
-def _group(events: Array, frees: Array, unused: Array) -> list[list[Step]]:
-    steps = list(map(Step, events["kind"].tolist(), events["subject"].tolist()))
+def _group(events: Array, frees: Array, unused: Array) -> list[list[Action]]:
+    actions = list(map(Action, events["kind"].tolist(), events["subject"].tolist()))
     at_once = [(0, value, unused[value]) for value in np.flatnonzero(unused).tolist()]
     for event, value, form in frees.tolist() + at_once:
-        step = steps[event]
-        {WHOLE: step.frees, CODE: step.code_frees, ABSENT: step.discards}[form].append(value)
-    groups: list[list[Step]] = [[]]
-    for step in steps:
-        groups[-1].append(step)
-        if step.kind == RUN:
+        action = actions[event]
+        {WHOLE: action.frees, CODE: action.code_frees, ABSENT: action.discards}[form].append(value)
+    groups: list[list[Action]] = [[]]
+    for action in actions:
+        groups[-1].append(action)
+        if action.kind == RUN:
             groups.append([])
     return groups[:-1]

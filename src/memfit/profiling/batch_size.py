@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from memfit.budgets import AUTO_SHARE, parse_budget
+from memfit.device import available_bytes
+from memfit.device.peak import peak_bytes
 from memfit.errors import BudgetError
 from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
-from memfit.measure.available import available_bytes
-from memfit.measure.peak import peak_bytes
 from memfit.profiling.moments import peak_of
 from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.sandbox import Sandbox
@@ -135,15 +135,15 @@ class _Prober:
     def _fill_in(self, probe: _Probe, box: Sandbox) -> None:
         step, own = box.step, box.step.runner
         study = Study(box, own.settings if own else DEFAULTS)
-        scenario, predicted, least_load = study.scenario, 0, None
-        if scenario:
+        planner, predicted, least_load = study.planner, 0, None
+        if planner:
             decision = study.call.runner.last_decision() if own else None
             probe.can_foresee, probe.runner = True, study.call.runner if own else None
             predicted = peak_of(predicted_timeline(study, decision)).bytes
             predicted = max(predicted, decision.peaks.first if decision else 0)
             probe.needed = math.ceil(predicted * self._correction)
             if own and decision and own.settings.budget not in (None, "min"):
-                is_share, inner = isinstance(own.settings.budget, float), scenario.budget_bytes or 0
+                is_share, inner = isinstance(own.settings.budget, float), planner.budget_bytes or 0
                 probe.refused = own.settings.strict and not decision.fits
                 if not is_share and inner <= probe.limit:  # plans fill it, whatever the size
                     ceiling = inner if own.settings.strict else probe.limit

@@ -12,7 +12,7 @@ from memfit.plan.search import search
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
 from memfit.profiling.study import Study
-from memfit.training.decision import Scenario
+from memfit.training.planning.planner import Planner
 
 BUDGETS = 8
 """How many are tried, in equal ratios from the least to the plain peak."""
@@ -38,23 +38,23 @@ def frontier(
     This runs one forward pass that keeps nothing, and no backward pass.
     """
     with Sandbox(Step("frontier", target, args, kwargs, loss)) as box:
-        scenario = Study(box).scenario
-    if scenario is None:
+        planner = Study(box).planner
+    if planner is None:
         raise MemfitError(
             "This step has no backward pass, so there is nothing to trade. Call frontier with "
             "gradients enabled, on a model or an input that requires them."
         )
-    return points_of(scenario)
+    return points_of(planner)
 
 
-def points_of(scenario: Scenario) -> list[Point]:
-    cautious, simulator, plain = scenario.cautious, scenario.simulator, scenario.plain_bytes
+def points_of(planner: Planner) -> list[Point]:
+    cautious, simulator, plain = planner.cautious, planner.simulator, planner.plain_bytes
     least, hints = cautious.minimum_bytes, [cautious.smallest]
     points = [Point(plain, 1.0)]
     for index in range(BUDGETS if least < plain else 0):
         budget = int(least * (plain / least) ** (index / BUDGETS))
         hints.append(search(simulator, budget, BUDGETED_SLOWDOWN, [hints[0], hints[-1]]))
-        decision = scenario.decision(hints[-1], searched=True)
+        decision = planner.decision(hints[-1], searched=True)
         slowdown = simulator.slowdown(decision.seconds)
         points.append(Point(max(decision.peaks.first, least), slowdown))
     front: list[Point] = []

@@ -14,9 +14,9 @@ from memfit import _torch, _torch_events
 from memfit.profiling.moments import STEP_KINDS, Moment
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.watch import LOSS
-from memfit.training.graph import op_name
+from memfit.training.analysis.graph import op_name
 from memfit.training.runner import Runner
-from memfit.training.store import REBUILDING
+from memfit.training.runtime.backward import REBUILDING
 
 WARM_UPS = 3
 """The most steps that an optimized model takes to get a plan for its size."""

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
+from memfit.nested import tensors_in
+from memfit.ops import OpInfo
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.study import DEFAULTS, Study
-from memfit.tape.effects import Effects
-from memfit.training import hints
-from memfit.training.graph import tensors_in
-from memfit.training.reports import form_of
+from memfit.training.report import form_of
+from memfit.training.runtime.forward import current_hooks
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def entries_of(box: Sandbox) -> list[Entry]:
     log, own = _Log(box), box.step.runner
     box.watch.abridges = True  # one slice looks like the next
     study = Study(box, own.settings if own else DEFAULTS, log.op, log.inputs, log.outputs)
-    if study.scenario is None:
+    if study.planner is None:
         return log.entries
     decision, saves = (
         study.call.runner.last_decision() if own else None,
-        study.scenario.analysis.saved,
+        study.planner.analysis.saved,
     )
     forms: dict[int | None, str] = {}
     for saved in sorted(saves, key=lambda saved: not saved.shape_only):
@@ -80,11 +80,11 @@ class _Log:
         for tensor in tensors_in(output):
             self._add("output", [tensor], [tensor], writes=False)
 
-    def op(self, effects: Effects, read: list[Tensor], results: list[Tensor]) -> None:
+    def op(self, info: OpInfo, read: list[Tensor], results: list[Tensor]) -> None:
         # The views of weights would only crowd the picture.
-        is_view = effects.is_view
+        is_view = info.is_view
         if results and not (is_view and not any(map(self._sources, read))):
-            self._add(effects.name, read, results, writes=not is_view)
+            self._add(info.name, read, results, writes=not is_view)
 
     def _storage_of(self, tensor: Tensor) -> int:
         key = tensor.untyped_storage() if _torch.is_ordinary(tensor) else tensor
@@ -104,8 +104,8 @@ class _Log:
         shape = () if first.is_nested else tuple(first.shape)
         described = str(first.dtype).removeprefix("torch."), first.numel() * first.element_size()
         node = GraphNode(op, self._watch.name, shape, *described, self._storage_of(first))
-        tape = hints.running_tape() if writes and _torch.is_ordinary(first) else None
-        buffer = tape and tape.find(first.untyped_storage())
+        hooks = current_hooks() if writes and _torch.is_ordinary(first) else None
+        buffer = hooks and hooks.tape.find(first.untyped_storage())
         value = buffer.value.index if buffer else None
         self.entries.append(Entry(node, reads, tuple(self._watch.calls), value))
         for tensor in results if op != "output" else ():

@@ -13,11 +13,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memfit import _torch
+from memfit.device import allocated_bytes
+from memfit.device.counter import StorageCounter
 from memfit.errors import MemfitError
-from memfit.measure.counter import StorageCounter
+from memfit.nested import tensors_in
 from memfit.profiling.moments import STEP_KINDS, Moment
-from memfit.tape.layout import allocated_bytes
-from memfit.training.graph import tensors_in
 
 
 @dataclass(frozen=True)

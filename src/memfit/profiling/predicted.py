@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from memfit.ops import op_info
 from memfit.plan.schedule import APPROACH, DECODE, ENCODE, LEND, REPLAY, RUN
 from memfit.plan.timeline import FORWARD, levels
 from memfit.profiling.moments import STEP_KINDS, Moment
 from memfit.profiling.study import Part, Study
 from memfit.profiling.watch import LOSS
-from memfit.tape.effects import effects_of
-from memfit.training.decision import Decision
+from memfit.training.planning.planner import Decision
 
 _CODING = {ENCODE: "encode", DECODE: "decode", LEND: "decode"}
 
@@ -20,7 +20,7 @@ def predicted_timeline(study: Study, decision: Decision | None = None) -> list[M
     call = list(_moments(study.call, None if decision is None or decision.is_idle else decision))
     turn = sum(moment.phase == "forward" for moment in call)
     loss = []
-    for moment in _moments(study.loss, None) if study.loss.scenario else ():
+    for moment in _moments(study.loss, None) if study.loss.planner else ():
         is_forward = moment.phase == "forward"
         below = call[turn - is_forward].breakdown["activations"]
         breakdown = moment.breakdown | {"activations": moment.breakdown["activations"] + below}
@@ -29,16 +29,16 @@ def predicted_timeline(study: Study, decision: Decision | None = None) -> list[M
 
 
 def _moments(part: Part, decision: Decision | None) -> Iterator[Moment]:
-    assert part.scenario
-    analysis = part.scenario.analysis
+    assert part.planner
+    analysis = part.planner.analysis
     if decision:
         simulator, groups = decision.simulator, analysis.groups
         choice = simulator.choice_of(decision.plan)
     else:
-        simulator, groups = part.scenario.plain, analysis.plain_groups
+        simulator, groups = part.planner.plain, analysis.plain_groups
         choice = simulator.choose(simulator.needed)
     saves = {saved.save: saved for saved in analysis.saved}
-    ops = [effects_of(call[0]).name for call in analysis.calls]  # type: ignore[index]
+    ops = [op_info(call[0]).name for call in analysis.calls]  # type: ignore[index]
     done = settled = 0
     for kind, subject, stored, extra in levels(simulator, choice):
         node = simulator.problem.nodes[done]

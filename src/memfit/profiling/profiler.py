@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from memfit import _torch_events
 from memfit.budgets import AUTO_SHARE
+from memfit.device import available_bytes
 from memfit.errors import MemfitError
 from memfit.inference.examples import accepting_a_dict
-from memfit.measure.available import available_bytes
 from memfit.profiling.curve import points_of
 from memfit.profiling.measured import measured_timeline
 from memfit.profiling.moments import STEP_KINDS, Moment, peak_of
@@ -25,7 +25,7 @@ from memfit.profiling.rows import module_rows, tensor_bytes
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, Step
 from memfit.profiling.study import DEFAULTS, Study
-from memfit.training.decision import Decision
+from memfit.training.planning.planner import Decision
 from memfit.training.settings import Settings
 from memfit.units import format_bytes
 
@@ -73,9 +73,9 @@ def profile(
         optimized = replace(optimized, timeline=with_optimizer(optimized.timeline, memory))
     is_optimized = bool(optimized and (study.runners or case))
     own = optimized if is_optimized and optimized else plain
-    notes += _advice(own.timeline, memory) if study.scenario else []
+    notes += _advice(own.timeline, memory) if study.planner else []
 
-    modules, scenario = box.watch.locator.modules, study.scenario
+    modules, planner = box.watch.locator.modules, study.planner
     parameters = [p for module in modules.values() for p in module.parameters(recurse=False)]
     buffers = [buffer for module in modules.values() for buffer in module.buffers(recurse=False)]
     return Profile(
@@ -85,13 +85,13 @@ def profile(
         plain=plain,
         optimized=optimized,
         advised=advised,
-        minimum_bytes=study.least_budget if scenario else case.minimum_bytes if case else None,
+        minimum_bytes=study.least_budget if planner else case.minimum_bytes if case else None,
         resident={"parameters": tensor_bytes(parameters), "buffers": tensor_bytes(buffers)},
         input_bytes=sum(t.numel() * t.element_size() for t in dict.fromkeys(step.inputs)),
         modules=module_rows(step.name, modules, study, decision, own.timeline),
         optimizer=memory,
         notes=notes,
-        _find_frontier=lambda: points_of(scenario) if scenario else [],
+        _find_frontier=lambda: points_of(planner) if planner else [],
     )
 
 
@@ -99,7 +99,7 @@ def _variants(
     box: Sandbox, study: Study, notes: list[str]
 ) -> tuple[Variant, Variant | None, Decision | None, str]:
     """The plain step and the optimized one, with its plan and the call that asks for that."""
-    if study.scenario is None:
+    if study.planner is None:
         return *_forward_alone(box, study), None, ""
     own, room = box.step.runner, _room(box.device)
     plain = Variant(predicted_timeline(study), predicted=True)
@@ -145,7 +145,7 @@ def _advised(study: Study, fits: bool) -> tuple[Decision, str]:
     """The default if it saves much, and otherwise a budget that does."""
     if fits:
         decision = study.decide(DEFAULTS)
-        plain = decision.scenario.plain_bytes
+        plain = decision.planner.plain_bytes
         if decision.peaks.steady <= MUCH * plain or study.least_budget > MUCH * plain:
             return decision, "memfit.optimize(model)"
     budget = "auto" if not fits else "50%" if study.least_budget <= plain / 2 else "min"
@@ -163,7 +163,7 @@ def _room(device: torch.device) -> float:
 def _measure(box: Sandbox, study: Study, notes: list[str]) -> list[Moment] | None:
     """None if it has to be predicted after all."""
     if _torch_events.profiler_is_running():
-        if study.scenario is None:
+        if study.planner is None:
             raise MemfitError(
                 "memfit.profile can't measure inside torch.profiler. Call it outside."
             )
@@ -172,7 +172,7 @@ def _measure(box: Sandbox, study: Study, notes: list[str]) -> list[Moment] | Non
     try:
         return measured_timeline(box, study.runners)
     except torch.OutOfMemoryError:
-        if study.scenario is None:
+        if study.planner is None:
             raise
         notes.append("The step ran out of memory, so its figures are predicted.")
         return None

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from memfit import _torch
-from memfit.training.graph import Graph, is_accumulator
-from memfit.training.handles import Handle
+from memfit.training.analysis.graph import Graph, is_accumulator
+from memfit.training.runtime.handles import Handle
 
 # A factor of a product is read for the gradient of the other factor, by its place among the inputs.
 _FACTORS = {

@@ -13,8 +13,8 @@ from memfit.profiling.moments import Moment
 from memfit.profiling.purposes import Purpose
 from memfit.profiling.study import Part, Study
 from memfit.profiling.watch import LOSS
-from memfit.training.decision import Decision
-from memfit.training.reports import form_of
+from memfit.training.planning.planner import Decision
+from memfit.training.report import form_of
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def module_rows(
     own: defaultdict[str, list[SavedRow]] = defaultdict(list)
     plain: defaultdict[str, dict[object, int]] = defaultdict(dict)
     kept: defaultdict[str, dict[object, int]] = defaultdict(dict)
-    for part, its in ((study.call, decision), (study.loss, None)) if study.scenario else ():
+    for part, its in ((study.call, decision), (study.loss, None)) if study.planner else ():
         for row, whole, left in _saved_rows(part, its, is_loss=part is study.loss):
             own[row.module].append(row)
             for name in _with_parents(row.module):
@@ -103,9 +103,9 @@ def _saved_rows(
     part: Part, decision: Decision | None, is_loss: bool
 ) -> Iterator[tuple[SavedRow, dict[object, int], dict[object, int]]]:
     """Each row with the storage that it holds, plainly and under the decision."""
-    if part.scenario is None:
+    if part.planner is None:
         return
-    analysis = part.scenario.analysis
+    analysis = part.planner.analysis
     planned = {s.save: s for s in decision.analysis.saved} if decision else {}
     for saved in analysis.saved:
         whole: dict[object, int] = {

@@ -14,10 +14,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.errors import MemfitError
+from memfit.ops import WRITES, op_info
 from memfit.profiling.step import Step
 from memfit.profiling.watch import Watch
-from memfit.tape.effects import effects_of
-from memfit.tape.record import WRITES
 from memfit.tape.replay import returned_tensors
 
 
@@ -69,12 +68,12 @@ class Sandbox:
 
     @contextmanager
     def guard(self, on_op: Callable[..., object] = lambda *_: None) -> Iterator[None]:
-        """`on_op` is given each op's effects, its tensor arguments and its results."""
+        """`on_op` is given each op's info, its tensor arguments and its results."""
         first_node = _torch.next_sequence_number()
 
         def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            effects = effects_of(func)
-            roles, read = effects.roles_for(args, kwargs), []
+            info = op_info(func)
+            roles, read = info.roles_for(args, kwargs), []
             places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
             for place, arg in places:
                 if isinstance(arg, torch.Generator) and self._is_new(arg):
@@ -86,13 +85,13 @@ class Sandbox:
                     if torch.is_grad_enabled():
                         _refuse_if_older(tensor, first_node)
                     self._note(tensor)
-                    if roles.get(place) in WRITES and not effects.is_view:
+                    if roles.get(place) in WRITES and not info.is_view:
                         self._back_up(tensor)
             result = func(*args, **kwargs)
             results = returned_tensors(result)
-            if not effects.is_view:
+            if not info.is_view:
                 self.own([each for each in results if not any(each is old for old in read)])
-            on_op(effects, read, results)
+            on_op(info, read, results)
             return result
 
         with _Guard(run):

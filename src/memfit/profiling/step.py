@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.inference.lean import LeanModule
+from memfit.nested import differentiable_outputs, tensors_in
 from memfit.training.api import check_target
-from memfit.training.graph import differentiable_outputs, tensors_in
 from memfit.training.runner import Runner
 from memfit.training.wrappers import runner_of
 

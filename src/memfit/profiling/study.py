@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memfit import _torch
+from memfit.device import allocator
+from memfit.nested import differentiable_outputs, tensors_in
 from memfit.profiling.purposes import Purpose, purposes
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.watch import LOSS
-from memfit.training import hints
-from memfit.training.decision import Decision, Scenario
-from memfit.training.graph import Graph, differentiable_outputs, tensors_in
+from memfit.training.analysis.graph import Graph
+from memfit.training.planning.planner import Decision, Planner
 from memfit.training.runner import Runner, collecting_runners
+from memfit.training.runtime.forward import current_hooks
 from memfit.training.settings import Settings
 
 DEFAULTS = Settings.checked(None, None, True, False, None)
@@ -26,7 +28,7 @@ class Part:
     """The call or its loss. They are taped apart, since a budget covers only the call."""
 
     runner: Runner
-    scenario: Scenario | None = None
+    planner: Planner | None = None
     purposes: dict[int, Purpose] = field(default_factory=dict)
     switches: list[tuple[int, str]] = field(default_factory=lambda: [(0, "")])
     """From which op on which module runs."""
@@ -68,8 +70,8 @@ class Study:
         on_inputs((args, kwargs))
 
         def switch() -> None:
-            if tape := hints.running_tape():
-                self.call.switches.append((len(tape.ops), box.watch.name))
+            if hooks := current_hooks():
+                self.call.switches.append((len(hooks.tape.ops), box.watch.name))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with box.watch.following(switch), box.guard(on_op):
@@ -82,23 +84,25 @@ class Study:
         with collecting_runners() as self.runners:
             outputs = [self.call.record(box, call, args, kwargs)]
             loss = on_output(outputs[0]) if on_output else self.loss.record(box, take_loss, (), {})
-        self.runners -= {self.call.runner, self.loss.runner}
-        self.call.scenario = self.call.runner.foresee()
-        self.loss.scenario = self.loss.runner.foresee()
+        for part in (self.call, self.loss):
+            self.runners.discard(part.runner)
+            allocator.release(part.runner)
+        self.call.planner = self.call.runner.foresee()
+        self.loss.planner = self.loss.runner.foresee()
         if loss is None and not on_output:
-            self.call.scenario = None
+            self.call.planner = None
 
     @property
-    def scenario(self) -> Scenario | None:
+    def planner(self) -> Planner | None:
         """None if there is no backward pass to plan."""
-        return self.call.scenario
+        return self.call.planner
 
     @property
     def least_budget(self) -> int:
-        assert self.scenario
-        return self.scenario.cautious.minimum_bytes
+        assert self.planner
+        return self.planner.cautious.minimum_bytes
 
     def decide(self, settings: Settings) -> Decision:
         """What `optimize` would do under other limits."""
-        assert self.scenario
-        return Scenario(self.scenario.analysis, settings, self.scenario.dropped).decide([])
+        assert self.planner
+        return Planner(self.planner.analysis, settings, self.planner.dropped).decide([])

@@ -14,7 +14,7 @@ from torch.nn.modules import module as every_module
 from memfit import _torch
 from memfit.inference.program import Op
 from memfit.inference.routine import Observer, observed_by
-from memfit.training.naming import Locator
+from memfit.training.module_names import ModuleNames
 
 LOSS = "(loss)"
 """Stands for a module's name, for what the loss does."""
@@ -23,7 +23,7 @@ LOSS = "(loss)"
 class Watch(Observer):
     def __init__(self, root: nn.Module | None, meet: Callable[[nn.Module], object]) -> None:
         """`meet` is told of each module before it runs."""
-        self.locator, self._meet = Locator(root), meet
+        self.locator, self._meet = ModuleNames(root), meet
         self.calls: list[tuple[str, int]] = []
         """The running modules from the outermost in, each with a number for this call of it."""
         self._count = 0

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.layout import flat
 from memfit.rules.codec import chunk_length
-from memfit.tape.layout import flat
 
 Test = Callable[[Any], Any]
 """Written with operators alone, so that it takes arrays as well as tensors."""

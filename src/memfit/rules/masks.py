@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.layout import flat
 from memfit.rules import bits
 from memfit.rules.codec import Codec
-from memfit.tape.layout import flat
 
 _CPU = torch.device("cpu")
 

@@ -14,14 +14,14 @@ from typing import Any, Literal
 import torch
 
 from memfit import _torch
+from memfit.layout import Layout
+from memfit.ops import op_info
 from memfit.rules.bits import Limits
 from memfit.rules.codec import Codec
 from memfit.rules.masks import DropoutMask, Gate
 from memfit.rules.windows import WindowPositions
-from memfit.tape.effects import effects_of
-from memfit.tape.layout import Layout
+from memfit.tape.records import OpRecord, ValueRecord
 from memfit.tape.tape import Tape
-from memfit.tape.values import Op, Value
 
 Need = Literal["whole", "shape"] | Codec
 SlotRule = Callable[[Any, Layout], Need]
@@ -111,7 +111,7 @@ def result_serves(node: Any, need: Need) -> bool:
     return name == "HardtanhBackward0" and isinstance(need, Gate)
 
 
-def exact_codec(tape: Tape, value: Value, rules: Collection[str]) -> Codec | None:
+def exact_codec(tape: Tape, value: ValueRecord, rules: Collection[str]) -> Codec | None:
     """An exact codec for a value, if the op that made it vouches for one."""
     if value.op is None or tape.ops[value.op].args is None:
         return None
@@ -123,9 +123,9 @@ def exact_codec(tape: Tape, value: Value, rules: Collection[str]) -> Codec | Non
     return None
 
 
-def _mask_dtype(tape: Tape, op: Op, value: Value) -> torch.dtype | None:
+def _mask_dtype(tape: Tape, op: OpRecord, value: ValueRecord) -> torch.dtype | None:
     """The dtype of a value that is a dropout mask: Bernoulli draws, perhaps scaled."""
-    name, args = effects_of(op.func).name, op.args or ()
+    name, args = op_info(op.func).name, op.args or ()
     if name == "native_dropout" and (1, value.index) in op.created:
         return torch.bool
     if name not in ("bernoulli_", "div_") or not args:
@@ -142,17 +142,17 @@ def _mask_dtype(tape: Tape, op: Op, value: Value) -> torch.dtype | None:
     return drawn_as if drawn_as == layout.dtype else None
 
 
-def _window_positions(op: Op) -> Codec | None:
-    effects, args = effects_of(op.func), op.args or ()
-    adaptive = effects.name in ("adaptive_max_pool2d", "adaptive_max_pool3d")
-    if not adaptive and effects.name not in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
+def _window_positions(op: OpRecord) -> Codec | None:
+    info, args = op_info(op.func), op.args or ()
+    adaptive = info.name in ("adaptive_max_pool2d", "adaptive_max_pool3d")
+    if not adaptive and info.name not in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
         return None
-    dims = 2 if "2d" in effects.name else 3
+    dims = 2 if "2d" in info.name else 3
     layout = op.layouts[1]
     plane, pooled = tuple(args[0].layout.size[-dims:]), layout.size[-dims:]
 
     def setting(name: str, default: list[int]) -> list[int]:
-        given = effects.argument(name, args, op.kwargs) or default
+        given = info.argument(name, args, op.kwargs) or default
         return list(given) * (dims // len(given))
 
     if adaptive:

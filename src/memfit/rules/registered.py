@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.layout import Layout, flat
 from memfit.rules import bits, needs
 from memfit.rules.codec import Codec
-from memfit.tape.layout import Layout, flat
 
 Answer = Literal["shape", "whole"] | tuple[Callable[[Tensor], Tensor], float, float]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.layout import Layout
 from memfit.rules import bits
 from memfit.rules.codec import Codec, chunk_length
-from memfit.tape.layout import Layout
 
 _STRAY = "memfit: a max-pool index lies outside its window. Leave max_pool out of `rules`."
 

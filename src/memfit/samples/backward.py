@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
+from memfit.ops import Role
 from memfit.samples import flow, layers
 from memfit.samples.batch import Batch
 from memfit.samples.calls import Call, tensors_in
@@ -18,7 +19,6 @@ from memfit.samples.derived import Derived, Strided
 from memfit.samples.errors import SampleError
 from memfit.samples.owners import Mixing, varying
 from memfit.samples.shares import Even, Owned, Shares, Sum
-from memfit.tape.effects import Role
 
 LARGE = 2**27
 """From so many multiplications, a weight's gradient is the sum of its samples'."""
@@ -58,7 +58,7 @@ class Backward:
         return mark
 
     def follows(self, call: Call) -> bool:
-        is_blind = call.effects.roles.get(0) is Role.SHAPE
+        is_blind = call.info.roles.get(0) is Role.SHAPE
         return not is_blind and any(tensor in self.marks for tensor in call.tensors)
 
     def run(self, call: Call) -> Any:
@@ -67,7 +67,7 @@ class Backward:
         if call["scale_grad_by_freq"]:
             raise SampleError(_BY_FREQUENCY)
         before, target = call, call.written
-        if target is not None or call.effects.reshapes_in_place:
+        if target is not None or call.info.reshapes_in_place:
             changed = call.tensors[0] if target is None else target
             old = changed.detach() if target is None else changed.clone()
             if changed in self.marks:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memfit.budgets import AUTO_SHARE, Budget
-from memfit.measure.available import available_bytes
+from memfit.device import available_bytes
 from memfit.samples.owners import NOBODY, varying
 
 Pick = slice | list[int]

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit.tape.effects import effects_of
+from memfit.ops import op_info
 
 
 class Call:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.func, self.effects = func, effects_of(func)
-        self.name = self.effects.name.removesuffix("_")
+        self.func, self.info = func, op_info(func)
+        self.name = self.info.name.removesuffix("_")
         self.args, self.kwargs = args, kwargs
         self.tensors = tensors_in((*args, *kwargs.values()))
 
     def __getitem__(self, name: str) -> Any:
-        given = self.effects.argument(name, self.args, self.kwargs)
+        given = self.info.argument(name, self.args, self.kwargs)
         return _defaults(self.func).get(name) if given is None else given
 
     def has(self, name: str) -> bool:
-        return name in self.effects.positions
+        return name in self.info.positions
 
     @property
     def is_pointwise(self) -> bool:
@@ -34,7 +34,7 @@ class Call:
     @property
     def written(self) -> Tensor | None:
         """The operand whose elements the result replaces."""
-        is_in_place = self.effects.name.endswith("_") and not self.effects.is_view
+        is_in_place = self.info.name.endswith("_") and not self.info.is_view
         target = self.args[0] if is_in_place else self.kwargs.get("out")
         return target if isinstance(target, Tensor) else None
 
@@ -49,8 +49,7 @@ class Call:
 
     def with_arguments(self, **named: Any) -> Call:
         args = [
-            named.pop(name, arg)
-            for name, arg in zip(self.effects.positions, self.args, strict=False)
+            named.pop(name, arg) for name, arg in zip(self.info.positions, self.args, strict=False)
         ]
         return Call(self.func, tuple(args), self.kwargs | named)
 

@@ -75,7 +75,7 @@ class Derived(Shares):
             return first.mT if first.dim() == 3 else first
         if call.name == "permute":
             return first.permute(0, *(dim % len(self.shape) + 1 for dim in call["dims"]))
-        if call.effects.name in ("add", "sub", "mul", "div", "neg"):
+        if call.info.name in ("add", "sub", "mul", "div", "neg"):
             ones = [[1] * (len(self.shape) + 1 - each.dim()) for each in stacks]
             pairs = zip(stacks, ones, strict=True)
             aligned = (x.reshape(len(x), *pad, *x.shape[1:]) for x, pad in pairs)
@@ -95,7 +95,7 @@ class Derived(Shares):
             call = call.with_arguments(output_mask=mask)
         leaves, structure = _torch.flatten((call.args, call.kwargs))
         args, kwargs = _torch.unflatten([by_id.get(id(leaf), leaf) for leaf in leaves], structure)
-        if self.call.effects.name.endswith("_"):
+        if self.call.info.name.endswith("_"):
             args = args[0].clone(), *args[1:]
         elif "out" in kwargs:
             kwargs["out"] = kwargs["out"].clone()

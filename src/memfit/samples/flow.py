@@ -12,11 +12,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from memfit.ops import Role
 from memfit.samples import indexing, owners
 from memfit.samples.calls import Call, Place, read_through_storage, tensors_in
 from memfit.samples.indexing import Lookup
 from memfit.samples.owners import NOBODY, Mixing, across, merged, placed
-from memfit.tape.effects import Role
 
 RESHAPES = "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"
 PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot"
@@ -28,9 +28,9 @@ Rule = Callable[[Call, Lookup, Tensor], Tensor | None]
 
 def owners_of(call: Call, lookup: Lookup, results: list[Tensor], is_backward: bool) -> list[Any]:
     """For each result. In backward nothing is guessed, since a slow way always exists there."""
-    if call.effects.roles.get(0) is Role.SHAPE:
+    if call.info.roles.get(0) is Role.SHAPE:
         return [None] * len(results)
-    if call.effects.is_view:
+    if call.info.is_view:
         return _views(call, lookup, results)
     if not (rule := _rule_for(call, is_backward)):
         raise Mixing
@@ -59,13 +59,13 @@ def _rule_for(call: Call, is_backward: bool) -> Rule | None:
         return rule
     if "scaled_dot_product" in call.name and not is_backward:
         return _attention
-    if call.effects.is_aten and re.search(_SPATIAL, call.name):
+    if call.info.is_aten and re.search(_SPATIAL, call.name):
         return _leading(2)
     if is_backward:
         return None
-    if call.effects.is_aten and call.has("reduction") and re.fullmatch(LOSSES, call.name):
+    if call.info.is_aten and call.has("reduction") and re.fullmatch(LOSSES, call.name):
         return _loss
-    has_dim = call.effects.is_aten and (call.has("dim") or call.has("dims"))
+    has_dim = call.info.is_aten and (call.has("dim") or call.has("dims"))
     return _FORWARD.get(call.name, _along if has_dim else _guess)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
+from memfit.ops import Role
 from memfit.samples import evidence, flow, indexing, marking
 from memfit.samples.calls import Call, tensors_in
 from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
@@ -17,7 +18,6 @@ from memfit.samples.guesses import UNMARKED, Guess, State, Trace
 from memfit.samples.leaks import Leaks
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.owners import Mixing, are_several, filled, placed
-from memfit.tape.effects import Role
 
 States = dict[int, State]
 """By the ids of an op's operands."""
@@ -71,14 +71,14 @@ class Forward:
         if index := self._leaks.index_of(call):
             states = _with_index(call, states, index)
         leak = self._leaks.among_arguments(call)
-        is_blind = call.effects.roles.get(0) is Role.SHAPE
+        is_blind = call.info.roles.get(0) is Role.SHAPE
         # A max_norm shortens an embedding's rows alike, whichever sample looks them up.
         if not (leak or (states and not is_blind)) or call.name == "embedding_renorm":
             return call.run()
         if call.name in _BATCH_NORMS and self._module_name():
             self._check_batch_norm(call, states)
         before = call
-        if call.effects.reshapes_in_place and id(call.tensors[0]) in states:
+        if call.info.reshapes_in_place and id(call.tensors[0]) in states:
             old = call.tensors[0].detach()
             states[id(old)] = states.pop(id(call.tensors[0]))
             before = call.with_tensors(lambda _: old)
@@ -91,7 +91,7 @@ class Forward:
         results, target = tensors_in(output), call.written
         for result, state in zip(results, self._states_for(before, states, results), strict=True):
             state = state.with_leak(leak)
-            if not call.effects.is_view:
+            if not call.info.is_view:
                 self._leaks.note_write(result, state)
             if result is target and (base := _torch.base_of(result)) is not None:
                 self._write_through(base, result, state)

@@ -34,7 +34,7 @@ def indices_in(call: Call) -> list[Tensor]:
     """Of an op that reads or writes by index, also by mask."""
     if call.name.startswith("_embedding_bag"):
         return [call["offsets"]]
-    if not call.effects.is_aten or not (call.has("index") or call.has("indices")):
+    if not call.info.is_aten or not (call.has("index") or call.has("indices")):
         return []
     return tensors_in(call["index"] if call.has("index") else call["indices"])
 

@@ -128,7 +128,7 @@ def _of_pairs(call: Call, marks: dict[int, Mark], results: list[Tensor]) -> list
     ((key, pairs),) = marks.items()
     assert isinstance(pairs, Mixed)
     assert pairs.alone is not None
-    only_moves = call.effects.is_view or call.name in ("index", "diagonal_copy")
+    only_moves = call.info.is_view or call.name in ("index", "diagonal_copy")
     if not only_moves and not call.is_pointwise:
         return [pairs.spoiled()] * len(results)
     return [
@@ -166,4 +166,4 @@ def _is_linear(call: Call, marks: dict[int, Mark]) -> bool:
         return len(factors) == 1 and not is_divisor and not is_rounded
     selectors = [*indexing.indices_in(call), *(call[name] for name in _SELECTORS)]
     is_selected = any(id(x) in marks for x in selectors if x is not None)
-    return call.effects.is_view or (bool(_LINEAR.fullmatch(call.name)) and not is_selected)
+    return call.info.is_view or (bool(_LINEAR.fullmatch(call.name)) and not is_selected)

@@ -31,7 +31,7 @@ class Outsiders:
         """Before the model's first call, whatever comes from data or from chance is data."""
         for index in indexing.indices_in(call):
             self._orders[index] = True
-        if not any(map(self._is_outsider, call.tensors)) and not call.effects.is_random:
+        if not any(map(self._is_outsider, call.tensors)) and not call.info.is_random:
             self._admit(results)
 
     def note(self, call: Call, results: list[Tensor], is_in_loss: bool) -> None:

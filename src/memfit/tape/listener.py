@@ -7,45 +7,45 @@ from typing import Protocol
 
 from torch import Tensor, UntypedStorage
 
-from memfit.tape.effects import Role
-from memfit.tape.layout import Layout
-from memfit.tape.precedent import Precedent
-from memfit.tape.values import Buffer, Op, Value
-
-
-class Listener(Protocol):
-    precedents: dict[int, Precedent] | None
-    """By the op's index, for as long as the call runs the ops of an earlier one."""
-
-    def node_made(self, result: Tensor) -> bool:
-        """The last op's result has got its node. Returns whether that was of any use."""
-
-    def op_starts(self, op: Op) -> None: ...
-
-    def op_ends(self, op: Op) -> None: ...
-
-    def value_made(self, buffer: Buffer, storage: UntypedStorage) -> None: ...
-
-    def value_ends(self, buffer: Buffer, storage: UntypedStorage) -> None:
-        """A buffer is about to be written to."""
-
-    def pin(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
-        """A buffer may have been written to, and no op says how."""
-
-    def secure(self, read: Argument, result_bytes: int) -> Value | None:
-        """Hold on to a pinned input for replays, or decline. May answer with a copy's value."""
-
-    def hold_note(self, storage: UntypedStorage) -> Value:
-        """Hold on to a storage that only replays read."""
+from memfit.layout import Layout
+from memfit.ops import Role
+from memfit.tape.op_guard import OpGuard
+from memfit.tape.records import Buffer, OpRecord, ValueRecord
 
 
 @dataclass(slots=True)
-class Argument:
+class TensorArgument:
     tensor: Tensor
     storage: UntypedStorage
     buffer: Buffer
-    value: Value
+    value: ValueRecord
     layout: Layout
     role: Role
     loses_mark: bool = False
     """Whether the op's kernel takes writable pointers to what it only reads."""
+
+
+class Listener(Protocol):
+    def op_guards(self) -> dict[int, OpGuard] | None:
+        """By the op's index, for as long as the call runs the very ops of an earlier one."""
+
+    def before_op(self, op: OpRecord) -> None: ...
+
+    def after_op(self, op: OpRecord) -> None: ...
+
+    def on_node(self, result: Tensor) -> bool:
+        """The last op's result has got its autograd node. Returns whether that was of any use."""
+
+    def on_value(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        """An op has made a buffer, or written to it."""
+
+    def before_write(self, buffer: Buffer, storage: UntypedStorage) -> None: ...
+
+    def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
+        """A buffer may have been written to, and no op says how."""
+
+    def hold_for_replay(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
+        """Hold on to an input that can't be recomputed, or decline. May answer with a copy."""
+
+    def hold_copy(self, storage: UntypedStorage) -> ValueRecord:
+        """Hold on to a storage that only replays read."""

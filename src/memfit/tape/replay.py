@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.device.stand_ins import stand_in
 from memfit.errors import MemfitError
-from memfit.tape import randomness, settings
-from memfit.tape.effects import effects_of
-from memfit.tape.layout import Layout, stand_in, zeros
-from memfit.tape.values import SHAPE_ONLY, Op, Ref
+from memfit.layout import Layout, zeros
+from memfit.ops import op_info, settings
+from memfit.tape import randomness
+from memfit.tape.records import SHAPE_ONLY, OpRecord, TensorRef
 
 Result = TypeVar("Result")
 
@@ -31,7 +32,7 @@ def replaying(work: Callable[..., Result], *args: Any) -> Result:
             _torch.set_grad_enabled(grad_enabled)
 
 
-def replay(op: Op, tensor_for: Callable[[Ref], Tensor]) -> list[Tensor]:
+def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tensor]:
     """All that the op returns. It writes to the values that it wrote to the first time."""
     assert op.args is not None
     # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
@@ -39,19 +40,23 @@ def replay(op: Op, tensor_for: Callable[[Ref], Tensor]) -> list[Tensor]:
     if op.shortcut:
         given = op.args[: op.shortcut.arity]
         return op.shortcut.run(*_filled_in((op.note, *given) if op.note else given, tensor_for))
-    args, kwargs, effects = _filled_in(op.args, tensor_for), op.kwargs, effects_of(op.func)
+    args, kwargs, info = _filled_in(op.args, tensor_for), op.kwargs, op_info(op.func)
     if kwargs:
         kwargs = dict(zip(kwargs, _filled_in(kwargs.values(), tensor_for), strict=True))
     if op.generator is None and settings.still_hold(op.settings):
-        result = effects.kernel(*args, **kwargs)
+        result = info.kernel(*args, **kwargs)
         return [result] if type(result) is Tensor else returned_tensors(result)
-    with settings.applied(op.settings):
+
+    def run(undo: settings.Undo) -> Any:
+        settings.apply(op.settings, undo)
         if op.generator is None:
-            return returned_tensors(effects.kernel(*args, **kwargs))
-        return returned_tensors(randomness.run_again(effects, tuple(args), kwargs, op.generator))
+            return info.kernel(*args, **kwargs)
+        return randomness.run_again(info, tuple(args), kwargs, op.generator)
+
+    return returned_tensors(settings.with_undo(run))
 
 
-def check_result(op: Op, tensor: Tensor, layout: Layout) -> None:
+def check_result(op: OpRecord, tensor: Tensor, layout: Layout) -> None:
     if (tensor.shape, tensor.stride(), tensor.dtype) != layout[:3]:
         raise MemfitError(
             f"{op.func} gave {Layout.of(tensor)} when it was replayed, but {layout} in the "
@@ -60,10 +65,10 @@ def check_result(op: Op, tensor: Tensor, layout: Layout) -> None:
         )
 
 
-def _filled_in(args: Iterable[Any], tensor_for: Callable[[Ref], Tensor]) -> list[Any]:
+def _filled_in(args: Iterable[Any], tensor_for: Callable[[TensorRef], Tensor]) -> list[Any]:
     filled = []
     for arg in args:
-        if type(arg) is Ref:
+        if type(arg) is TensorRef:
             arg = tensor_for(arg) if arg.value >= 0 else _unread(arg)
         elif type(arg) is list:
             arg = _filled_in(arg, tensor_for)
@@ -71,7 +76,7 @@ def _filled_in(args: Iterable[Any], tensor_for: Callable[[Ref], Tensor]) -> list
     return filled
 
 
-def _unread(ref: Ref) -> Tensor:
+def _unread(ref: TensorRef) -> Tensor:
     if ref.value == SHAPE_ONLY:
         return stand_in(ref.layout)
     return ref.layout.view(zeros(ref.layout.span, ref.layout.device))

@@ -12,8 +12,8 @@ from typing import Any
 from torch import UntypedStorage
 
 from memfit import _torch
+from memfit.tape.records import Buffer
 from memfit.tape.tape import Tape
-from memfit.tape.values import Buffer
 
 LEAVES_A_UNIT = "it leaves a module whose weights are sharded"
 

@@ -1,4 +1,8 @@
-"""The tape's books: which storage holds which value, and for how long."""
+"""The list of a call's ops, and which storage holds which value for how long.
+
+The tape refers to storages weakly, so recording keeps nothing alive. A dead storage's address is
+soon used again, so deaths are noted before each lookup.
+"""
 
 from __future__ import annotations
 
@@ -10,42 +14,42 @@ from torch import UntypedStorage
 
 from memfit import _torch
 from memfit.errors import MemfitError
-from memfit.tape.values import Buffer, Op, Value
+from memfit.tape.records import Buffer, OpRecord, ValueRecord
 
 MAX_OPS = 250_000
 """Views do not count. A language model has about fifty ops a layer."""
 
 
-class _Watch(weakref.ref[UntypedStorage]):
+class _StorageRef(weakref.ref[UntypedStorage]):
     __slots__ = ("address",)
     address: int
 
 
 class Tape:
     def __init__(self) -> None:
-        self.ops: list[Op] = []
-        self.values: list[Value] = []
+        self.ops: list[OpRecord] = []
+        self.values: list[ValueRecord] = []
         self.buffers: list[Buffer] = []
         self.is_sharded = False
         """Whether FSDP has gathered weights in this call."""
         self._living: dict[int, Buffer] = {}
-        self._dead: list[_Watch] = []
+        self._dead: list[_StorageRef] = []
         # No Python code may run in a weak reference's callback: it would swallow a Ctrl-C.
         self._on_death: Any = self._dead.append
 
-    def append(self, op: Op) -> None:
+    def append(self, op: OpRecord) -> None:
         if len(self.ops) >= MAX_OPS:
             raise MemfitError(
                 f"This call has run {MAX_OPS:,} ops, the most that memfit records. Optimize a "
-                "smaller part, such as one stretch of the sequence, and call that repeatedly."
+                "smaller part, such as one part of the sequence, and call that repeatedly."
             )
         if self._dead:
-            self._bury()
+            self._note_deaths()
         self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:
         if self._dead:
-            self._bury()
+            self._note_deaths()
         return self._living.get(_torch.address_of(storage))
 
     def buffer_of(self, storage: UntypedStorage) -> Buffer:
@@ -56,8 +60,8 @@ class Tape:
             self.set_value(buffer, None, "it is older than the call").is_untouched = True
         return buffer
 
-    def add_buffer(self, storage: UntypedStorage, born: int | None) -> Buffer:
-        buffer = Buffer(storage.nbytes(), storage.device, born, None, len(self.ops))
+    def add_buffer(self, storage: UntypedStorage, allocated_at: int | None) -> Buffer:
+        buffer = Buffer(storage.nbytes(), storage.device, allocated_at, None, len(self.ops))
         self.follow(buffer, storage)
         self.buffers.append(buffer)
         return buffer
@@ -65,36 +69,45 @@ class Tape:
     def follow(self, buffer: Buffer, storage: UntypedStorage) -> None:
         """Take a storage for a new buffer's, or for a dead one's that has been rebuilt."""
         if self._dead:
-            self._bury()
-        watch = buffer.storage = _Watch(storage, self._on_death)
+            self._note_deaths()
+        watch = buffer.storage = _StorageRef(storage, self._on_death)
         watch.address = _torch.address_of(storage)
         self._living[watch.address] = buffer
 
-    def add_copy(self, storage: UntypedStorage) -> Value:
+    def add_copy(self, storage: UntypedStorage) -> ValueRecord:
         """A value in a storage of memfit's own."""
-        value = Value(len(self.values), storage.nbytes(), storage.device, None, "it is a copy")
-        value.superseded = len(self.ops)
+        value = ValueRecord(
+            len(self.values), storage.nbytes(), storage.device, None, "it is a copy"
+        )
+        value.overwritten_at = len(self.ops)
         self.values.append(value)
         return value
 
-    def set_value(self, buffer: Buffer, op: int | None, pin: str | None) -> Value:
-        value = Value(len(self.values), buffer.nbytes, buffer.device, op, pin, buffer.born is None)
+    def set_value(self, buffer: Buffer, op: int | None, must_save: str | None) -> ValueRecord:
+        value = ValueRecord(
+            len(self.values),
+            buffer.nbytes,
+            buffer.device,
+            op,
+            must_save,
+            buffer.allocated_at is None,
+        )
         self.values.append(value)
         buffer.value = value
         return value
 
-    def note_death(self, buffer: Buffer, before_op: int | None = None) -> None:
+    def note_freed(self, buffer: Buffer, before_op: int | None = None) -> None:
         """The forward pass has let go of a buffer, though memfit may still hold it."""
-        if buffer.died is None:
-            buffer.died = len(self.ops) if before_op is None else before_op
+        if buffer.freed_at is None:
+            buffer.freed_at = len(self.ops) if before_op is None else before_op
 
-    def _bury(self) -> None:
+    def _note_deaths(self) -> None:
         while self._dead:
             if buffer := self._living.pop(self._dead.pop().address, None):
-                self.note_death(buffer)
+                self.note_freed(buffer)
 
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:
-        self._bury()
+        self._note_deaths()
         for buffer in list(self._living.values()):
             storage = buffer.storage() if buffer.storage else None
             if storage is not None:

@@ -15,32 +15,26 @@ a `WriteGuard` compares fingerprints of the bytes, so that a program which only 
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import math
 import operator
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit.tape.layout import Layout, allocated_bytes, flat
+from memfit.device import backend_of
+from memfit.device.fingerprint import Fingerprint, fingerprint_of
+from memfit.layout import Layout, flat
 
-Fingerprint = int | Tensor
 Fingerprints = dict[tuple[Layout, int], Fingerprint]
 """By layout and offset. A storage gets a new table whenever it is marked after a doubt."""
 
 UNSEEN = "NumPy, a custom Function or another kernel has taken a pointer to it"
 _TABLE = "_memfit_fingerprints"
-_COLUMNS = 61
-"""A prime, so that rows of a matrix which trade places land in other columns."""
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _lock = threading.RLock()  # two threads that mark one storage at once would both take it over
 
 is_marked = _torch.is_copy_on_write
@@ -95,7 +89,7 @@ class WriteGuard:
         base = _torch.base_of(tensor)
         is_weight = isinstance(tensor if base is None else base, nn.Parameter)
         if trusts_mark is None:
-            trusts_mark = is_weight or not tensor.is_cpu
+            trusts_mark = is_weight or backend_of(tensor.device).is_asynchronous
         storage = tensor.untyped_storage()
         self._layout, self._offset = place = Layout.of(tensor), int(tensor.storage_offset())
         self._storage, self._trusts_mark = weakref.ref(storage), trusts_mark
@@ -104,17 +98,11 @@ class WriteGuard:
         self._table = table = self._watch(tensor, storage)
         fingerprint = None if table is None else table.get(place)
         if fingerprint is None:
-            fingerprint = _fingerprint(storage, *place)
+            fingerprint = fingerprint_of(storage, *place)
         self._fingerprint = fingerprint
         # A frozen weight keeps its mark from step to step, and is read only once.
         if table is not None and not tensor.requires_grad and len(table) < 8:
             table[place] = fingerprint
-
-    @property
-    def nbytes(self) -> int:
-        """What the guard takes of the device's memory."""
-        own = self._fingerprint
-        return allocated_bytes(own.nbytes, own.device) if isinstance(own, Tensor) else 0
 
     def is_certain(self, tensor: Tensor) -> bool:
         """Whether the mark alone shows that nothing has changed. `tensor` is on the storage."""
@@ -137,7 +125,7 @@ class WriteGuard:
             layout, offset, before = self._layout, self._offset, self._fingerprint
             if layout.span and storage.nbytes() < offset * layout.dtype.itemsize + layout.span:
                 return True
-            now: Any = _fingerprint(storage, layout, offset)
+            now: Any = fingerprint_of(storage, layout, offset)
             if not (torch.equal(now, before) if isinstance(before, Tensor) else now == before):
                 return True
             self._table = self._watch(tensor, storage)
@@ -158,38 +146,3 @@ def _unmarker(storage: weakref.ref[UntypedStorage]) -> Callable[[Any], object]:
     """
     if_alive: Any = filter(None, map(operator.call, [storage]))
     return functools.partial(next, map(UntypedStorage.data_ptr, if_alive))
-
-
-def _fingerprint(storage: UntypedStorage, layout: Layout, offset: int) -> Fingerprint:
-    if not layout.nbytes:
-        return 0
-    with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        start, length = offset * layout.dtype.itemsize, layout.span
-        if storage.device.type == "cpu":
-            return _hash(_torch.address_to_read(flat(storage, torch.uint8)) + start, layout)
-        if length > 8 * layout.nbytes:  # what lies in the gaps is far more, and is free to change
-            storage = layout.view(storage, offset).contiguous().untyped_storage()
-            start, length = 0, layout.nbytes
-        return _column_sums(storage, start, length)
-
-
-def _hash(address: int, layout: Layout) -> int:
-    memory, itemsize = (ctypes.c_char * layout.span).from_address(address), layout.dtype.itemsize
-    if layout.span <= layout.nbytes:
-        return xxhash.xxh3_64_intdigest(memory)
-    # Skip the gaps, which are free to change, a piece at a time: a whole copy is not budgeted.
-    strides = [itemsize * step for step in layout.stride]
-    elements = np.ndarray(layout.size, f"V{itemsize}", memoryview(memory), strides=strides)
-    digest = xxhash.xxh3_64()
-    for piece in np.nditer(elements, ["external_loop", "buffered"], buffersize=2**14):
-        digest.update(np.asarray(piece).tobytes())
-    return digest.intdigest()
-
-
-def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:
-    """A checksum in one kernel. The rows overlap by the remainder, so that they cover it."""
-    size = math.gcd(start, length, 8)
-    count, dtype = length // size, _WORDS[size]
-    shape = (count // _COLUMNS, _COLUMNS + count % _COLUMNS) if count >= _COLUMNS else (1, count)
-    words = Layout(shape, (_COLUMNS, 1), dtype, storage.device).view(storage, start // size)
-    return words.sum(0, dtype=dtype)

@@ -8,11 +8,12 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
+from memfit.device import allocator
 from memfit.errors import MemfitError
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.training import wrappers
-from memfit.training.settings import Planner, Settings
+from memfit.training.settings import PlanFunction, Settings
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -26,7 +27,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
-    planner: Planner | None = None,
+    planner: PlanFunction | None = None,
 ) -> Target: ...
 
 
@@ -39,7 +40,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
-    planner: Planner | None = None,
+    planner: PlanFunction | None = None,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -51,7 +52,7 @@ def optimize(
     recompute: bool = True,
     strict: bool = True,
     rules: Iterable[str] | None = None,
-    planner: Planner | None = None,
+    planner: PlanFunction | None = None,
 ) -> Any:
     """Make each call of `target` and its backward pass fit a budget, with the same numbers.
 
@@ -87,6 +88,7 @@ def optimize(
 def restore(target: Target) -> Target:
     """Undo `optimize`. Returns the module, or the original function."""
     check_target(target, "restore")
+    allocator.release(wrappers.runner_of(target))
     if isinstance(target, nn.Module):
         wrappers.unwrap_module(target)
         return target

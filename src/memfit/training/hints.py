@@ -1,50 +1,18 @@
-"""`keep` and `drop`, and the call on this thread that they speak to."""
+"""`keep` and `drop`, which speak to the call that is running on this thread."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.tape.tape import Tape
-from memfit.tape.values import Hint
-from memfit.training.graph import tensors_in
+from memfit.nested import tensors_in
+from memfit.tape.records import Hint
+from memfit.training.runtime.forward import current_hooks
 
 Hinted = TypeVar("Hinted", bound=Tensor | nn.Module)
-_thread = threading.local()
-
-
-class Listener(Protocol):
-    tape: Tape
-
-    def hint(self, tensor: Tensor, hint: Hint) -> None: ...
-
-
-def run_call(
-    listener: Listener | None,
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    """Marks an optimized call. One that runs without a tape has no listener."""
-    try:
-        _thread.listener = listener
-        return function(*args, **kwargs)
-    finally:
-        del _thread.listener
-
-
-def inside_a_call() -> bool:
-    return hasattr(_thread, "listener")
-
-
-def running_tape() -> Tape | None:
-    listener: Listener | None = getattr(_thread, "listener", None)
-    return listener.tape if listener else None
 
 
 def keep(x: Hinted) -> Hinted:
@@ -79,6 +47,6 @@ def _apply(x: Hinted, hint: Hint) -> Hinted:
             hooks[0].hint = hint
         else:
             x.register_forward_hook(OutputHint(hint))
-    elif listener := getattr(_thread, "listener", None):
-        listener.hint(x, hint)
+    elif running := current_hooks():
+        running.hint(x, hint)
     return x

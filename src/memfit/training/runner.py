@@ -1,49 +1,51 @@
-"""Runs the calls of one optimized model or function."""
+"""Runs the calls of one optimized model or function, and is all that sees the three stages.
+
+    a new kind of call    record ──► analyze ──► plan ──► backward follows the plan
+    the same again        follow the plan, forward and backward
+    one that strays       follow ──► record the rest ──► analyze ──► plan ──► backward
+
+Whether a plan can fit is checked when the forward pass ends. The plan itself is chosen when
+backward starts, because only then is it known which outputs the caller still holds.
+"""
 
 from __future__ import annotations
 
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import nn
 
 from memfit import _torch
-from memfit._torch_hooks import call_with_hooks
+from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.errors import BudgetError, MemfitError
+from memfit.nested import differentiable_outputs
 from memfit.plan.search import warm_up
 from memfit.reports import Report
-from memfit.tape.record import Recorder
-from memfit.tape.repeat import Repeater
-from memfit.tape.replay import replaying
-from memfit.training import hints
-from memfit.training.analysis import Analysis, outline_of
-from memfit.training.call import Call
-from memfit.training.decision import Decision, Scenario
-from memfit.training.graph import Graph, differentiable_outputs
-from memfit.training.handles import Handle, Untouched, unpack
-from memfit.training.keeper import Keeper
-from memfit.training.lending import Inputs
-from memfit.training.naming import Locator
-from memfit.training.planning import Kind, Plans
-from memfit.training.reports import report_of
-from memfit.training.rescaling import Sizes, rescaled
+from memfit.rules import rule_names
+from memfit.training.analysis.analysis import Analysis, outline_of
+from memfit.training.analysis.graph import Graph
+from memfit.training.analysis.rescaling import Sizes, rescaled
+from memfit.training.module_names import ModuleNames
+from memfit.training.planning.cache import CacheEntry, PlanCache
+from memfit.training.planning.inputs import Inputs
+from memfit.training.planning.planner import Decision, Planner
+from memfit.training.report import report_of
+from memfit.training.runtime.execution_plan import ExecutionPlan
+from memfit.training.runtime.forward import ForwardHooks, inside_a_call, run_as_call
+from memfit.training.runtime.frame import CallFrame, State
+from memfit.training.runtime.watch import OutputWatch
 from memfit.training.settings import Settings
-from memfit.training.store import Store
-from memfit.training.watch import release_unused
 from memfit.units import format_bytes
 
 IDLE_CALLS = 100
 """While a plan has nothing to do, one call in so many is taped, in case the model has changed."""
-
-
 _called: ContextVar[set[Runner]] = ContextVar("called")
 
 
@@ -58,240 +60,192 @@ def collecting_runners() -> Iterator[set[Runner]]:
 
 
 @dataclass
-class _Past:
-    """A call whose forward pass is over."""
+class CallSummary:
+    """What stays of a call after its forward pass, for choosing its plan and for `report`."""
 
-    kind: Kind
-    scenario: Scenario
-    guide: Decision | None
-    """The decision that it set out to follow."""
-    strayed_after: int | None
+    entry: CacheEntry
+    planner: Planner
+    expected: Decision | None
+    """What it set out to follow."""
+    strayed_after: int | None = None
     """For how many ops it did, if not to the end."""
     sizes: Sizes | None = None
-    """Its own, if `kind` only lent it a plan."""
-    survivors: dict[int, weakref.ref[UntypedStorage]] = field(default_factory=dict)
-    holders: list[weakref.ref[Handle]] = field(default_factory=list)
-    """The handles that hold a tensor which has outlived the call."""
+    """Its own, if it has reused the plan of other sizes."""
+    outputs: OutputWatch | None = None
 
-    def note_what_is_dropped(self) -> None:
-        """Those of its outputs that the caller has let go of by now."""
-        release_unused([handle for reference in self.holders if (handle := reference())])
-        dropped = frozenset(
-            value
-            for value, reference in self.survivors.items()
-            if (storage := reference()) is None or not _torch.has_tensors(storage)
-        )
-        self.scenario = self.kind.scenario(dropped)
+    def current_planner(self) -> Planner:
+        """The one for the outputs that the caller has let go of by now."""
+        if self.outputs:
+            self.planner = self.entry.planner_for(self.outputs.dropped())
+        return self.planner
 
 
 class Runner:
     def __init__(self, settings: Settings, quiet: bool = False) -> None:
         self.settings = settings
         self._lock = threading.RLock()
-        self._plans = Plans(settings)
-        self._last: _Past | None = None
+        self._plans = PlanCache(settings)
+        self._last: CallSummary | None = None
         self._calls = 0
         self._warned = {"budget", "hooks", "path"} if quiet else set()
 
     def run(
-        self,
-        function: Callable[..., Any],
-        module: nn.Module | None,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
     ) -> Any:
         _called.get(set()).add(self)
         if self._steps_aside():
             return function(*args, **kwargs)
         warm_up()
-        inputs = Inputs.of(module, args, kwargs)
+        inputs, call = Inputs.of(module, args, kwargs), partial(function, *args, **kwargs)
         with self._lock:
             own = self._plans.expected_for(inputs)
-            kind = own or self._plans.lender_for(inputs)
-        guide = kind.expected if kind else None
-        if guide and (guide.is_outdated or (self.settings.strict and not guide.fits)):
-            guide = None
+            entry = own or self._plans.reusable_for(inputs)
+        expected = entry.expected if entry else None
+        if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
+            expected = None
         self._calls += 1
-        if own and guide and guide.is_idle and self._calls % IDLE_CALLS:
-            self._last = _Past(own, guide.scenario, guide, None)
-            return hints.run_call(None, function, args, kwargs)
+        if own and expected and expected.is_idle and self._calls % IDLE_CALLS:
+            self._last = CallSummary(own, expected.planner, expected)
+            return run_as_call(None, call)
 
-        call = Call(self.settings.rules)
-        store = Store(call)
-        keeper = Keeper(call, store, guide, Locator(module))
-        recorder = (Repeater if guide else Recorder)(call.tape, keeper, self.settings.recompute)
-        # Autograd keeps the hook for as long as the graph, and the store must not last that long.
-        pack = partial(_pack, weakref.ref(keeper))
-        first_node = _torch.next_sequence_number()
-
-        def forward() -> Any:
-            with recorder:
-                return hints.run_call(keeper, function, args, kwargs)
-
+        rules = rule_names() if self.settings.rules is None else self.settings.rules
+        guards = entry.op_guards.setdefault(rules, {}) if entry else {}
+        frame = CallFrame(
+            rules, expected.execution_plan if expected else None, guards, HeapWatch(self)
+        )
+        hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
         try:
-            output = call_with_hooks(pack, unpack, forward)
-            store.recording = False
-            recorder.announce_node()
-            replaying(keeper.finish)
+            output, ended_in = hooks.run(call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
-                self._conclude(store, keeper, kind, guide, inputs, output, nodes)
+                outputs = differentiable_outputs(output)
+                if outputs or any(frame.live_saves()):
+                    entry, sizes = self._entry_for(frame, ended_in, entry, outputs, nodes)
+                    if sizes is None:
+                        self._plans.expect(inputs, entry)
+                    self._seal(frame, entry, expected, sizes)
         except BaseException:
-            # An interrupt can strike between switching it on or off and the `with` block.
-            recorder.__exit__()
-            keeper.abandon_plan()
+            frame.abandon_plan()
             raise
         finally:
-            store.recording = False
-            keeper.close()
+            hooks.close()
         return output
 
     def report(self) -> Report:
         with self._lock:
-            past = self._last
-            if past is None:
+            if (last := self._last) is None:
                 raise MemfitError(
                     "There is nothing to report yet. Call the model once with gradients enabled."
                 )
-            decision = self._plans.decide(past.kind, past.scenario)
-            refilled = decision is not past.guide or past.strayed_after is not None
-            kind = past.kind
-            if past.sizes:
-                kind = Kind(rescaled(kind.analysis, past.sizes), self.settings)
-                decision = kind.scenario(past.scenario.dropped).decision(decision.plan, False)
-            return report_of(decision, refilled, kind.minimum_bytes(decision), self._plans.made)
+            entry, decision = last.entry, self._plans.decide(last.entry, last.planner)
+            refilled = decision is not last.expected or last.strayed_after is not None
+            if last.sizes:
+                entry = CacheEntry(rescaled(entry.analysis, last.sizes), self.settings)
+                decision = entry.planner_for(last.planner.dropped).decision(decision.plan, False)
+            return report_of(decision, refilled, entry.minimum_bytes(decision), self._plans.made)
 
     @property
     def is_settled(self) -> bool:
         """Whether a call like the last would follow a plan of its own, if it needs one."""
-        past = self._last
-        return past is None or (past.sizes is None and past.kind.expected is not None)
+        last = self._last
+        return last is None or (last.sizes is None and last.entry.expected is not None)
 
-    def foresee(self) -> Scenario | None:
+    def foresee(self) -> Planner | None:
         """The last call, as a backward pass that started now would find it."""
-        if self._last:
-            self._last.note_what_is_dropped()
-        return self._last.scenario if self._last else None
+        return self._last.current_planner() if self._last else None
 
     def last_decision(self) -> Decision | None:
         with self._lock:
-            return self._plans.decide(self._last.kind, self._last.scenario) if self._last else None
+            return self._plans.decide(self._last.entry, self._last.planner) if self._last else None
 
     def adopt_plans(self, other: Runner) -> None:
         with self._lock:
             self._plans.adopt(other._plans)
 
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(f"memfit: {message}", stacklevel=2)
-
     def _steps_aside(self) -> bool:
-        if not torch.is_grad_enabled() or hints.inside_a_call() or _torch.is_transforming():
+        if not torch.is_grad_enabled() or inside_a_call() or _torch.is_transforming():
             return True
-        if not _torch.saved_tensor_hooks_are_set():
-            return False
-        if self.settings.budget is not None:
+        if (has_hooks := _torch.saved_tensor_hooks_are_set()) and self.settings.budget is not None:
             self._warn_once(
                 "hooks",
                 "no budget applies inside checkpoint, save_on_cpu or other saved-tensor hooks. "
                 "Remove them, or optimize the code around them.",
             )
-        return True
+        return has_hooks
 
-    def _conclude(
+    def _entry_for(
         self,
-        store: Store,
-        keeper: Keeper,
-        kind: Kind | None,
-        guide: Decision | None,
-        inputs: Inputs,
-        output: Any,
+        frame: CallFrame,
+        ended_in: State,
+        followed: CacheEntry | None,
+        outputs: Any,
         nodes: range,
-    ) -> None:
-        """Tell what kind of call this was, and whether it can be made to fit."""
-        call, outputs = store.call, differentiable_outputs(output)
-        if not outputs and not any(call.live_saves()):
-            return
-        ops, ending = call.tape.ops, (call.ending(), tuple(tensor.shape for tensor in outputs))
+    ) -> tuple[CacheEntry, Sizes | None]:
+        """Tell what kind of call this was. With the entry of other sizes come the call's own."""
+        ops, ending = frame.tape.ops, (frame.ending(), tuple(tensor.shape for tensor in outputs))
 
-        def tape() -> Hashable:
+        def key() -> Hashable:
             return tuple(op.call for op in ops), tuple(op.result for op in ops), ending
 
         def analyze() -> Analysis:
-            quick = self._plans.has_seen(outline_of(call.tape))
-            return Analysis(call, Graph(outputs, nodes), ending, quick)
+            quick = self._plans.has_seen(outline_of(frame.tape))
+            return Analysis(frame, Graph(outputs, nodes), ending, quick)
 
-        if not (kind and keeper.guide):
-            holds = False
-        elif keeper.is_borrowing:
-            holds = kind.analysis.can_serve(call) and not self._plans.comes_again(tape())
-        else:
-            holds = (len(ops), ending) == (len(kind.analysis.calls), kind.analysis.ending)
-        if not (kind and holds):
-            keeper.abandon_plan()
-            kind = self._plans.kind_of(tape(), analyze)
-        sizes = Sizes.of(call) if holds and keeper.is_borrowing else None
-        if sizes is None:
-            self._plans.expect(inputs, kind)
+        if followed and ended_in is State.FOLLOWING:
+            if (len(ops), ending) == (len(followed.analysis.calls), followed.analysis.ending):
+                return followed, None
+        elif followed and ended_in is State.RESIZED:  # noqa: SIM102
+            if followed.analysis.can_serve(frame) and not self._plans.comes_again(key()):
+                return followed, Sizes.of(frame)
+        frame.abandon_plan()
+        return self._plans.entry_for(key(), analyze), None
 
-        scenario = kind.expected.scenario if kind.expected else kind.holding_all
-        past = _Past(kind, scenario, guide, None if keeper.guide else keeper.ops_followed, sizes)
-        self._last = past
-        if not self._plans.can_fit(kind):
-            self._refuse(kind, kind.holding_all)
-        past.survivors = {
-            buffer.value.index: weakref.ref(storage)
-            for buffer, storage in call.tape.living()
-            if buffer.value.index in kind.observed
-        }
-        past.holders = [s.handle for s in call.saves if (h := s.handle()) and h.if_rebound]
-        store.open(partial(self._start_backward, past))
+    def _seal(
+        self, frame: CallFrame, entry: CacheEntry, expected: Decision | None, sizes: Sizes | None
+    ) -> None:
+        planner = entry.expected.planner if entry.expected else entry.holding_all
+        strayed_after = None if frame.plan else frame.ops_followed
+        self._last = summary = CallSummary(entry, planner, expected, strayed_after, sizes)
+        if entry.holding_all.fills_the_host:
+            map_large_blocks(self)
+        if not self._plans.can_fit(entry):
+            self._refuse(entry, entry.holding_all)
+        summary.outputs = OutputWatch(frame.tape, frame.saves, entry.observed)
+        frame.seal(partial(self._choose_plan, summary))
 
-    def _start_backward(self, past: _Past) -> Decision:
+    def _choose_plan(self, call: CallSummary) -> ExecutionPlan:
         with self._lock:
-            kind = past.kind
-            past.note_what_is_dropped()
-            decision = kind.expected = self._plans.decide(kind, past.scenario)
-            budget, problem = past.scenario.budget_bytes, decision.simulator.problem
+            planner = call.current_planner()
+            decision = call.entry.expected = self._plans.decide(call.entry, planner)
+            budget, problem = planner.budget_bytes, planner.simulator.problem
             if not decision.fits:
-                self._refuse(kind, past.scenario)
-            elif (
-                budget is not None
-                and past.guide
-                and past.strayed_after
-                and past.guide.forward_bytes(problem, past.strayed_after) > budget
-            ):
-                self._warn_once(
-                    "path",
-                    "a call took a new path after following the plan for another, and exceeded "
-                    f"its budget of {format_bytes(budget)}.",
-                )
-            return decision
+                self._refuse(call.entry, planner)
+            elif budget is not None and call.expected and call.strayed_after:  # noqa: SIM102
+                if call.expected.forward_bytes(problem, call.strayed_after) > budget:
+                    self._warn_once(
+                        "path",
+                        "a call took a new path after following the plan for another, and "
+                        f"exceeded its budget of {format_bytes(budget)}.",
+                    )
+            return decision.execution_plan
 
-    def _refuse(self, kind: Kind, scenario: Scenario) -> None:
+    def _refuse(self, entry: CacheEntry, planner: Planner) -> None:
         settings = self.settings
         if not settings.strict and "budget" in self._warned:
             return
-        least = kind.holding_all.minimum_bytes
-        if settings.planner:
-            other_way = "use another planner"
-        else:
-            other_way = "allow " + (
-                "a higher max_slowdown" if settings.recompute else "recomputation"
-            )
+        least = entry.holding_all.minimum_bytes
+        allow = "allow a higher max_slowdown" if settings.recompute else "allow recomputation"
         message = (
-            f"No plan fits a budget of {format_bytes(scenario.budget_bytes or 0)}. The least that "
+            f"No plan fits a budget of {format_bytes(planner.budget_bytes or 0)}. The least that "
             f"does is {format_bytes(least)} (budget={least}), and plain PyTorch needs "
-            f"{format_bytes(scenario.plain_bytes)}. Raise the budget, use a smaller batch, or "
-            f"{other_way}."
+            f"{format_bytes(planner.plain_bytes)}. Raise the budget, use a smaller batch, or "
+            f"{'use another planner' if settings.planner else allow}."
         )
         if settings.strict:
             raise BudgetError(message, least)
         self._warn_once("budget", f"{message} Going on with the smallest plan.")
 
-
-@_torch.never_compiled
-def _pack(keeper_ref: weakref.ref[Keeper], tensor: Tensor) -> Handle | Untouched:
-    keeper = keeper_ref()
-    return keeper.pack(tensor) if keeper else Untouched(tensor)
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"memfit: {message}", stacklevel=2)

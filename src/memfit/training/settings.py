@@ -11,7 +11,7 @@ from memfit.budgets import BUDGETED_SLOWDOWN, DEFAULT_SLOWDOWN, Budget, checked_
 from memfit.plan import Plan, Problem
 from memfit.rules import rule_names
 
-Planner = Callable[[Problem], Plan]
+PlanFunction = Callable[[Problem], Plan]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Settings:
     strict: bool
     rules: tuple[str, ...] | None
     """None is all, also those that are registered later."""
-    planner: Planner | None = None
+    planner: PlanFunction | None = None
 
     @staticmethod
     def checked(
@@ -31,7 +31,7 @@ class Settings:
         recompute: object,
         strict: object,
         rules: object,
-        planner: Planner | None = None,
+        planner: PlanFunction | None = None,
     ) -> Settings:
         if planner is not None and not callable(planner):
             raise TypeError(

@@ -14,8 +14,8 @@ from memfit.cli import usage
 from memfit.cli.train.learner import Learner
 from memfit.cli.train.recipe import OFF, Recipe
 from memfit.cli.usage import UsageError
+from memfit.device import available_bytes
 from memfit.errors import BudgetError, MemfitError
-from memfit.measure.available import available_bytes
 from memfit.profiling.batch_size import largest_batch
 from memfit.units import format_bytes
 

@@ -13,7 +13,7 @@ from memfit.cli.catalog import Subject
 from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset
-from memfit.measure.available import available_bytes
+from memfit.device import available_bytes
 from memfit.text import format_shape
 from memfit.units import format_bytes
 

@@ -15,8 +15,8 @@ from memfit.cli.train.display import Display
 from memfit.cli.train.learner import Learner
 from memfit.cli.train.recipe import Recipe
 from memfit.datasets.batches import order, seed_for
+from memfit.device.peak import peak_bytes
 from memfit.errors import MemfitError
-from memfit.measure.peak import peak_bytes
 
 WARM_UP = 0.05
 """Of the run."""

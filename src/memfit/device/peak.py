@@ -1,0 +1,55 @@
+"""Peak memory and paired timing of whole steps."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from memfit import _torch_events
+from memfit.device.backends import backend_of
+from memfit.device.threads import on_a_fresh_thread
+
+Run = Callable[[], object]
+
+
+def peak_bytes(run: Run, device: torch.device) -> int:
+    """The most bytes that `run` has from PyTorch's allocator at once.
+
+    Kernel workspaces and new gradients count. `run` must not free what was there before it.
+    This resets an accelerator's peak statistics, so it is for tools and not for training loops.
+    """
+    gc.collect()
+    if backend_of(device).is_host and _torch_events.profiler_is_running():
+        return on_a_fresh_thread(lambda: _cpu_peak(run))  # a thread has one profiler at a time
+    if backend_of(device).is_host:
+        return _cpu_peak(run)
+    module = torch.get_device_module(device)
+    module.reset_peak_memory_stats(device)
+    before = module.memory_allocated(device)
+    run()
+    return int(module.max_memory_allocated(device) - before)
+
+
+def _cpu_peak(run: Run) -> int:
+    with _torch_events.cpu_allocations() as sizes:
+        run()
+    return max(accumulate(sizes, initial=0))
+
+
+def seconds(run: Run, device: torch.device) -> float:
+    backend_of(device).synchronize(device)
+    start = time.perf_counter()
+    run()
+    backend_of(device).synchronize(device)
+    return time.perf_counter() - start
+
+
+def time_ratio(plain: Run, other: Run, rounds: int, device: torch.device) -> float:
+    """The median of `other`'s time over `plain`'s, taken in turns so that drift cancels."""
+    pairs = [(seconds(plain, device), seconds(other, device)) for _ in range(rounds)]
+    return statistics.median(second / first for first, second in pairs)

@@ -1,1 +1,0 @@
-"""Meters: for the peak of a step, for the cost of one kernel, and for free memory."""

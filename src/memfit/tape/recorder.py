@@ -1,0 +1,317 @@
+"""The dispatch mode that writes the tape.
+
+Each op runs as usual, and goes on the tape with what is needed to run it again. It is *replayable*
+only if the tape can vouch for all that it reads. Any other result *must be saved*:
+
+    a = x.sin()          # replayable: `x` is a source, and the listener holds and guards it
+    b = my_kernel(a)     # must be saved: an op from outside ATen may not repeat itself
+    c = b.cos()          # replayable only if `b` is held anyway, or is tiny
+    c.numpy()            # may be a write, so `c` gets a new value that must be saved
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from memfit import _torch
+from memfit.device import HOST, backend_of
+from memfit.layout import Layout
+from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
+from memfit.ops.shortcuts import shortcut_for
+from memfit.tape import randomness, writes
+from memfit.tape.call_stack import called_from, hides_its_work
+from memfit.tape.listener import Listener, TensorArgument
+from memfit.tape.records import SCRATCH, SHAPE_ONLY, Buffer, OpRecord, TensorRef
+from memfit.tape.replay import returned_tensors
+from memfit.tape.sharding import LEAVES_A_UNIT, Units
+from memfit.tape.tape import Tape
+
+HIDDEN = "a compiled region or inference mode may write to it"
+SHARED = "a special kind of tensor may share it"
+DERIVED = "it is made from a pinned tensor that is not kept"
+_shared_ref = functools.lru_cache(maxsize=2**15)(TensorRef)
+
+
+@dataclass(slots=True)
+class Invocation:
+    """An op on its way through the recorder, with its real arguments."""
+
+    op: OpRecord
+    info: OpInfo
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    arguments: list[TensorArgument]
+    written: list[TensorArgument]
+    """One argument for each storage that is written to."""
+
+
+class Recorder(_torch.DispatchMode):
+    def __init__(self, tape: Tape, listener: Listener, recompute: bool) -> None:
+        super().__init__()
+        self.tape, self.listener, self.recompute = tape, listener, recompute
+        self._last_result: weakref.ref[Tensor] | None = None
+        self._units = Units(tape)
+        self._is_gathering = False
+
+    @_torch.never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        self.announce_node()
+        return self._dispatch(func, args, kwargs or {})
+
+    def announce_node(self) -> bool:
+        """Autograd attaches a node only after the mode has returned, so look one op later."""
+        result = self._last_result() if self._last_result else None
+        self._last_result = None
+        if result is None or _torch.base_of(result) is not None or result.grad_fn is None:
+            return False
+        return self.listener.on_node(result)
+
+    def _buffer_of(self, tensor: Tensor, storage: UntypedStorage) -> Buffer:
+        """For an argument. If it shows signs of a write that the tape missed, it must be saved."""
+        buffer = self.tape.buffer_of(storage)
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.listener.require_saving(buffer, storage, writes.UNSEEN)
+        buffer.last_read = len(self.tape.ops)
+        return buffer
+
+    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        info, is_hidden = op_info(func), hides_its_work()
+        for tensor in returned_tensors((args, tuple(kwargs.values()))) if is_hidden else ():
+            if _torch.is_ordinary(tensor) and (buffer := self.tape.find(tensor.untyped_storage())):
+                self.listener.require_saving(buffer, tensor.untyped_storage(), HIDDEN)
+        if info.name == _torch.PROFILER_MARK:
+            for leaving in self._units.leaving(args):
+                self.listener.require_saving(*leaving, LEAVES_A_UNIT)
+        if info.is_view:
+            return info.kernel(*args, **kwargs)
+        return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
+
+    def _record(
+        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], must_save: str | None
+    ) -> Any:
+        arguments, are_ordinary = self._arguments(info, args, kwargs)
+        func, grad_enabled = info.func, torch.is_grad_enabled()
+        inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
+        op = OpRecord(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
+        written = list({a.buffer: a for a in arguments if a.role in WRITES}.values())
+        invocation = Invocation(op, info, args, kwargs, arguments, written)
+        self._start(invocation)
+
+        device = kwargs.get("device") or (arguments[0].layout.device if arguments else HOST)
+        can_rerun, generator = info.can_rerun and are_ordinary, None
+        if can_rerun and draws(info, args, kwargs):
+            generator = info.argument("generator", args, kwargs)
+            generator = generator or backend_of(device).default_generator(device)
+            can_rerun = generator is not None
+        result = self._run(invocation, generator)
+
+        if not are_ordinary:
+            self._require_saving_all(arguments)
+        if not info.repeats_on(device):
+            must_save = must_save or f"{info.name} is not known to repeat"
+        self._end(invocation, returned_tensors(result), must_save, can_rerun)
+        return result
+
+    def _arguments(
+        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[TensorArgument], bool]:
+        """The ordinary tensors among the arguments, and whether those are all the tensors."""
+        if info.name == "lift_fresh":  # `torch.tensor` shows its finished result
+            return [], _torch.is_ordinary(args[0])
+        roles, arguments, are_ordinary = info.roles_for(args, kwargs), [], True
+        places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for place, arg in places:
+            for tensor in returned_tensors(arg):
+                if not _torch.is_ordinary(tensor):
+                    are_ordinary = False
+                    continue
+                role, storage = roles.get(place, Role.READ), tensor.untyped_storage()
+                buffer, layout = self._buffer_of(tensor, storage), Layout.of(tensor)
+                arguments += [TensorArgument(tensor, storage, buffer, buffer.value, layout, role)]
+        return arguments, are_ordinary
+
+    def _start(self, invocation: Invocation) -> None:
+        self.listener.before_op(invocation.op)
+        if invocation.written:
+            self._is_gathering = self.tape.is_sharded and called_from(_torch.FSDP_CODE)
+        for argument in invocation.written:
+            value = argument.buffer.value
+            value.overwritten_at = len(self.tape.ops)
+            # Gathering a weight again brings back what it held, so that needs no copy.
+            if not (self._is_gathering and value.is_source):
+                self.listener.before_write(argument.buffer, argument.storage)
+            writes.unmark(argument.storage)
+
+    def _run(self, invocation: Invocation, generator: torch.Generator | None = None) -> Any:
+        """Call the kernel. What it only reads comes out as marked as it went in."""
+        op, info, arguments = invocation.op, invocation.info, invocation.arguments
+        marked, doubts = [a for a in arguments if writes.is_marked(a.tensor)], {}
+        # An op from outside ATen may not tell of its writes. Check, where that takes no wait.
+        if not info.is_aten:
+            on_host = [a for a in marked if not backend_of(a.layout.device).is_asynchronous]
+            doubts = {
+                writes.WriteGuard(a.tensor, False): a.buffer
+                for a in on_host
+                if a.value.op is not None
+            }
+            marked = [
+                a
+                for a in marked
+                if a.value.op is not None or backend_of(a.layout.device).is_asynchronous
+            ]
+            for argument in arguments:
+                writes.unmark(argument.storage)
+        try:
+            if generator is None:
+                result = info.kernel(*invocation.args, **invocation.kwargs)
+            else:
+                given = invocation.args, invocation.kwargs
+                result, op.generator = randomness.run_recorded(info, *given, generator)
+        except Exception:  # the model may catch it and go on, with a tensor half written
+            invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
+            self._end(invocation, [], f"{info.name} failed", can_rerun=False)
+            raise
+        if cleared := [a for a in marked if not writes.is_marked(a.tensor)]:
+            changed = {buffer for guard, buffer in doubts.items() if guard.is_broken()}
+            for argument in cleared:
+                if argument.buffer not in changed:
+                    writes.restore_mark(argument.tensor)
+            for argument in arguments:
+                argument.loses_mark = True
+        return result
+
+    def _end(
+        self, invocation: Invocation, results: list[Tensor], must_save: str | None, can_rerun: bool
+    ) -> None:
+        """Fill in the record of an op that has run, and put it on the tape."""
+        tape, op, info, written = self.tape, invocation.op, invocation.info, invocation.written
+        if not all(map(_torch.is_ordinary, results)):
+            can_rerun = False
+            self._require_saving_all(invocation.arguments)
+        if not can_rerun:
+            must_save = must_save or f"{info.name} is not known to repeat"
+        for argument in written:
+            if argument.buffer.nbytes != argument.storage.nbytes():
+                argument.buffer.nbytes = argument.storage.nbytes()
+                must_save = must_save or f"{info.name} resizes it"
+        # Only what an op seen in full has made can be told from the op alone.
+        origin = None if must_save else len(tape.ops)
+        updated = [argument for argument in written if argument.role is not Role.TRACK]
+        if written and self._is_gathering:
+            must_save = must_save or "FSDP gathers it"
+        for argument in updated:
+            must_save = must_save or argument.value.must_save
+        must_save = must_save or (None if self.recompute else "recompute is off")
+
+        fresh = self._fresh(results)
+        result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
+        result_bytes += sum(argument.buffer.nbytes for argument in written)
+        is_replayable = bool(fresh or written) and not must_save
+        refs, lacking = self._refs(invocation.arguments, result_bytes, is_replayable)
+        if lacking:
+            must_save = lacking if lacking.startswith(DERIVED) else f"{DERIVED} ({lacking})"
+        op.shortcut = None if must_save else shortcut_for(op.func, invocation.args)
+        if op.shortcut and op.shortcut.note_of:
+            note = op.shortcut.note_of(results)
+            held = self.listener.hold_copy(note.untyped_storage())
+            op.note = TensorRef(held.index, Layout.of(note), 0)
+
+        first = len(tape.values)
+        self._add_values(list(fresh.values()), written, origin, must_save)
+        op.created = tuple(zip(fresh, itertools.count(first)))
+        op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
+        op.refs = (*refs, op.note) if op.note else tuple(refs)
+        op.inputs = tuple({ref.value: None for ref in op.refs if ref.value >= 0})
+        op.replayable = is_replayable and not lacking
+        op.layouts = tuple(map(Layout.of, fresh.values()))
+        if can_rerun:
+            remaining = iter(refs)
+            op.args = tuple([_with_refs(arg, remaining) for arg in invocation.args])
+            op.kwargs = {key: _with_refs(arg, remaining) for key, arg in invocation.kwargs.items()}
+            op.settings = settings.current(info.switches)
+        if results and op.grad_enabled:
+            self._last_result = weakref.ref(results[0])
+        self.listener.after_op(op)
+        tape.append(op)
+        if origin is not None and not lacking:
+            self._on_recorded(invocation, results, must_save)
+
+    def _on_recorded(
+        self, invocation: Invocation, results: list[Tensor], must_save: str | None
+    ) -> None:
+        """For subclasses: an op that was seen in full has gone on the tape."""
+
+    def _fresh(self, results: list[Tensor]) -> dict[int, Tensor]:
+        """By its position, the first tensor in each storage that the tape does not know."""
+        found: dict[int, tuple[int, Tensor]] = {}
+        for position, tensor in enumerate(results):
+            if _torch.is_ordinary(tensor) and not self.tape.find(tensor.untyped_storage()):
+                found.setdefault(_torch.address_of(tensor.untyped_storage()), (position, tensor))
+        return dict(found.values())
+
+    def _refs(
+        self, arguments: list[TensorArgument], result_bytes: int, for_replay: bool
+    ) -> tuple[list[TensorRef], str | None]:
+        """A reference for each argument, and the `must_save` of one that a replay would lack."""
+        refs, lacking = [], None
+        for argument in arguments:
+            value = argument.value.index
+            if argument.role is Role.SHAPE or argument.role is Role.TRACK:
+                value = SHAPE_ONLY if argument.role is Role.SHAPE else SCRATCH
+            elif argument.value.must_save and for_replay and not lacking:
+                held = self.listener.hold_for_replay(argument, result_bytes)
+                value, lacking = (held.index, None) if held else (value, argument.value.must_save)
+            refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
+        return refs, lacking
+
+    def _add_values(
+        self,
+        fresh: list[Tensor],
+        written: list[TensorArgument],
+        origin: int | None,
+        must_save: str | None,
+    ) -> None:
+        """Give an op's results their values, and mark those that the tape can vouch for."""
+        tape, listener = self.tape, self.listener
+        for tensor in fresh:
+            storage = tensor.untyped_storage()
+            buffer = tape.add_buffer(storage, len(tape.ops))
+            tape.set_value(buffer, origin, must_save)
+            if origin is not None:
+                _torch.make_copy_on_write(tensor)
+            listener.on_value(buffer, storage)
+        for argument in written:
+            buffer = argument.buffer
+            if self._is_gathering:
+                buffer.allocated_at = None
+                tape.set_value(buffer, None, must_save).is_gathered = True
+            elif argument.role is Role.TRACK:
+                tape.set_value(buffer, None, "it is a running statistic")
+            else:
+                tape.set_value(buffer, None if buffer.allocated_at is None else origin, must_save)
+            if buffer.value.op is not None:
+                _torch.make_copy_on_write(argument.tensor)
+            listener.on_value(buffer, argument.storage)
+
+    def _require_saving_all(self, arguments: list[TensorArgument]) -> None:
+        for argument in arguments:
+            self.listener.require_saving(argument.buffer, argument.storage, SHARED)
+
+
+def _with_refs(arg: Any, refs: Iterator[TensorRef]) -> Any:
+    if isinstance(arg, Tensor):
+        return next(refs)
+    if not isinstance(arg, list | tuple):
+        return arg
+    items = [_with_refs(item, refs) for item in arg]
+    return items if TensorRef in map(type, items) else tuple(items)

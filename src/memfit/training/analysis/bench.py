@@ -1,0 +1,166 @@
+"""The time and the memory of one kernel, run alone.
+
+Memory is measured on a thread of its own, whose profiler does not disturb one that the caller has
+running. Time is taken on the caller's thread where there is room: the C allocator gives other
+threads fresh pages for large blocks, which can triple a kernel's time.
+"""
+
+from __future__ import annotations
+
+import re
+import statistics
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from memfit import _torch
+from memfit.device import HOST
+from memfit.device.gauge import Gauge
+from memfit.device.peak import seconds
+from memfit.device.threads import Worker
+from memfit.ops import settings
+
+CACHE_SIZE = 20_000
+LONG_SECONDS = 0.004
+"""A kernel is timed again until its runs add up to this, five times at most."""
+
+_cache: OrderedDict[Hashable, Cost] = OrderedDict()
+_view_samples: deque[float] = deque(maxlen=256)
+_lock = threading.Lock()
+
+
+class Kernel(NamedTuple):
+    run: Callable[[], Any]
+    scratch_bytes: int
+    """Of the inputs that were made for it."""
+    describe: Callable[[Any], Any] = lambda result: None
+
+
+class Cost(NamedTuple):
+    seconds: float
+    workspace: int
+    """The most bytes that it held beyond those that it returned."""
+    footprint: int = 0
+    """The most bytes that it held, inputs included."""
+    description: Any = None
+
+
+class Bench:
+    """Measures each kernel once, and remembers it for all later calls and models."""
+
+    def __init__(self, quick: bool = False, burden: int = 0) -> None:
+        """`quick` runs each kernel once only. `burden` is held now, but perhaps not in backward."""
+        self._quick, self._burden = quick, burden
+        self._largest = 0
+        self._refused: set[Hashable] = set()
+
+    def __enter__(self) -> Self:
+        self._context = torch.get_num_threads(), settings.current(settings.ANY_OP)
+        self._worker = Worker()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.__exit__()
+
+    def cost(
+        self, key: Hashable, prepare: Callable[[], Kernel], device: torch.device
+    ) -> Cost | None:
+        """None if the kernel turns its inputs down, as a Cholesky factorization does scratch."""
+        key = self._context, key
+        with _lock:
+            # A thorough measurement serves a quick bench too, but not the other way round.
+            key = key, self._quick and (key, False) not in _cache
+            if key not in _cache:
+                cost = None if key in self._refused else self._measure(prepare, device)
+                if cost is None:  # the cause may pass, so a later bench tries again
+                    self._refused.add(key)
+                    return None
+                _cache[key] = cost
+                if len(_cache) > CACHE_SIZE:
+                    _cache.popitem(last=False)
+            _cache.move_to_end(key)
+            cost = _cache[key]
+        self._largest = max(self._largest, cost.footprint)
+        return cost
+
+    def view_seconds(self) -> float:
+        """How long Python takes to make a view.
+
+        A shared machine changes its pace by the second, so this is sampled beside each kernel.
+        """
+        with _lock:
+            if not _view_samples:
+                self._sample_view()
+            samples = sorted(_view_samples)
+        return statistics.fmean(samples[: len(samples) - len(samples) // 8])
+
+    def _sample_view(self) -> None:
+        _view_samples.append(self._worker.run(_view_seconds))
+
+    def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
+        try:
+            cost = self._worker.run(partial(_first_run, prepare, device))
+            if self._quick:
+                return cost
+            self._sample_view()
+            # Every plan has room for the largest kernel.
+            if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
+                timed = _later_runs(prepare, device)
+            else:
+                timed = self._worker.run(partial(_later_runs, prepare, device))
+            return cost._replace(seconds=min(timed, cost.seconds))
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            if _is_out_of_memory(error):
+                raise
+            return None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain `RuntimeError`."""
+    in_words = re.search("can't allocate memory|not enough memory|bad_alloc", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(in_words)
+
+
+@contextmanager
+def _bare() -> Iterator[None]:
+    with (
+        _torch.without_dispatch_modes(),
+        _torch.without_torch_function(),
+        _torch.without_autocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+@_bare()
+def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
+    kernel, results = prepare(), []
+    with Gauge(device) as gauge:
+        elapsed = seconds(lambda: results.append(kernel.run()), device)
+        gauge.mark()
+    ((peak, left),) = gauge.readings
+    return Cost(elapsed, peak - left, peak + kernel.scratch_bytes, kernel.describe(results[0]))
+
+
+@_bare()
+def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
+    run = prepare().run
+    times = [seconds(run, device)]
+    while sum(times) < LONG_SECONDS and len(times) < 5:
+        times.append(seconds(run, device))
+    return statistics.median_low(times)
+
+
+def _view_seconds() -> float:
+    storage, count = torch.UntypedStorage(0), 16
+
+    def run() -> None:
+        for _ in range(count):
+            torch.empty(0, dtype=torch.uint8, device=HOST).set_(storage, 0, (0,), (1,))
+
+    return min(seconds(run, HOST) for _ in range(3)) / count

@@ -1,0 +1,298 @@
+"""What each op, backward node and codec of a call costs, measured alone on scratch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from memfit import _torch
+from memfit.device import allocated_bytes
+from memfit.layout import Layout, flat, zeros
+from memfit.ops import op_info
+from memfit.ops.scratch import Contents, contents_to_try, scratch_storage
+from memfit.plan import Code
+from memfit.rules import Codec
+from memfit.tape.records import OpRecord, TensorRef, ValueRecord
+from memfit.tape.replay import replay
+from memfit.training.analysis.bench import Bench, Cost, Kernel
+from memfit.training.analysis.graph import op_name
+from memfit.training.runtime.frame import CallFrame
+from memfit.training.runtime.handles import Handle, Passthrough
+
+Expected = tuple[tuple[int, ...], torch.dtype] | None
+
+
+class Flow(NamedTuple):
+    """One gradient that a node passes on."""
+
+    layout: Layout
+    block: int
+    """Which storage it lies in, counting the incoming gradients' first and then the new ones."""
+    is_view: bool
+    is_same: bool
+    """Whether it is the incoming tensor itself."""
+
+
+class Effect(NamedTuple):
+    """What running a node does to memory."""
+
+    flows: tuple[Flow | None, ...]
+    new_blocks: tuple[int, ...]
+    cost: Cost
+
+
+class Costs:
+    def __init__(self, frame: CallFrame, bench: Bench) -> None:
+        self.frame, self.bench = frame, bench
+        self._real = frame.cache.sources | frame.cache.whole
+        for buffer, storage in frame.tape.living():
+            self._real[buffer.value.index] = storage
+
+    def copy_seconds(self, nbytes: int, device: torch.device) -> float:
+        sample = 2**16
+        cost = self.bench.cost(
+            ("copy", device), lambda: Kernel(zeros(sample, device).clone, sample), device
+        )
+        return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
+
+    def op(self, op: OpRecord) -> Cost:
+        values, info = self.frame.tape.values, op_info(op.func)
+        refs = [ref for ref in op.refs if ref.value >= 0]
+        # An op with no result at all is a check, which scratch tensors would fail.
+        if not (op.outputs or (refs and op.args is not None and info.returns_a_number)):
+            return Cost(0.0, 0)
+        device = values[op.outputs[0]].device if op.outputs else refs[0].layout.device
+        nbytes = sum(values[value].nbytes for value in op.outputs)
+        if op.args is None or any(values[new].is_source for _, new in op.written):
+            return Cost(2 * self.copy_seconds(nbytes, device), 0)
+        read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
+
+        def prepare(contents: Contents) -> Kernel:
+            storages, scratch_bytes = self._storages(refs, contents, {old for old, _ in op.written})
+            views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
+
+            def run() -> list[Tensor]:
+                tensors = replay(op, views.__getitem__)
+                if info.name == "index" and [tensors[0].shape] != results:
+                    raise ValueError("The mask selects another number of elements.")
+                return tensors
+
+            return Kernel(run, scratch_bytes)
+
+        arguments = _hashable((op.args, sorted(op.kwargs.items())))
+        key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut, tuple(results)
+        sizes = [layout.size for layout in read]
+        choices = contents_to_try(info.name, read, sizes, results or sizes[:1])
+        if cost := self._first_accepted(key, prepare, choices, device):
+            return cost
+        largest = max([nbytes, *(layout.nbytes for layout in read)])
+        return Cost(2 * self.copy_seconds(nbytes, device), 2 * largest)
+
+    def code(self, codec: Codec, value: ValueRecord) -> Code | None:
+        nbytes, device = value.nbytes, value.device
+        size = codec.code_bytes(nbytes)
+
+        def decoder() -> Kernel:
+            code = flat(zeros(size, device), torch.uint8)
+            return Kernel(lambda: codec.decode(code, nbytes), size)
+
+        def encoder() -> Kernel:
+            data = decoder().run()
+            return Kernel(lambda: codec.encode(data), nbytes)
+
+        decoding = self.bench.cost(("decode", codec, nbytes, device), decoder, device)
+        encoding = self.bench.cost(("encode", codec, nbytes, device), encoder, device)
+        if encoding is None or decoding is None:
+            return None
+        workspace = max(encoding.workspace, decoding.workspace)
+        size = allocated_bytes(size, device)
+        return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
+
+    def node(self, node: Any, incoming: Sequence[Layout | None]) -> Effect:
+        expected = tuple(
+            None if successor is None else _torch.gradient_expected(successor, position)
+            for successor, position in node.next_functions
+        )
+        if not any(incoming):
+            return Effect((None,) * len(expected), (), Cost(0.0, 0))
+        device = next(layout.device for layout in incoming if layout)
+        packed = _torch.all_packed(node)
+        layouts = tuple(map(self._layout_of, packed))
+        # Other nodes may have state, and other people's hooks may do anything.
+        if _torch.is_generated(node) and all(layouts):
+            settings = _hashable(_torch.all_settings(node))
+            key = type(node).__name__, tuple(incoming), layouts, expected, settings
+            choices = contents_to_try(
+                op_name(type(node).__name__, is_generated=True),
+                [layout for layout in layouts if layout],
+                [form and form[0] for form in expected],
+                [layout.size for layout in incoming if layout],
+            )
+            prepare = partial(self._node_kernel, node, incoming, packed, expected)
+            if cost := self._first_accepted(key, prepare, choices, device):
+                flows, new_blocks = cost.description
+                return Effect(flows, new_blocks, cost)
+        estimate = self._estimate(incoming, expected, device)
+        inner = _torch.wrapped_node(node)
+        if inner is None or (form := _torch.gradient_expected(inner, 0)) is None:
+            return estimate
+        # For an in-place op on a view, its node runs on a copy of that part of the gradient.
+        part = Layout.contiguous(*form, device)
+        _, blocks, cost = self.node(inner, [part])
+        workspace = max(part.nbytes + sum(blocks) + cost.workspace, estimate.cost.workspace)
+        return estimate._replace(cost=estimate.cost._replace(workspace=workspace))
+
+    def _first_accepted(
+        self,
+        key: tuple[Hashable, ...],
+        prepare: Callable[[Contents], Kernel],
+        choices: list[Contents],
+        device: torch.device,
+    ) -> Cost | None:
+        for contents in choices:
+            if cost := self.bench.cost((*key, contents), partial(prepare, contents), device):
+                return cost
+        return None
+
+    def _storages(
+        self, refs: list[TensorRef], contents: Contents, written: Collection[int] = ()
+    ) -> tuple[dict[int, UntypedStorage], int]:
+        """The real data where it is at hand and will do, and scratch elsewhere; and its bytes."""
+        storages: dict[int, UntypedStorage] = {}
+        scratch_bytes = 0
+        filled = [ref for ref in refs if contents.applies_to(ref.layout)]
+        # A recurrent kernel's backward writes to the bytes that its forward saved.
+        raw = [ref for ref in refs if ref.layout.dtype == torch.uint8]
+        changed = {*written, *(ref.value for ref in filled + raw)}
+        for ref in sorted(refs, key=_reach, reverse=True):
+            real = None if ref.value in changed else self._real.get(ref.value)
+            if real is not None and real.nbytes() >= _reach(ref):
+                storages.setdefault(ref.value, real)
+            elif ref.value not in storages:
+                storages[ref.value] = scratch_storage(ref.layout, _reach(ref))
+                scratch_bytes += _reach(ref)
+        for ref in filled:
+            contents.fill(ref.layout.view(storages[ref.value], ref.offset))
+        return storages, scratch_bytes
+
+    def _layout_of(self, packed: Any) -> Layout | None:
+        if isinstance(packed, Handle):
+            return packed.saved.layout
+        tensor = packed.tensor if isinstance(packed, Passthrough) else packed
+        if not isinstance(tensor, Tensor) or not _torch.is_ordinary(tensor):
+            return None
+        layout = Layout.of(tensor)
+        is_scalar = tensor.dim() == 0
+        intact = tensor.untyped_storage().nbytes() >= layout.span
+        return layout if intact and (isinstance(packed, Passthrough) or is_scalar) else None
+
+    def _node_kernel(
+        self,
+        node: Any,
+        incoming: Sequence[Layout | None],
+        packed: list[Any],
+        expected: tuple[Expected, ...],
+        contents: Contents,
+    ) -> Kernel:
+        handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
+        refs = [
+            TensorRef(h.saved.buffer.value.index, h.saved.layout, h.saved.offset) for h in handles
+        ]
+        storages, scratch_bytes = self._storages(refs, contents)
+        gradients = [layout and _scratch_tensor(layout) for layout in incoming]
+        stand_ins = {}
+        for each in packed:
+            if isinstance(each, Passthrough) and contents.applies_to(Layout.of(each.tensor)):
+                stand_ins[each] = _scratch_tensor(Layout.of(each.tensor))
+                contents.fill(stand_ins[each])
+
+        def run() -> list[Tensor | None]:
+            try:
+                for handle, ref in zip(handles, refs, strict=True):
+                    handle.ready = storages[ref.value]
+                for passthrough, tensor in stand_ins.items():
+                    passthrough.stand_in = tensor
+                results = node(*gradients)
+            finally:
+                for handle in handles:
+                    handle.ready = None
+                for passthrough in stand_ins:
+                    passthrough.stand_in = None
+            results = list(results) if isinstance(results, tuple) else [results]
+            for position, form in enumerate(expected):
+                results[position] = _as_expected(results[position], form)
+            return list(results)
+
+        scratch_bytes += sum(layout.span for layout in incoming if layout)
+        return Kernel(run, scratch_bytes, partial(_flows, gradients))
+
+    def _estimate(
+        self,
+        incoming: Sequence[Layout | None],
+        expected: tuple[Expected, ...],
+        device: torch.device,
+    ) -> Effect:
+        """A new tensor for each gradient, and two temporaries as large as the largest."""
+        flows: list[Flow | None] = []
+        blocks: list[int] = []
+        for form in expected:
+            layout = form and Layout.contiguous(*form, device)
+            flows.append(layout and Flow(layout, len(incoming) + len(blocks), False, False))
+            blocks += [allocated_bytes(layout.nbytes, device)] if layout else []
+        largest = max([*blocks, *(layout.nbytes for layout in incoming if layout)])
+        cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest)
+        return Effect(tuple(flows), tuple(blocks), cost)
+
+
+def _reach(ref: TensorRef) -> int:
+    return ref.offset * ref.layout.dtype.itemsize + ref.layout.span
+
+
+def _scratch_tensor(layout: Layout) -> Tensor:
+    return layout.view(scratch_storage(layout, layout.span))
+
+
+def _hashable(arg: Any) -> Hashable:
+    if isinstance(arg, TensorRef):
+        return arg.layout
+    if isinstance(arg, list | tuple):
+        return tuple(map(_hashable, arg))
+    return None if isinstance(arg, torch.Generator) or not isinstance(arg, Hashable) else arg
+
+
+def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
+    """What the engine does to a node's result: undo broadcasting, and convert the dtype."""
+    if gradient is None or form is None:
+        return None
+    size, dtype = form
+    gradient = gradient if gradient.shape == size else gradient.sum_to_size(size)
+    return gradient if gradient.dtype == dtype else gradient.to(dtype)
+
+
+def _flows(
+    incoming: Sequence[Tensor | None], results: list[Tensor | None]
+) -> tuple[tuple[Flow | None, ...], tuple[int, ...]]:
+    places = {
+        _torch.address_of(gradient.untyped_storage()): place
+        for place, gradient in enumerate(incoming)
+        if gradient is not None
+    }
+    flows: list[Flow | None] = []
+    blocks: list[int] = []
+    for result in results:
+        if result is None:
+            flows.append(None)
+            continue
+        tensor = result.coalesce().values() if result.is_sparse else result
+        storage = tensor.untyped_storage()
+        if _torch.address_of(storage) not in places:
+            places[_torch.address_of(storage)] = len(incoming) + len(blocks)
+            blocks.append(allocated_bytes(storage.nbytes(), storage.device))
+        is_same = any(result is gradient for gradient in incoming)
+        is_view = _torch.base_of(tensor) is not None
+        flows.append(Flow(Layout.of(tensor), places[_torch.address_of(storage)], is_view, is_same))
+    return tuple(flows), tuple(blocks)

@@ -1,0 +1,109 @@
+"""Turning a call's tape into the planner's numbers: one problem with memfit, and one without.
+
+The second gives plain PyTorch's peak, so that a model which does not fit never has to run plainly.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import accumulate
+
+from memfit import plan
+from memfit.device import allocated_bytes
+from memfit.tape.records import Buffer, ValueRecord
+from memfit.training.analysis import overheads
+from memfit.training.analysis.costs import Costs
+from memfit.training.runtime.frame import CallFrame
+from memfit.training.runtime.on_demand import uncosted_op
+
+
+def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
+    """The call's problem, with what outlives it not yet taken to be held by the caller."""
+    before, after = _forward_bytes(frame)
+    replays = [costs.op(op) for op in frame.tape.ops]
+    ops, unit = [], costs.bench.view_seconds()
+    for index, (op, again) in enumerate(zip(frame.tape.ops, replays, strict=True)):
+        first = costs.op(replace(op, shortcut=None, note=None)) if op.shortcut else again
+        seconds = again.seconds + unit * overheads.replay_units(frame.tape, op)
+        ops.append(
+            replace(
+                uncosted_op(frame, op),
+                seconds=seconds,
+                first_run_seconds=first.seconds,
+                workspace=again.workspace,
+                before=before[index],
+                after=after[index] + first.workspace - again.workspace,
+            )
+        )
+    overhead = unit * overheads.recording_units(frame)
+    problem = plan.Problem(_values(frame, costs), tuple(ops), nodes, before[-1], 0, overhead)
+    return replace(problem, refills=not frame.tape.is_sharded)
+
+
+def plain_problem(
+    frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...]
+) -> plan.Problem:
+    """The same step without memfit: whatever is saved is pinned, and nothing else is kept."""
+    saved = {value for node in nodes for value in node.needs}
+    values = tuple(
+        plan.Value(size_of(value) if value.index in saved else 0, planned.released)
+        for value, planned in zip(frame.tape.values, problem.values, strict=True)
+    )
+    ops = tuple(replace(op, inputs=(), outputs=(), overwrites=()) for op in problem.ops)
+    return plan.Problem(values, ops, nodes, problem.returned)
+
+
+def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
+    """The problem when the caller holds these values, of these sizes, all through backward."""
+    values, ballast = list(problem.values), 0
+    pinned = set(held).difference(*(op.outputs for op in problem.ops))
+    for index, nbytes in held.items():
+        if values[index].survives or (index in pinned and values[index].nbytes):
+            values[index] = replace(values[index], held=True)
+        else:
+            ballast += nbytes
+    return replace(problem, values=tuple(values), ballast=ballast)
+
+
+def size_of(thing: ValueRecord | Buffer) -> int:
+    return allocated_bytes(thing.nbytes, thing.device)
+
+
+def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:
+    if buffer in survivors:
+        return len(frame.tape.ops) + 1
+    # For what memfit holds whole in any case, the moment makes no difference to the sum.
+    return buffer.last_read + 1 if buffer.freed_at is None else buffer.freed_at
+
+
+def _forward_bytes(frame: CallFrame) -> tuple[list[int], list[int]]:
+    """What the model itself holds before and after each op, and last of all as it returns."""
+    survivors, count = set(frame.survivors), len(frame.tape.ops)
+    born, died = [0] * (count + 2), [0] * (count + 2)
+    for buffer in frame.tape.buffers:
+        if buffer.allocated_at is not None:
+            born[buffer.allocated_at] += size_of(buffer)
+            died[_death(frame, buffer, survivors)] += size_of(buffer)
+    after = list(accumulate(new - gone for new, gone in zip(born, died, strict=True)))[:-1]
+    return [total - new for total, new in zip(after, born, strict=False)], after
+
+
+def _values(frame: CallFrame, costs: Costs) -> tuple[plan.Value, ...]:
+    cache, survivors = frame.cache, set(frame.survivors)
+    last_in = {buffer.value.index: buffer for buffer in frame.tape.buffers}
+    values = []
+    for value in frame.tape.values:
+        buffer = last_in.get(value.index)
+        released = _death(frame, buffer, survivors) if buffer else value.overwritten_at or 0
+        is_whole = value.index in cache.whole
+        if value.must_save and not is_whole and value.index not in cache.codes:
+            values.append(plan.Value(0, released))
+            continue
+        codec = frame.codec_of(buffer) if buffer and not is_whole else None
+        copying = (
+            0.0 if buffer or value.must_save else costs.copy_seconds(value.nbytes, value.device)
+        )
+        code = costs.code(codec, value) if codec else None
+        survives = is_whole and not value.must_save
+        values.append(plan.Value(size_of(value), released, copying, code, value.keepable, survives))
+    return tuple(values)

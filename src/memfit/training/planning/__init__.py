@@ -1,0 +1,1 @@
+"""Turns an analysis and the user's settings into an `ExecutionPlan`, and caches those."""

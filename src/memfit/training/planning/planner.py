@@ -1,0 +1,181 @@
+"""Choosing the plan for one analysis under the user's settings.
+
+no budget        the smallest plan within `max_slowdown`
+a budget         the fastest plan that fits, or else the smallest, which `BudgetError` names
+a new size       the plan of a nearby size, adjusted in one pass; a search only if that fails
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from types import MappingProxyType
+from typing import NamedTuple
+
+from memfit.budgets import AUTO_SHARE, BUDGETED_SLOWDOWN, LEAST_BYTES
+from memfit.device import available_bytes, backend_of
+from memfit.plan import Plan, Problem
+from memfit.plan.search import adjust, search, smallest, surely_fits
+from memfit.plan.simulator import Simulator
+from memfit.training.analysis.analysis import Analysis
+from memfit.training.analysis.problems import with_held
+from memfit.training.runtime.execution_plan import ExecutionPlan
+from memfit.training.settings import Settings
+
+
+class Planner:
+    """An analysis, and which of the call's outputs the caller lets go of before backward."""
+
+    def __init__(self, analysis: Analysis, settings: Settings, dropped: frozenset[int]) -> None:
+        self.analysis, self.settings = analysis, settings
+        held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
+        self.dropped = dropped
+        plain = self.plain = Simulator(with_held(analysis.plain, held))
+        self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
+        self.budget_bytes = self._budget_bytes()
+        problem = with_held(analysis.problem, held)
+        limits = replace(problem, budget=self.budget_bytes, max_slowdown=settings.max_slowdown)
+        self.simulator = Simulator(limits)
+        self._fitting: list[Plan] = []
+        is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
+        self.fills_the_host = is_short and backend_of(analysis.device).is_host
+
+    def admits(self, peak: int) -> bool:
+        # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
+        limit = self.budget_bytes
+        return limit is None or peak <= limit or limit >= self.plain_bytes
+
+    @functools.cached_property
+    def growth(self) -> float | None:
+        """By what factor a tensor may be larger in a call that reuses a plan. None allows none."""
+        budget = self.settings.budget
+        if self.settings.planner or (isinstance(budget, float) and budget < 1):
+            return None
+        if self.budget_bytes is None or budget == 1.0:
+            return math.inf
+        most = self.plain_bytes + sum(self.analysis.survivors.values())
+        return max(self.budget_bytes / max(most, 1), 1.0)
+
+    @functools.cached_property
+    def surely_fits(self) -> bool:
+        """Whether some plan fits, as far as that shows without a search."""
+        if self.budget_bytes is None:
+            return True
+        if self.settings.planner is None:
+            plan = surely_fits(self.simulator, self.budget_bytes, self.settings.max_slowdown)
+            self._fitting = [plan] if plan else []
+        return bool(self._fitting)
+
+    @property
+    def minimum_bytes(self) -> int:
+        return max(self.first_peak(self.smallest), LEAST_BYTES)
+
+    @functools.cached_property
+    def cautious(self) -> Planner:
+        """What a budget must suit: it is checked before the caller can drop what the loss is of."""
+        dropped = self.dropped - self.analysis.roots
+        return self if dropped == self.dropped else Planner(self.analysis, self.settings, dropped)
+
+    def first_peak(self, plan: Plan) -> int:
+        return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
+
+    def decide(self, hints: Sequence[Plan]) -> Decision:
+        """`hints` are plans for the same ops at other sizes. They spare a search if they can."""
+        simulator, limit, budget = self.simulator, self.settings.max_slowdown, self.budget_bytes
+        if self.settings.planner:
+            return self.decision(self.smallest, searched=True)
+        if hints:
+            fitting = self._fitting if self.surely_fits else []
+            plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
+            if self.admits(self.first_peak(plan)) or self._is_hopeless():
+                return self.decision(plan, searched=False)
+        if self.settings.budget is None:
+            return self.decision(search(simulator, 0, limit), searched=True)
+        if budget is not None and not self._is_hopeless():
+            plan = search(simulator, budget, limit, [*hints, *self._fitting])
+            if self.first_peak(plan) <= budget:
+                return self.decision(plan, searched=True)
+        least = max(self.first_peak(self.smallest), budget or 0)
+        return self.decision(search(simulator, least, limit, [self.smallest]), searched=True)
+
+    def _budget_bytes(self) -> int | None:
+        budget = self.settings.budget
+        if budget == "auto":
+            return int(AUTO_SHARE * available_bytes(self.analysis.device))
+        if isinstance(budget, float):
+            return int(budget * self.plain_bytes)
+        return budget if isinstance(budget, int) else None
+
+    def _is_hopeless(self) -> bool:
+        """Whether one node alone takes more than the budget."""
+        problem = self.simulator.problem
+        alone = (n.running + sum(problem.values[v].nbytes for v in n.needs) for n in problem.nodes)
+        return not self.admits(problem.ballast + max(alone))
+
+    @functools.cached_property
+    def smallest(self) -> Plan:
+        if self.settings.planner:
+            return self.simulator.adopt(self.settings.planner(self.simulator.problem))
+        limit = self.settings.max_slowdown
+        unbudgeted = self.settings.budget is None
+        return smallest(self.simulator, max(limit, BUDGETED_SLOWDOWN) if unbudgeted else limit)
+
+    def decision(self, plan: Plan, searched: bool) -> Decision:
+        outcome = self.simulator.run(self.simulator.choice_of(plan))
+        peaks = Peaks(int(outcome.peak), self.first_peak(plan))
+        return Decision(self, plan, peaks, outcome.seconds, searched)
+
+
+class Peaks(NamedTuple):
+    steady: int
+    first: int
+    """Also covers a call that kept nothing and has to refill the plan."""
+
+
+class Decision:
+    """A plan with what is predicted of it."""
+
+    def __init__(
+        self, planner: Planner, plan: Plan, peaks: Peaks, seconds: float, searched: bool
+    ) -> None:
+        self.planner, self.analysis, self.simulator = planner, planner.analysis, planner.simulator
+        self.plan, self.peaks, self.seconds, self.searched = plan, peaks, seconds, searched
+        self.fits = planner.admits(peaks.first)
+        self.keeps_all = not seconds
+        settings = planner.settings
+        promises_nothing = settings.budget in (None, 1.0) and not settings.planner
+        saves_nothing = settings.budget == 1.0 or peaks.steady >= 0.99 * planner.plain_bytes
+        self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
+        """Whether plain PyTorch does as well, so that calls need no tape."""
+        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
+        analysis = self.analysis
+        self.execution_plan = ExecutionPlan(
+            plan,
+            self.simulator,
+            analysis.calls,
+            analysis.results,
+            analysis.modules,
+            analysis.groups,
+            MappingProxyType(analysis.node_of),
+            planner.growth,
+        )
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether free memory has changed so much that it matters."""
+        if self.planner.settings.budget != "auto":
+            return False
+        free = available_bytes(self.analysis.device)
+        return self.peaks.steady > free if self.fits else self.peaks.first <= AUTO_SHARE * free
+
+    def forward_bytes(self, problem: Problem, ops: int) -> int:
+        """About the most that another call's first ops took, if it followed this plan that far."""
+        added = [0] * (len(problem.ops) + 2)
+        for index, value in enumerate(problem.values):
+            if index in self.plan.kept:
+                added[value.released] += value.nbytes
+        stored = zip(accumulate(added), problem.ops[:ops], strict=False)
+        return max((kept + op.after + op.workspace for kept, op in stored), default=0)

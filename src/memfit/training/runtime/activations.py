@@ -1,0 +1,188 @@
+"""The tensors that one call has at hand, and running a schedule's actions on them.
+
+A value is held whole, as a code, or not at all. Only this class writes to its tables:
+
+    cache.keep(3, storage)                    # in the forward pass
+    cache.run([REPLAY op 4, RUN], needs=[4])  # in backward: value 4 is recomputed from value 3
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, UntypedStorage
+
+from memfit.errors import OverwrittenError
+from memfit.layout import Layout
+from memfit.plan import schedule
+from memfit.plan.simulator import Action
+from memfit.rules import Codec
+from memfit.tape.records import OpRecord, TensorRef
+from memfit.tape.replay import check_result, replay
+from memfit.tape.tape import Tape
+from memfit.tape.writes import WriteGuard, is_marked, restore_mark
+
+Place = tuple[Layout, int] | None
+"""The layout and offset of one read, or None for all of a storage."""
+
+
+class UncodableError(Exception):
+    """A schedule asked for a code that this call's data does not allow."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+
+class ActivationCache:
+    """All tables go by the value's index."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.whole: dict[int, UntypedStorage] = {}
+        self.codes: dict[int, tuple[Codec, Tensor]] = {}
+        self.sources: dict[int, UntypedStorage] = {}
+        """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
+        self.guards: dict[int, dict[Place, WriteGuard]] = {}
+        """For the values that others can still write to."""
+        self._views: dict[int, tuple[Layout, int, Tensor]] = {}
+        """The last tensor that a replay had on each value, since making one takes a while."""
+
+    def at_hand(self) -> set[int]:
+        return self.whole.keys() | self.codes.keys()
+
+    def keep(self, value: int, storage: UntypedStorage, is_source: bool = False) -> None:
+        (self.sources if is_source else self.whole)[value] = storage
+
+    def drop(self, value: int) -> None:
+        self.whole.pop(value, None)
+        self.codes.pop(value, None)
+
+    def guard(self, value: int, guard: WriteGuard, place: Place = None) -> None:
+        self.guards.setdefault(value, {})[place] = guard
+
+    def if_changed(self, value: int) -> UntypedStorage | None:
+        """The storage of a value that is guarded as a whole, if it has been written to."""
+        guard = self.guards.get(value, {}).get(None)
+        return self.whole[value] if value in self.whole and guard and guard.is_broken() else None
+
+    def vacate(self, value: int, storage: UntypedStorage, copy: bool) -> None:
+        """Its storage is about to be overwritten, so hold a copy of the value, or nothing."""
+        self.sources.pop(value, None)
+        self.whole.pop(value, None)
+        if copy:
+            self.whole[value] = storage.clone()
+            # A guard that is broken already stays, since the copy has the wrong data too.
+            if not any(guard.is_broken() for guard in self.guards.get(value, {}).values()):
+                self.guards.pop(value, None)
+
+    def shrink(self, value: int, codec: Codec | None) -> None:
+        """Hold its code in its place, if its data allows one."""
+        if self._encode(value, codec):
+            del self.whole[value]
+
+    def _encode(self, value: int, codec: Codec | None) -> bool:
+        if codec is None or (code := codec.encode(self.whole[value])) is None:
+            return False
+        self.codes[value] = codec, code
+        return True
+
+    def decode(self, value: int) -> UntypedStorage:
+        codec, code = self.codes[value]
+        return codec.decode(code, self.tape.values[value].nbytes)
+
+    def run(
+        self,
+        actions: Iterable[Action],
+        needs: Iterable[int],
+        codec_for: Callable[[int], Codec | None],
+    ) -> dict[int, UntypedStorage]:
+        """Run the actions that lead up to one node. Returns the storages that it needs."""
+        served: dict[int, UntypedStorage] = {}
+        whole = self.whole
+        for action in actions:
+            kind, subject = action.kind, action.subject
+            if kind == schedule.REPLAY:
+                self._replay(self.tape.ops[subject], action)
+            elif kind == schedule.RUN:
+                for value in needs:
+                    if value not in served:
+                        served[value] = whole[value]
+            elif kind == schedule.DECODE:
+                whole[subject] = self.decode(subject)
+            elif kind == schedule.LEND:
+                served[subject] = self.decode(subject)
+            elif kind == schedule.ENCODE and not self._encode(subject, codec_for(subject)):
+                raise UncodableError(subject)
+            for value in action.frees:
+                whole.pop(value, None)
+                self._views.pop(value, None)
+                self.guards.pop(value, None)
+            for value in action.code_frees:
+                self.codes.pop(value, None)
+        return served
+
+    def forget_views(self) -> None:
+        """For when the forward pass goes on, and may overwrite what they show."""
+        self._views.clear()
+
+    def _replay(self, op: OpRecord, action: Action) -> None:
+        whole, views = self.whole, self._views
+        marked = self._check(op) if not self.guards.keys().isdisjoint(op.inputs) else ()
+        spared = {}
+        for old, _ in op.written:
+            if old not in action.frees:
+                spared[old], whole[old] = whole[old], whole[old].clone()
+                views.pop(old, None)
+        try:
+            tensors = replay(op, self._tensor_for)
+            results = {new: (whole[old], views.get(old)) for old, new in op.written}
+        finally:
+            for old, _ in op.written:
+                views.pop(old, None)
+                del whole[old]
+            whole |= spared
+        for tensor in marked:
+            if not is_marked(tensor):
+                restore_mark(tensor)
+        for (position, value), layout in zip(op.created, op.layouts, strict=True):
+            tensor = tensors[position]
+            check_result(op, tensor, layout)
+            offset = int(tensor.storage_offset())
+            results[value] = tensor.untyped_storage(), (layout, offset, tensor)
+        for value, (storage, view) in results.items():
+            if value not in action.discards:
+                whole[value] = storage
+                self.guards.pop(value, None)
+                if view:
+                    views[value] = view
+
+    def _tensor_for(self, ref: TensorRef) -> Tensor:
+        value, layout, offset = ref
+        view = self._views.get(value)
+        if view is None or view[0] is not layout or view[1] != offset:
+            view = self._views[value] = layout, offset, layout.view(self._storage_of(value), offset)
+        return view[2]
+
+    def _storage_of(self, value: int) -> UntypedStorage:
+        return self.sources[value] if value in self.sources else self.whole[value]
+
+    def _check(self, op: OpRecord) -> list[Tensor]:
+        """Raises if an input has changed. Returns those that are marked, and are only read."""
+        marked = []
+        for ref in op.refs:
+            guards = self.guards.get(ref.value)
+            guard = guards and (guards.get(ref[1:]) or guards.get(None))
+            if not guard:
+                continue
+            # A view would make a storage that has been freed grow again.
+            is_freed = self._storage_of(ref.value).nbytes() < self.tape.values[ref.value].nbytes
+            if is_freed or guard.is_broken(tensor := self._tensor_for(ref)):
+                raise OverwrittenError(
+                    f"Backward has to replay {op.func}, but its input [{ref.layout.dtype} "
+                    f"{list(ref.layout.size)}] was modified in place or freed after it was read. "
+                    "Change it after the backward pass, give the model a copy, or pass "
+                    "recompute=False."
+                )
+            if not op.written and is_marked(tensor):
+                marked.append(tensor)
+        return marked

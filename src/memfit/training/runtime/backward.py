@@ -1,0 +1,124 @@
+"""Serving saved tensors to the backward pass.
+
+The schedule is made for the order in which nodes are expected to run. When another node asks, it is
+made again from what is at hand, so the order changes no value:
+
+    expected   tanh, mm, relu
+    tanh asks  its actions run: replay mm, replay tanh, free mm's result
+    relu asks  mm was passed over, so a new schedule starts from relu, and keeps mm servable
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import Tensor, UntypedStorage
+
+from memfit import _torch
+from memfit.device.stand_ins import stand_in
+from memfit.plan.ancestry import irreplaceable
+from memfit.tape.replay import replaying
+from memfit.training.runtime.activations import UncodableError
+from memfit.training.runtime.execution_plan import ExecutionPlan
+from memfit.training.runtime.frame import CallFrame, State
+from memfit.training.runtime.handles import Handle
+from memfit.training.runtime.on_demand import possible, recompute_on_demand
+
+REBUILDING = "memfit::rebuild"
+"""What a profiler's trace calls the replays and the decoding before a node."""
+
+
+class Recomputer:
+    """What a `Handle` asks for its tensor. All its state is in the frame."""
+
+    def __init__(self, frame: CallFrame) -> None:
+        self.frame = frame
+
+    def serve(self, handle: Handle) -> Tensor:
+        if not self.frame.in_forward:
+            return self._tensor_for(handle)
+        handle.saved.follow_rebinding()
+        if not _torch.graph_is_retained():
+            self.frame.spent.append(handle.saved)
+        with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
+            return self._tensor_for(handle)
+
+    def _tensor_for(self, handle: Handle) -> Tensor:
+        saved, storage = handle.saved, handle.ready
+        if storage is None and saved.need != "shape":
+            with self.frame.lock:
+                storage = replaying(self._recompute, handle)
+        if handle.tensor is not None and (override := handle.override()) is not None:
+            return override
+        if storage is None:
+            return replaying(stand_in, saved.layout)
+        return saved.layout.view(storage, saved.offset)
+
+    def _recompute(self, handle: Handle) -> UntypedStorage:
+        frame = self.frame
+        with _torch.profiler_range(REBUILDING):
+            if handle.ready is not None:  # another thread came first
+                return handle.ready
+            if frame.state is State.SEALED and frame.choose_plan:
+                self._keep_changed_outputs()
+                frame.plan = frame.choose_plan()
+                frame.move_to(State.BACKWARD)
+            if frame.state is State.BACKWARD and frame.plan:
+                return self._advance(frame.plan, handle)
+            return recompute_on_demand(frame, handle)
+
+    def _keep_changed_outputs(self) -> None:
+        """An output may be dropped and recomputed, unless the caller has written to it first."""
+        frame = self.frame
+        for buffer in frame.survivors:
+            if (storage := frame.cache.if_changed(buffer.value.index)) is not None:
+                for saved in frame.live_saves(buffer):
+                    if (handle := saved.handle()) and handle.override() is None:
+                        handle.tensor = saved.layout.view(storage, saved.offset)
+                        handle.if_rebound = False
+
+    def _advance(self, plan: ExecutionPlan, handle: Handle) -> UntypedStorage:
+        """Run the schedule up to this handle's node, and give all its handles their storages."""
+        frame, node = self.frame, plan.node_of[handle.saved.index]
+        while frame.served:
+            if earlier := frame.served.pop()():
+                earlier.ready = None
+        is_expected = frame.schedule and frame.schedule[-1][0] == node
+        if not is_expected or frame.scheduled_pass != _torch.backward_pass_id():
+            self._reschedule(plan, node)
+        schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
+        needs = plan.simulator.problem.nodes[node].needs
+        try:
+            storages = frame.cache.run(schedule.pop()[1], needs, frame.codec_for)
+        except UncodableError as error:
+            kept, coded = plan.choices.kept | {error.value}, plan.choices.coded - {error.value}
+            frame.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
+        else:
+            frame.schedule, handles = schedule, self._handles_of(plan, node)
+            for each in handles:
+                each.ready = storages[each.saved.buffer.value.index]
+            if _torch.graph_is_retained():
+                frame.served = [each.saved.handle for each in handles]
+            return storages[handle.saved.buffer.value.index]
+        return self._advance(frame.plan, handle)
+
+    def _reschedule(self, plan: ExecutionPlan, first: int) -> None:
+        cache, problem = self.frame.cache, plan.simulator.problem
+        waiting = [
+            node
+            for node in range(len(plan.saves_of))
+            if any(handle.ready is None for handle in self._handles_of(plan, node))
+        ]
+        order = [node for node in waiting if node >= first]
+        # Nodes that were passed over, or that may run again, must stay servable.
+        later = waiting if _torch.graph_is_retained() else waiting[: -len(order)]
+        needs = [value for node in later for value in problem.nodes[node].needs]
+        at_hand = cache.whole.keys(), cache.codes.keys()
+        lasting = irreplaceable(problem, needs, *at_hand)
+        actions = possible(plan.simulator.schedule(plan.choices, *at_hand, order, lasting))
+        self.frame.schedule = list(zip(order, actions, strict=True))[::-1]
+        self.frame.scheduled_pass = _torch.backward_pass_id()
+
+    def _handles_of(self, plan: ExecutionPlan, node: int) -> list[Handle]:
+        saves = self.frame.saves
+        return [handle for index in plan.saves_of[node] if (handle := saves[index].handle())]

@@ -1,0 +1,75 @@
+"""All that a planned step reads, and how it tells whether the plan still applies.
+
+A plan is made for one sequence of ops. A later call follows it for as long as its ops agree with
+those, either exactly or in all but their sizes:
+
+    planned    mm([512, 64], [64, 64])
+    exactly    mm([512, 64], [64, 64])
+    resized    mm([480, 64], [64, 64])      the peak of a plan does not rise as tensors shrink
+    neither    bmm(...)                     the plan is abandoned, and the call goes on without
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from memfit.layout import Layout
+from memfit.plan import Plan
+from memfit.plan.simulator import Simulator
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutionPlan:
+    """Calls on several threads may share one. It holds no tensor."""
+
+    choices: Plan
+    """Which values the forward pass keeps or encodes, and which are recomputed how often."""
+    simulator: Simulator
+    """Turns the choices into a schedule, by the same code that has predicted their peak."""
+    op_calls: tuple[Hashable, ...]
+    op_results: tuple[Hashable, ...]
+    """The `call` and the `result` of each expected `OpRecord`."""
+    modules: tuple[str, ...]
+    """For each saved tensor, the name of the module that saves it."""
+    saves_of: tuple[tuple[int, ...], ...]
+    """For each of the problem's nodes, the indices of its saved tensors."""
+    node_of: Mapping[int, int]
+    """The other way round."""
+    growth: float | None
+    """By what factor a tensor may be larger in a resized call. None allows no other sizes."""
+
+    def admits_call(self, call: Any, planned: Any) -> bool:
+        """Whether an op's `call` differs from the planned one in sizes alone."""
+        if not self.growth or call[:2] != planned[:2] or len(call[2]) != len(planned[2]):
+            return False
+        return all(
+            mine[::2] == its[::2] and _is_like(mine[1], its[1], self.growth)
+            for mine, its in zip(call[2], planned[2], strict=True)
+        )
+
+    def admits_result(self, result: Any, planned: Any) -> bool:
+        """The same for its `result`."""
+        if not self.growth or result[0] != planned[0] or len(result[1]) != len(planned[1]):
+            return False
+        return all(_is_like(*pair, self.growth) for pair in zip(result[1], planned[1], strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_like(layout: Layout, planned: Layout, growth: float) -> bool:
+    if layout[2:] != planned[2:]:
+        return False
+    if growth == math.inf:
+        return True
+    # Kernels choose their algorithm, and so their workspace, by the order of the dimensions.
+    same_order = list(_memory_order(layout)) == list(_memory_order(planned))
+    return same_order and layout.nbytes <= growth * planned.nbytes
+
+
+def _memory_order(layout: Layout) -> Iterable[tuple[int, bool]]:
+    for dim in sorted(range(len(layout.size)), key=layout.stride.__getitem__):
+        if layout.size[dim] > 1:
+            yield dim, layout.stride[dim] == 0

@@ -1,0 +1,299 @@
+"""The forward pass: what autograd gets in place of each saved tensor, and what is held on to.
+
+With a plan, that is what the plan keeps, for as long as the ops are the planned ones. Without one
+it is only what can't be recomputed. For `y = relu(x)` under a plan that encodes `y`:
+
+    on_value     `y` is made, and held whole for now
+    pack         autograd saves `y`, and gets a `Handle`
+    on_node      the rules find that relu's backward needs only the signs
+    before_op    the model has let go of `y`, so it is encoded, and its memory is freed
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from memfit import _torch
+from memfit._torch_hooks import call_with_hooks
+from memfit.device import backend_of
+from memfit.layout import Layout, flat
+from memfit.rules import needs_of, result_serves
+from memfit.tape import writes
+from memfit.tape.guarded import GuardedRecorder
+from memfit.tape.op_guard import OpGuard
+from memfit.tape.recorder import Recorder
+from memfit.tape.records import Buffer, Hint, OpRecord
+from memfit.tape.replay import replaying
+from memfit.training.runtime.backward import Recomputer
+from memfit.training.runtime.frame import CallFrame, State
+from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, VersionGuard, unpack
+from memfit.training.runtime.substitutes import offer_substitute, take_substitutes
+
+CROWDED = 64
+"""With more buffers than this waiting to be encoded, those that can only stay whole are let be."""
+_thread = threading.local()
+
+
+def run_as_call(hooks: ForwardHooks | None, function: Callable[[], Any]) -> Any:
+    """Marks an optimized call on this thread. One that bypasses the tape has no hooks."""
+    try:
+        _thread.hooks = hooks
+        return function()
+    finally:
+        del _thread.hooks
+
+
+def inside_a_call() -> bool:
+    return hasattr(_thread, "hooks")
+
+
+def current_hooks() -> ForwardHooks | None:
+    return getattr(_thread, "hooks", None)
+
+
+class ForwardHooks:
+    """The recorder's `Listener` and autograd's pack hook. All their state is in the frame."""
+
+    def __init__(self, frame: CallFrame, module_name: Callable[[], str]) -> None:
+        self.frame, self.tape, self.cache = frame, frame.tape, frame.cache
+        self._module_name, self._recomputer = module_name, Recomputer(frame)
+        self.hold_for_replay = frame.replay_inputs.hold
+        self.hold_copy = frame.replay_inputs.hold_copy
+
+    def run(self, function: Callable[[], Any], recompute: bool) -> tuple[Any, State]:
+        """The function's result, and the state in which the forward pass ended."""
+        recorder = (GuardedRecorder if self.frame.plan else Recorder)(self.tape, self, recompute)
+
+        def recorded() -> Any:
+            with recorder:
+                return run_as_call(self, function)
+
+        try:
+            # Autograd keeps the hook for as long as the graph, and the frame must go sooner.
+            output = call_with_hooks(functools.partial(_pack, weakref.ref(self)), unpack, recorded)
+        except BaseException:
+            recorder.__exit__()  # an interrupt can strike between switching it on and the `with`
+            raise
+        ended_in = self.frame.state
+        self.frame.move_to(State.UNPLANNED)
+        recorder.announce_node()
+        replaying(self._finish)
+        return output, ended_in
+
+    def close(self) -> None:
+        """Let go of all that only the forward pass and its analysis need, however they ended."""
+        if self.frame.in_forward:
+            self.frame.move_to(State.UNPLANNED)
+        self.frame.watch.clear()
+        self.frame.to_encode.clear()
+        self._unmark_unguarded()
+        self.tape.close()
+
+    def pack(self, tensor: Tensor) -> Handle | Passthrough:
+        if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
+            return Passthrough(tensor)
+        frame, storage = self.frame, tensor.untyped_storage()
+        buffer, index = self.tape.find(storage), len(frame.saves)
+        if buffer is None or buffer.allocated_at is None:
+            return Passthrough(tensor, is_input=buffer is None or buffer.value.is_untouched)
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.require_saving(buffer, storage, writes.UNSEEN)
+        modules = frame.plan.modules if frame.plan else ()
+        saved = SavedTensor(
+            index,
+            buffer,
+            Layout.of(tensor),
+            int(tensor.storage_offset()),
+            VersionGuard.of(tensor),
+            _torch.next_sequence_number(),
+            modules[index] if index < len(modules) else self._module_name(),
+            weakref.ref(tensor),
+            weakref.ref(storage),
+        )
+        frame.add(saved)
+        frame.watch.add(saved, tensor, storage)
+        if buffer.value.must_save:
+            self._hold(buffer, storage, encode=True)
+        return Handle(saved, self._recomputer)
+
+    def hint(self, tensor: Tensor, hint: Hint) -> None:
+        buffer = self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+        if buffer is None or buffer.value.must_save:
+            return
+        buffer.hint = hint
+        self.frame.hints.append((buffer.value.index, hint))
+        self._let_go(buffer)
+        self.on_value(buffer, tensor.untyped_storage())
+
+    # What the recorder reports
+
+    def op_guards(self) -> dict[int, OpGuard] | None:
+        return self.frame.op_guards if self.frame.state is State.FOLLOWING else None
+
+    def before_op(self, op: OpRecord) -> None:
+        frame = self.frame
+        if plan := frame.plan:
+            index = frame.ops_followed
+            planned = plan.op_calls[index] if index < len(plan.op_calls) else None
+            if planned is op.call or planned == op.call:
+                op.call = planned  # one copy less for the cycle collector to visit
+            elif planned and plan.admits_call(op.call, planned):
+                frame.move_to(State.RESIZED)
+            else:
+                frame.abandon_plan()
+            frame.ops_followed += frame.plan is not None
+        frame.watch.poll(self._check_mark)
+        if frame.to_encode:
+            self._encode_released()
+        if frame.spent:
+            self._release_spent()
+
+    def after_op(self, op: OpRecord) -> None:
+        plan = self.frame.plan
+        if plan and op.result != (planned := plan.op_results[len(self.tape.ops)]):
+            if plan.admits_result(op.result, planned):
+                self.frame.move_to(State.RESIZED)
+            else:
+                self.frame.abandon_plan()
+
+    def on_node(self, result: Tensor) -> bool:
+        node, saves_less = result.grad_fn, False
+        for slot, rule in needs_of(node, self.frame.rules):
+            for packed in _torch.packed_in(node, slot):
+                if isinstance(packed, Handle) and packed.server is self._recomputer:
+                    packed.saved.need = rule(node, packed.saved.layout)
+                    saves_less = saves_less or packed.saved.need != "whole"
+                    if result_serves(node, packed.saved.need):
+                        offer_substitute(self.frame, packed.saved, result)
+        return saves_less
+
+    def on_value(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        frame, value = self.frame, buffer.value
+        if value.must_save:
+            if frame.has_saves(buffer):
+                self._hold(buffer, storage, encode=True)
+        elif buffer.hint:
+            value.keepable = buffer.hint == "keep"
+            if value.keepable:
+                frame.always_kept.add(value.index)
+                self._hold(buffer, storage, encode=False)
+        elif frame.plan:
+            choices = frame.plan.choices
+            if value.index in choices.kept or value.index in choices.coded:
+                self._hold(buffer, storage, encode=value.index in choices.coded)
+        elif buffer.allocated_at == len(self.tape.ops) and backend_of(buffer.device).is_host:
+            frame.heap.allocated(buffer.nbytes)
+
+    def before_write(self, buffer: Buffer, storage: UntypedStorage, intact: bool = True) -> None:
+        frame, value = self.frame, buffer.value
+        was_to_be_encoded = frame.to_encode.pop(buffer, None) is not None
+        if value.index in self.cache.sources:
+            value.is_source = False
+        elif value.index not in self.cache.whole:
+            return
+        is_wanted = value.index in frame.replay_inputs if value.must_save else not was_to_be_encoded
+        if value.index in frame.always_kept and (buffer.hint or not intact):
+            frame.always_kept.remove(value.index)  # a hint goes with the tensor, to its next value
+            value.keepable = is_wanted = False
+        self.cache.vacate(value.index, storage, copy=intact and is_wanted)
+
+    def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
+        old = buffer.value
+        if old.must_save:
+            old.op = None
+            return
+        old.keepable, old.overwritten_at = False, len(self.tape.ops)
+        self.before_write(buffer, storage, intact=False)
+        self.tape.set_value(buffer, None, reason)
+        self.on_value(buffer, storage)
+
+    # Holding and letting go
+
+    def _hold(self, buffer: Buffer, storage: UntypedStorage, encode: bool) -> None:
+        self.cache.keep(buffer.value.index, storage)
+        if encode:
+            self.frame.to_encode[buffer] = storage
+
+    def _let_go(self, buffer: Buffer) -> None:
+        self.frame.always_kept.discard(buffer.value.index)
+        self.frame.to_encode.pop(buffer, None)
+        self.cache.drop(buffer.value.index)
+
+    def _check_mark(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        if buffer.value.op is not None and not writes.storage_is_marked(storage):
+            self.require_saving(buffer, storage, writes.UNSEEN)
+
+    def _encode_released(self) -> None:
+        """Give each waiting buffer that the model has let go of its smallest form."""
+        frame, waiting = self.frame, self.frame.to_encode
+        for buffer in [b for b, storage in waiting.items() if not _torch.has_tensors(storage)]:
+            del waiting[buffer]
+            self.tape.note_freed(buffer)
+            if buffer.value.index in frame.replay_inputs:
+                continue
+            if frame.is_needed(buffer):
+                self.cache.shrink(buffer.value.index, frame.codec_of(buffer))
+            else:
+                self.cache.drop(buffer.value.index)
+        if len(waiting) > CROWDED + frame.to_encode_limit:
+            for buffer in list(waiting)[: -CROWDED // 2]:
+                if frame.is_needed(buffer) and frame.codec_of(buffer) is None:
+                    del waiting[buffer]
+            frame.to_encode_limit = len(waiting)
+
+    def _release_spent(self) -> None:
+        """Let go of saved values that only a backward pass in the call has needed."""
+        frame = self.frame
+        freed = [saved.buffer for saved in frame.spent if saved.handle() is None]
+        frame.spent = [saved for saved in frame.spent if saved.handle() is not None]
+        for buffer in freed:
+            is_wanted = buffer.value.index in frame.replay_inputs or frame.has_saves(buffer)
+            if buffer.value.must_save and not is_wanted:
+                buffer.freed_at = buffer.freed_at and len(self.tape.ops)
+                self._let_go(buffer)
+
+    def _finish(self) -> None:
+        """Note what outlives the call. Others may write to it, so it serves its own savers only."""
+        frame, cache = self.frame, self.cache
+        frame.watch.finish(self._check_mark)
+        self._encode_released()
+        take_substitutes(frame)
+        for buffer, storage in self.tape.living():
+            if buffer.allocated_at is None:
+                continue
+            value, survives = buffer.value, _torch.has_tensors(storage)
+            if survives:
+                frame.survivors.append(buffer)
+            if survives and frame.is_needed(buffer):
+                cache.keep(value.index, storage)
+                if not value.must_save:
+                    cache.guard(value.index, writes.WriteGuard(flat(storage, torch.uint8), True))
+            elif survives and value.index not in frame.replay_inputs:
+                value.keepable = False
+                cache.drop(value.index)
+            elif not value.must_save and not writes.storage_is_marked(storage):
+                self._let_go(buffer)  # it may have changed since its last read
+        self._unmark_unguarded()
+        frame.to_encode.clear()
+        for saved in frame.live_saves():
+            # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
+            if saved.need == "shape" and not backend_of(saved.layout.device).has_free_zeros:
+                saved.need = "whole" if frame.is_needed_whole(saved.buffer) else "shape"
+
+    def _unmark_unguarded(self) -> None:
+        for buffer, storage in self.tape.living():
+            if buffer.allocated_at is not None and buffer.value.index not in self.cache.guards:
+                writes.unmark(storage)
+
+
+@_torch.never_compiled
+def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Passthrough:
+    hooks = reference()
+    return hooks.pack(tensor) if hooks else Passthrough(tensor)

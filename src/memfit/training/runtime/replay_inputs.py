@@ -1,0 +1,101 @@
+"""Holding on to the inputs of replayable ops that can't themselves be recomputed.
+
+memfit must not hold what plain PyTorch would free, so it depends on the input:
+
+    a weight or an input of the call    held, since that is free, and guarded against writes
+    a running statistic                 copied, since the next forward pass will change it
+    a tensor that autograd has saved    held and guarded
+    anything else                       copied if it is tiny; else the op's result must be saved
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import UntypedStorage, nn
+
+from memfit import _torch
+from memfit.device import backend_of
+from memfit.layout import flat
+from memfit.ops import Role
+from memfit.tape.listener import TensorArgument
+from memfit.tape.records import ValueRecord
+from memfit.tape.tape import Tape
+from memfit.tape.writes import WriteGuard
+from memfit.training.runtime.activations import ActivationCache
+
+TINY = 16
+"""An input this many times smaller than an op's result is copied, to replay that op."""
+SMALL_BYTES = 2**14
+"""So is a buffer or an input of up to this size, which then is free to change before backward."""
+HUGE_BYTES, HUGE = 2**24, 1024
+"""Guarding a table so large, and so many times what is looked up in it, would take too long."""
+
+
+class ReplayInputs:
+    def __init__(self, tape: Tape, cache: ActivationCache) -> None:
+        self.tape, self.cache = tape, cache
+        self._held: set[int] = set()
+        self._copies: dict[int, tuple[ValueRecord, WriteGuard]] = {}
+        self._small_sources: dict[int, dict[int, int]] = {}
+        """For each op, the sizes of those that it reads from copies."""
+
+    def __contains__(self, value: int) -> bool:
+        return value in self._held
+
+    def hold(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
+        """The value that replays are to read, which may be a copy. None if it is not worth it."""
+        value, size = read.value, read.buffer.nbytes
+        if read.role is Role.STATISTIC and size <= TINY * read.layout.nbytes:
+            return self._copy(read)
+        if read.role is Role.LOOKUP and read.layout.nbytes > max(HUGE * result_bytes, HUGE_BYTES):
+            return None
+        base = _torch.base_of(read.tensor)
+        is_weight = isinstance(read.tensor if base is None else base, nn.Parameter)
+        is_source = value.is_untouched or (value.is_gathered and is_weight)
+        if is_source and not is_weight and self._is_small(read, result_bytes):
+            return self._copy(read)
+        # What NumPy has an array on is too likely to change again.
+        if not (is_source or (value.index in self.cache.whole and read.storage.resizable())):
+            return self._copy(read) if size * TINY <= result_bytes else None
+        if not self._guard(read, is_weight):
+            return None
+        if is_source:
+            self.cache.keep(value.index, read.storage, is_source=True)
+        self._held.add(value.index)
+        return value
+
+    def hold_copy(self, storage: UntypedStorage) -> ValueRecord:
+        value = self.tape.add_copy(storage)
+        self.cache.keep(value.index, storage)
+        self._held.add(value.index)
+        return value
+
+    def _is_small(self, read: TensorArgument, result_bytes: int) -> bool:
+        """Counted together, or stacking many samples would copy them all."""
+        if read.buffer.nbytes > SMALL_BYTES:
+            return False
+        sizes = self._small_sources.setdefault(len(self.tape.ops), {})
+        sizes[read.value.index] = read.buffer.nbytes
+        # A vector may be a running statistic, which the next forward pass will change.
+        is_vector = (
+            read.layout.nbytes == max(read.layout.size, default=1) * read.layout.dtype.itemsize
+        )
+        return len(sizes) <= TINY and (is_vector or sum(sizes.values()) * TINY <= result_bytes)
+
+    def _guard(self, read: TensorArgument, is_weight: bool) -> bool:
+        """False if it has changed since an earlier op read it."""
+        place = read.layout, int(read.tensor.storage_offset())
+        if guard := self.cache.guards.get(read.value.index, {}).get(place):
+            return not guard.is_broken(read.tensor)
+        # Threads that share a weight must not both find it marked, and take it over at once.
+        must_not_wait = backend_of(read.layout.device).is_asynchronous
+        trusts_mark = must_not_wait or (is_weight and not read.loses_mark)
+        self.cache.guard(read.value.index, WriteGuard(read.tensor, trusts_mark), place)
+        return True
+
+    def _copy(self, read: TensorArgument) -> ValueRecord:
+        copy, guard = self._copies.get(read.value.index, (None, None))
+        if copy is None or guard is None or guard.is_broken(read.tensor):
+            copy = self.hold_copy(read.storage.clone())
+            self._copies[read.value.index] = copy, WriteGuard(flat(read.storage, torch.uint8))
+        return copy
