@@ -36,10 +36,7 @@ class Layout(NamedTuple):
     @property
     def span(self) -> int:
         """The bytes from its first element to the end of its last."""
-        if 0 in self.size:
-            return 0
-        reach = sum((size - 1) * step for size, step in zip(self.size, self.stride, strict=True))
-        return (reach + 1) * self.dtype.itemsize
+        return _span(self)
 
     @property
     def is_dense(self) -> bool:
@@ -61,6 +58,12 @@ class Layout(NamedTuple):
 
 # A tape's many equal objects would make Python's cycle collector the largest cost of recording.
 _shared_layout = functools.lru_cache(maxsize=2**12)(Layout)
+
+
+@functools.lru_cache(maxsize=2**12)
+def _span(layout: Layout) -> int:
+    reach = sum((size - 1) * step for size, step in zip(layout.size, layout.stride, strict=True))
+    return 0 if 0 in layout.size else (reach + 1) * layout.dtype.itemsize
 
 
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.device.backends import backend_of
-from memfit.layout import Layout, flat
+from memfit.layout import Layout
 
 Fingerprint = int | Tensor
 _COLUMNS = 61
@@ -20,24 +22,34 @@ _COLUMNS = 61
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprint_of(storage: UntypedStorage, layout: Layout, offset: int) -> Fingerprint:
-    if not layout.nbytes:
+def fingerprint_of(tensor: Tensor, layout: Layout, offset: int) -> Fingerprint:
+    """Of what this layout and offset show of the tensor's storage."""
+    start, length = offset * layout.dtype.itemsize, layout.span
+    if not length:
         return 0
+    if backend_of(layout.device).is_host:
+        return _hash(
+            _char_array(length).from_address(_torch.address_to_read(tensor) + start), layout
+        )
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        start, length = offset * layout.dtype.itemsize, layout.span
-        if backend_of(storage.device).is_host:
-            return _hash(_torch.address_to_read(flat(storage, torch.uint8)) + start, layout)
+        storage = tensor.untyped_storage()
         if length > 8 * layout.nbytes:  # what lies in the gaps is far more, and is free to change
             storage = layout.view(storage, offset).contiguous().untyped_storage()
             start, length = 0, layout.nbytes
         return _column_sums(storage, start, length)
 
 
-def _hash(address: int, layout: Layout) -> int:
-    memory, itemsize = (ctypes.c_char * layout.span).from_address(address), layout.dtype.itemsize
-    if layout.span <= layout.nbytes:
+@functools.lru_cache(maxsize=1024)
+def _char_array(length: int) -> Any:
+    """ctypes would make the type anew each time."""
+    return ctypes.c_char * length
+
+
+def _hash(memory: Any, layout: Layout) -> int:
+    if len(memory) <= layout.nbytes:
         return xxhash.xxh3_64_intdigest(memory)
     # Skip the gaps, which are free to change, a piece at a time: a whole copy is not budgeted.
+    itemsize = layout.dtype.itemsize
     strides = [itemsize * step for step in layout.stride]
     elements = np.ndarray(layout.size, f"V{itemsize}", memoryview(memory), strides=strides)
     digest = xxhash.xxh3_64()

@@ -42,7 +42,14 @@ is_marked = _torch.is_copy_on_write
 
 def storage_is_marked(storage: UntypedStorage) -> bool:
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        return is_marked(flat(storage, torch.uint8))
+        return is_marked(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+
+
+def is_parameter_or_view(tensor: Tensor) -> bool:
+    owner = tensor if (base := _torch.base_of(tensor)) is None else base
+    return type(owner) is nn.Parameter or (
+        type(owner) is not Tensor and isinstance(owner, nn.Parameter)
+    )
 
 
 def mark(tensor: Tensor) -> bool:
@@ -86,8 +93,7 @@ class WriteGuard:
         So by default the mark is trusted only where comparing would be dear: for weights, which
         many replays read, and on accelerators, where the host would have to wait.
         """
-        base = _torch.base_of(tensor)
-        is_weight = isinstance(tensor if base is None else base, nn.Parameter)
+        is_weight = is_parameter_or_view(tensor)
         if trusts_mark is None:
             trusts_mark = is_weight or backend_of(tensor.device).is_asynchronous
         storage = tensor.untyped_storage()
@@ -98,7 +104,7 @@ class WriteGuard:
         self._table = table = self._watch(tensor, storage)
         fingerprint = None if table is None else table.get(place)
         if fingerprint is None:
-            fingerprint = fingerprint_of(storage, *place)
+            fingerprint = fingerprint_of(tensor, *place)
         self._fingerprint = fingerprint
         # A frozen weight keeps its mark from step to step, and is read only once.
         if table is not None and not tensor.requires_grad and len(table) < 8:
@@ -118,14 +124,15 @@ class WriteGuard:
         storage = self._storage()
         if storage is None or (tensor is not None and tensor.untyped_storage() is not storage):
             return True
+        if tensor is not None and self.is_certain(tensor):
+            return False
         with _torch.without_dispatch_modes(), _torch.without_torch_function():
-            tensor = flat(storage, torch.uint8) if tensor is None else tensor
-            if self.is_certain(tensor):
-                return False
+            if tensor is None:
+                return self.is_broken(flat(storage, torch.uint8))
             layout, offset, before = self._layout, self._offset, self._fingerprint
             if layout.span and storage.nbytes() < offset * layout.dtype.itemsize + layout.span:
                 return True
-            now: Any = fingerprint_of(storage, layout, offset)
+            now: Any = fingerprint_of(tensor, layout, offset)
             if not (torch.equal(now, before) if isinstance(before, Tensor) else now == before):
                 return True
             self._table = self._watch(tensor, storage)

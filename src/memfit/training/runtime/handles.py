@@ -72,7 +72,7 @@ class SavedTensor:
         return (
             tensor.untyped_storage() is not self.storage()
             or int(tensor.storage_offset()) != self.offset
-            or Layout.of(tensor) != self.layout
+            or (tensor.shape, tensor.stride(), tensor.dtype) != self.layout[:3]
         )
 
     def follow_rebinding(self) -> None:

@@ -11,16 +11,15 @@ memfit must not hold what plain PyTorch would free, so it depends on the input:
 from __future__ import annotations
 
 import torch
-from torch import UntypedStorage, nn
+from torch import UntypedStorage
 
-from memfit import _torch
 from memfit.device import backend_of
 from memfit.layout import flat
 from memfit.ops import Role
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import ValueRecord
 from memfit.tape.tape import Tape
-from memfit.tape.writes import WriteGuard
+from memfit.tape.writes import WriteGuard, is_parameter_or_view
 from memfit.training.runtime.activations import ActivationCache
 
 TINY = 16
@@ -49,8 +48,7 @@ class ReplayInputs:
             return self._copy(read)
         if read.role is Role.LOOKUP and read.layout.nbytes > max(HUGE * result_bytes, HUGE_BYTES):
             return None
-        base = _torch.base_of(read.tensor)
-        is_weight = isinstance(read.tensor if base is None else base, nn.Parameter)
+        is_weight = is_parameter_or_view(read.tensor)
         is_source = value.is_untouched or (value.is_gathered and is_weight)
         if is_source and not is_weight and self._is_small(read, result_bytes):
             return self._copy(read)

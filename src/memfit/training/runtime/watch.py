@@ -49,6 +49,8 @@ class SavedWatch:
         """Let go of all that the model has let go of. `check` gets each such storage."""
         self._polls += 1
         tensors, storages = self._tensors, self._storages
+        if not (tensors or storages):
+            return
         # The two references are the table's and the argument. A view holds its base, so go on.
         while unused := [key for key in self._due(tensors) if sys.getrefcount(tensors[key]) == 2]:
             for key in unused:
@@ -76,7 +78,7 @@ class SavedWatch:
         self._storages.clear()
 
     def _due(self, table: dict[Key, Any]) -> Iterable[Key]:
-        if self._polls % (len(table) // RECENT + 1):
+        if len(table) >= RECENT and self._polls % (len(table) // RECENT + 1):
             return itertools.islice(reversed(table), RECENT)
         return table
 
