@@ -14,7 +14,7 @@ from oracle import assert_identical, held_bytes, measured, op_counts, snapshot
 from torch import nn
 
 import memfit
-from memfit.nn import AdditiveCoupling, ReversibleSequential, SpaceToChannel, fused, streams
+from memfit.nn import AdditiveCoupling, ReversibleSequential, SpaceToChannel, fixed_point, fused
 
 
 def under_autocast(model, x):
@@ -66,7 +66,7 @@ class Times(nn.Module):
 
 
 @pytest.mark.parametrize("factor", [1e3, 1e-12, 0, -1, 1e30, float("nan"), float("inf")])
-def test_streams_that_grow_vanish_or_overflow(factor):
+def test_halves_that_grow_vanish_or_overflow(factor):
     model, x = additive(5, lambda: Times(factor)), images()
     same_as_stored(model, x)
     expected = nn.Sequential(*model)(x)
@@ -87,13 +87,13 @@ NUMBERS = st.lists(st.floats(width=32), min_size=3, max_size=3).map(torch.tensor
 
 @given(NUMBERS, st.lists(NUMBERS, min_size=1, max_size=4))
 def test_what_claims_to_be_undoable_is(start, shifts):
-    stream, _ = streams.add(start, torch.zeros(3))
+    half, _ = fixed_point.add(start, torch.zeros(3))
     for shift in shifts:
-        after, is_undoable = streams.add(stream, shift)
+        after, is_undoable = fixed_point.add(half, shift)
         if is_undoable:
-            found = streams.subtract(streams.for_subtraction(after), shift).data
-            torch.testing.assert_close(found, stream.data, rtol=0, atol=0, equal_nan=True)
-        stream = after
+            found = fixed_point.subtract(fixed_point.for_subtraction(after), shift).data
+            torch.testing.assert_close(found, half.data, rtol=0, atol=0, equal_nan=True)
+        half = after
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e25])

@@ -7,7 +7,7 @@ from oracle import loss_of
 from torch import nn
 
 import memfit
-from memfit.nn import holds
+from memfit.nn import tensor_snapshot
 
 
 class Reads(nn.Conv2d):
@@ -65,7 +65,7 @@ def step_with(write, target):
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("target", ["weight", "keyword", "shift"])
 def test_what_is_too_large_to_copy_is_refused(write, target, monkeypatch):
-    monkeypatch.setattr(holds, "ALWAYS_COPIED_BYTES", 0)
+    monkeypatch.setattr(tensor_snapshot, "ALWAYS_COPIED_BYTES", 0)
     with pytest.raises(memfit.errors.OverwrittenError, match="inplace"):
         step_with(WRITES[write], target)(additive(2, Reads), images())
 
@@ -88,13 +88,13 @@ def test_a_saved_buffer_with_a_new_version_is_refused_as_in_plain_pytorch():
 
 
 def test_a_large_buffer_that_no_branch_reads_may_change(monkeypatch):
-    monkeypatch.setattr(holds, "ALWAYS_COPIED_BYTES", 0)
+    monkeypatch.setattr(tensor_snapshot, "ALWAYS_COPIED_BYTES", 0)
     same_as_stored(additive(2, Reads), images(), step_with(with_version, "queue"))
 
 
 @pytest.mark.parametrize("target", ["weight", "input", "keyword", "shift"])
 def test_reading_does_no_harm(target, monkeypatch):
-    monkeypatch.setattr(holds, "ALWAYS_COPIED_BYTES", 0)
+    monkeypatch.setattr(tensor_snapshot, "ALWAYS_COPIED_BYTES", 0)
     step = step_with(lambda tensor: (tensor.data_ptr(), tensor.detach().numpy().sum()), target)
     same_as_stored(additive(2, Reads), images(), step)
 
@@ -114,9 +114,9 @@ class Observes(nn.Conv2d):
         return super().forward(x) / self.top.clone()
 
 
-@pytest.mark.parametrize("limit", [0, holds.ALWAYS_COPIED_BYTES])
+@pytest.mark.parametrize("limit", [0, tensor_snapshot.ALWAYS_COPIED_BYTES])
 def test_a_branch_that_updates_a_buffer_without_a_version(limit, monkeypatch):
-    monkeypatch.setattr(holds, "ALWAYS_COPIED_BYTES", limit)
+    monkeypatch.setattr(tensor_snapshot, "ALWAYS_COPIED_BYTES", limit)
     shared = Observes()
     same_as_stored(additive(2, lambda: shared))
 

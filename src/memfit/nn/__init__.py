@@ -1,4 +1,10 @@
-"""Reversible layers, whose activation memory does not grow with depth."""
+"""Reversible layers, whose activation memory does not grow with depth.
+
+`ReversibleSequential` turns its blocks into steps that can each be inverted (`lowering`, `steps`),
+and runs them under a `ReversibleFrame` (`frame`), which rebuilds in backward what autograd would
+have saved. That runs each branch a second time (`callers`), with all that it read the first time
+put back (the `*_snapshot` modules). Additive couplings are inverted bit for bit (`fixed_point`).
+"""
 
 from memfit.nn.checks import is_invertible
 from memfit.nn.layers import AdditiveCoupling, AffineAdapter, AffineCoupling, SpaceToChannel

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.nn.branches import as_tensors, check_has_inverse
-from memfit.nn.contents import Contents
-from memfit.nn.holds import State
+from memfit.nn.container_snapshot import ContainerSnapshot
 from memfit.nn.random_state import RandomState
+from memfit.nn.tensor_snapshot import BufferSnapshot
 from memfit.ops.settings import Undo, with_undo
 
 
@@ -28,8 +28,10 @@ def is_invertible(module: Any, example: Tensor | Sequence[Tensor], atol: float =
     def there_and_back(undo: Undo) -> tuple[Tensor, ...]:
         undo += [partial(setattr, each, "training", each.training) for each in module.modules()]
         RandomState(each.device for each in inputs).restore(undo)
-        buffers = Contents(map(_torch.buffers_of, module.eval().modules()), State, set())
-        buffers.restore(lambda hold: hold.for_replay(undo), undo)
+        buffers = ContainerSnapshot(
+            map(_torch.buffers_of, module.eval().modules()), BufferSnapshot, set()
+        )
+        buffers.restore(lambda snapshot: snapshot.for_replay(undo), undo)
         outputs = as_tensors(module(*map(torch.clone, inputs)), f"The result of {name}")
         return as_tensors(module.inverse(*outputs), f"The inverse of {name}")
 

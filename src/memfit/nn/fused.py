@@ -1,4 +1,4 @@
-"""A stream's addition in one pass over memory, where torch's CPU kernels take six."""
+"""A fixed-point addition in one pass over memory, where torch's CPU kernels take six."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit._numba import compiled
+from memfit.device import backend_of
 
 FEWEST_ELEMENTS, MOST_THREADS = 2**15, 4
-"""It runs on one thread, and is compiled when first used."""
+"""It runs on one thread and is compiled when first used, so beyond these torch's ops are used."""
 
 
 def applies(data: Tensor, term: Tensor, dtype: torch.dtype) -> bool:
     return (
-        data.is_cpu
+        backend_of(data.device).is_host
         and data.numel() >= FEWEST_ELEMENTS
         and torch.get_num_threads() <= MOST_THREADS
         and type(term) is type(data) is Tensor

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memfit.device import backend_of
+from memfit.device import HOST, backend_of
 from memfit.ops.settings import Undo
 
 _MT19937_BYTES = 4 * 625
@@ -54,18 +54,19 @@ def _restorer_of(device: torch.device) -> Callable[[], object]:
 
 
 class RandomState:
-    """Make it just before a call, and say when that `has_run`."""
+    """Make it just before a call, and call `after_call` just after."""
 
     def __init__(self, devices: Iterable[torch.device], last: RandomState | None = None) -> None:
-        """No user's code has run since the `last` call."""
-        self._devices = list({torch.device("cpu"), *devices})
+        """`last` is that of the call before. No user code may have run since."""
+        self._devices = list({HOST, *devices})
         self._restorers = list(map(_restorer_of, self._devices))
         self._host: _HostRandomState | None = (last and last._host_after) or _HostRandomState()
         self._host_after: _HostRandomState | None = None
         if last:
             last._host_after = None
 
-    def has_run(self) -> None:
+    def after_call(self) -> None:
+        # A call that drew nothing needs no copy, and hands this one on to the next call.
         if self._host and self._host.is_current():
             self._host, self._host_after = None, self._host
 

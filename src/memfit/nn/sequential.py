@@ -1,4 +1,4 @@
-"""`ReversibleSequential`."""
+"""`ReversibleSequential`, which runs its blocks' steps plainly or in a `ReversibleFrame`."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import checked_flag
+from memfit.device.meta import has_data
 from memfit.nn import branches
 from memfit.nn.callers import PlainCaller
-from memfit.nn.holds import Watches
+from memfit.nn.context_snapshot import ContextSnapshot, stop_caching_casts
+from memfit.nn.fixed_point import value_of
+from memfit.nn.frame import LARGE_DRIFT, ReversibleFrame
 from memfit.nn.layers import Coupling
-from memfit.nn.stepping import steps_for
-from memfit.nn.steps import State
-from memfit.nn.streams import value_of
-from memfit.nn.surroundings import Surroundings, stop_caching_casts
-from memfit.nn.trail import LARGE_DRIFT, Trail
+from memfit.nn.lowering import steps_for
+from memfit.nn.steps import Activations
+from memfit.nn.tensor_snapshot import MutationGuards
 from memfit.ops.settings import Undo, with_undo
 
 
@@ -30,7 +31,7 @@ class ReversibleSequential(nn.Module):
         blocks: Modules from one tensor, or several, to one or several.
         exact: Whether additive couplings add in fixed point, so that backward gets their inputs
             back bit for bit. Other blocks are inverted in floating point.
-        keep_every: Keep the input of every k-th block, which bounds the error of that.
+        keep_every: Keep the input of every k-th block, which bounds the rounding error.
 
     Attributes:
         enabled: False gives the same outputs with ordinary autograd.
@@ -44,9 +45,9 @@ class ReversibleSequential(nn.Module):
         super().__init__()
         if keep_every is not None and (type(keep_every) is not int or keep_every < 1):
             raise ValueError(f"keep_every={keep_every!r} must be a whole number of at least 1.")
-        for place, block in enumerate(blocks):
-            branches.check_has_inverse(block, _name_of(str(place), block))
-            self.add_module(str(place), block)
+        for index, block in enumerate(blocks):
+            branches.check_has_inverse(block, _name_of(str(index), block))
+            self.add_module(str(index), block)
         self.exact, self.keep_every = checked_flag("exact", exact), keep_every
         self.enabled, self.drift, self._pass = True, 0.0, -1
 
@@ -56,8 +57,8 @@ class ReversibleSequential(nn.Module):
     def __iter__(self) -> Iterator[Any]:
         return iter(self._modules.values())
 
-    def __getitem__(self, place: int) -> Any:
-        return list(self)[place]
+    def __getitem__(self, index: int) -> Any:
+        return list(self)[index]
 
     def forward(self, *inputs: Tensor, **kwargs: Any) -> Any:
         """Each keyword argument goes on to the branches and blocks that take it."""
@@ -92,7 +93,7 @@ class ReversibleSequential(nn.Module):
 
     def _check(self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         branches.as_tensors(inputs, "The input of ReversibleSequential")
-        takers = (f for _, block in self._blocks() for f in _takers(block))
+        takers = (f for _, block in self._blocks() for f in _keyword_takers(block))
         branches.check_keywords(takers, kwargs)
 
     def _dispatch(self, *arguments: Any) -> Any:
@@ -105,32 +106,33 @@ class ReversibleSequential(nn.Module):
         self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any], terms: list[Tensor] | None
     ) -> Any:
         self._check(inputs, kwargs)
-        # A tracer can follow neither a grid that depends on the data nor the way back.
-        is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or inputs[0].is_meta
+        # A tracer can follow neither fixed point, whose scale depends on the data, nor a rebuild.
+        has_no_data = not has_data(inputs[0].device)
+        is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or has_no_data
         steps = list(steps_for(list(self._blocks()), self.exact and not is_traced, self.keep_every))
         plain = PlainCaller(kwargs, terms)
         recomputes = self.enabled and torch.is_grad_enabled() and steps and not is_traced
         modules = list(self.modules()) if recomputes else []
 
-        def walk(undo: Undo) -> State:
+        def run_steps(undo: Undo) -> Activations:
             stop_caching_casts(undo)
-            # A lazy module's first call draws its weights, and can't be made again.
+            # A lazy module's first call draws its weights, and can't be replayed.
             if recomputes and not any(map(_is_uninitialized, modules)):
-                trail = Trail(Surroundings(inputs), self._note_drift)
-                return trail.lay(steps, inputs, plain, Watches(modules))
-            state: State = inputs
+                frame = ReversibleFrame(ContextSnapshot(inputs), self._note_drift)
+                return frame.run_forward(steps, inputs, plain, MutationGuards(modules))
+            state: Activations = inputs
             for step in steps:
-                state = step.with_changed(state, step.take(state, plain))
+                state = step.with_changed(state, step.forward(state, plain))
             return state
 
-        outputs = tuple(map(value_of, with_undo(walk)))
+        outputs = tuple(map(value_of, with_undo(run_steps)))
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _note_drift(self, error: float, where: str) -> None:
         if self._pass != _torch.backward_pass_id():
             self.drift, self._pass = 0.0, _torch.backward_pass_id()
-        is_news, self.drift = self.drift <= LARGE_DRIFT < error, max(self.drift, error)
-        if is_news:
+        is_first_large, self.drift = self.drift <= LARGE_DRIFT < error, max(self.drift, error)
+        if is_first_large:
             warnings.warn(
                 f"memfit: activations came back off by more than {LARGE_DRIFT:g} at {where}, and "
                 "the gradients with them; see .drift. Set keep_every, bound the scales, or check "
@@ -143,15 +145,15 @@ def _is_uninitialized(module: nn.Module) -> bool:
     return any(t is not None and nn.parameter.is_lazy(t) for t in _torch.own_tensors(module))
 
 
-def _name_of(place: str, block: object) -> str:
-    return f"block {place} ({type(block).__name__})"
+def _name_of(index: str, block: object) -> str:
+    return f"block {index} ({type(block).__name__})"
 
 
-def _takers(block: Any) -> tuple[Any, ...]:
+def _keyword_takers(block: Any) -> tuple[Any, ...]:
     return (block.f, block.g) if type(block).forward is Coupling.forward else (block,)
 
 
 def _keywords(block: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those for the block's inverse."""
-    takers = _takers(block) if isinstance(block, Coupling) else (block.inverse,)
+    takers = _keyword_takers(block) if isinstance(block, Coupling) else (block.inverse,)
     return {key: kwargs[key] for f in takers for key in branches.keywords_for(f, kwargs)}

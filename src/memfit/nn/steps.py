@@ -1,7 +1,10 @@
-"""What a sequence of blocks comes down to: steps that can each be taken back.
+"""The steps that a sequence of blocks comes down to, each of which can be inverted.
 
 Between two couplings the halves stay apart, and each branch is a step of its own. So one more run
-of it gives both the half from before and what its backward pass needs.
+of a branch gives both the half from before it and the tensors that its backward pass needs:
+
+    forward    y1 = x1 + f(x2)
+    invert     x1 = y1 - f(x2)    # and this run of `f` saves what the first one would have
 """
 
 from __future__ import annotations
@@ -13,146 +16,150 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from memfit.nn import branches, streams
+from memfit.nn import branches, fixed_point
+from memfit.nn.fixed_point import Activation, FixedPoint, value_of
 from memfit.nn.layers import Coupling
-from memfit.nn.streams import Part, Stream, value_of
 
-State = tuple[Part, ...]
+Activations = tuple[Activation, ...]
+"""What passes from one step to the next: a block's outputs, or a coupling's two halves."""
 
 
 class Caller(Protocol):
-    """Makes a step's call: the first time, or again as it was."""
+    """Calls a step's module: for the first time, or as a replay of that."""
 
     log_dets: list[Tensor] | None
     """Where log-determinants go, if they are asked for."""
 
     def __call__(self, function: Callable[..., Any], *inputs: Tensor) -> Any: ...
 
-    def on_spare(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        """When it runs again, nothing else has a use for the inputs, so they need no copy."""
+    def on_donated(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """For inputs that nothing else will read after a replay, so that they need no copy."""
 
-    def aside(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        """Under the call's conditions, but with no graph."""
+    def without_graph(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """With the modules as the call had them, but under `no_grad`."""
 
-    def as_before(self, tensor: Tensor) -> Tensor:
-        """For one more tensor that the step's graph depends on."""
+    def match_forward(self, tensor: Tensor) -> Tensor:
+        """For one other tensor in the step's graph: a replay gets it as the first call had it."""
 
     def will_overwrite(self) -> None:
-        """From here on, a step that fails leaves the state of no use."""
+        """From here on, a step that fails leaves the activations corrupt."""
 
 
 @dataclass
-class Step:
+class InvertibleStep:
     name: str
     module: Any = None
     """What it calls."""
     is_exact: bool = False
-    keeps: bool = False
-    """Whether what it changes is kept. It may find that necessary as it runs."""
+    keeps_input: bool = False
+    """Whether the activations that it replaces are kept. It may set this as it runs."""
 
-    def changed(self, state: State) -> State:
-        """Those of the parts that it replaces."""
+    def changed(self, state: Activations) -> Activations:
+        """The activations that it replaces."""
         return state
 
-    def with_changed(self, state: State, parts: State) -> State:
+    def with_changed(self, state: Activations, parts: Activations) -> Activations:
         return parts
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
+        """The replacements for the activations that it changes."""
         raise NotImplementedError
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
-        """What it changed, rebuilt. It saves just what `take` did, from `kept` if that is there."""
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
+        """What it replaced, rebuilt. It saves what `forward` saved, from `kept` if given."""
         raise NotImplementedError
 
 
 @dataclass
-class Halve(Step):
+class Split(InvertibleStep):
     dim: int = 1
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
         return branches.halves_of(state[0] if len(state) == 1 else state, self.dim, self.name)
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
         return (torch.cat(list(map(value_of, state)), self.dim),)
 
 
 @dataclass
-class Join(Step):
+class Concat(InvertibleStep):
     dim: int = 1
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
         return (torch.cat(list(map(value_of, state)), self.dim),)
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
         return value_of(state[0]).tensor_split(2, self.dim)
 
 
 @dataclass
-class Branch(Step):
+class Branch(InvertibleStep):
+    """Half of a coupling: changes half number `target` by a function of the other."""
+
     kind: type[Coupling] = Coupling
     target: int = 0
 
-    def changed(self, state: State) -> State:
+    def changed(self, state: Activations) -> Activations:
         return (state[self.target],)
 
-    def with_changed(self, state: State, parts: State) -> State:
+    def with_changed(self, state: Activations, parts: Activations) -> Activations:
         return (state[0], parts[0]) if self.target else (parts[0], state[1])
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
         terms, half = self._terms(state, call), state[self.target]
         if self.is_exact:
-            half, is_undoable = streams.add(half, terms[0])
-            self.keeps = self.keeps or not is_undoable
+            half, is_undoable = fixed_point.add(half, terms[0])
+            self.keeps_input = self.keeps_input or not is_undoable
             return (half,)
         if call.log_dets is not None:
             call.log_dets += map(branches.per_sample_sum, terms[:-1])
-        return (self.kind.change(call.as_before(value_of(half)), terms),)
+        return (self.kind.change(call.match_forward(value_of(half)), terms),)
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
         terms, half = self._terms(state, call), state[self.target]
-        if isinstance(half, Stream):
+        if isinstance(half, FixedPoint):
             call.will_overwrite()
-            return (streams.subtract(half, terms[0]),)
+            return (fixed_point.subtract(half, terms[0]),)
         if self.is_exact and kept:
             return tuple(map(value_of, kept))
         with torch.no_grad():
             before = self.kind.undo(half, terms)
         if len(terms) > 1:  # a sum saves nothing
-            self.kind.change(call.as_before(value_of(kept[0]) if kept else before), terms)
+            self.kind.change(call.match_forward(value_of(kept[0]) if kept else before), terms)
         return (before,)
 
-    def _terms(self, state: State, call: Caller) -> tuple[Tensor, ...]:
+    def _terms(self, state: Activations, call: Caller) -> tuple[Tensor, ...]:
         part = state[1 - self.target]
-        run = call.on_spare if isinstance(part, Stream) and part.view is not None else call
+        run = call.on_donated if isinstance(part, FixedPoint) and part.view is not None else call
         other = value_of(part)
         return self.kind.terms(run(self.module, other), other, self.name)
 
 
 @dataclass
-class Shuffle(Step):
-    """`SpaceToChannel` leaves each channel in its half, and so can work on the streams."""
+class Shuffle(InvertibleStep):
+    """`SpaceToChannel` leaves each channel in its half, and so works on the halves as they are."""
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
         try:
             return tuple(_moved(part, self.module) for part in state)
         except ValueError as error:
             raise ValueError(f"In {self.name}: {error}") from None
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
         return tuple(_moved(part, self.module.inverse) for part in state)
 
 
-def _moved(part: Part, move: Callable[[Tensor], Tensor]) -> Part:
+def _moved(part: Activation, move: Callable[[Tensor], Tensor]) -> Activation:
     if isinstance(part, Tensor):
         return move(part)
     return part._replace(data=move(part.data), view=None if part.view is None else move(part.view))
 
 
 @dataclass
-class Block(Step):
+class Block(InvertibleStep):
     """Anything with an inverse."""
 
-    def take(self, state: State, call: Caller) -> State:
+    def forward(self, state: Activations, call: Caller) -> Activations:
         inputs = map(value_of, state)
         if call.log_dets is None:
             result = call(self.module, *inputs)
@@ -161,8 +168,8 @@ class Block(Step):
             call.log_dets.append(log_det)
         return branches.as_tensors(result, f"The result of {self.name}")
 
-    def take_back(self, state: State, call: Caller, kept: State | None) -> State:
-        inverse = call.aside(self.module.inverse, *map(value_of, state))
+    def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
+        inverse = call.without_graph(self.module.inverse, *map(value_of, state))
         before = branches.as_tensors(inverse, f"The inverse of {self.name}")
-        self.take(kept or before, call)
+        self.forward(kept or before, call)
         return before

@@ -1,4 +1,8 @@
-"""What the caller's context managers and torch's switches mean for one call of a sequence."""
+"""The context managers and global flags under which a sequence was called.
+
+Backward usually runs outside `autocast`, `sdpa_kernel` or `parametrize.cached`, so a replay has to
+enter them again.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit import _torch_contexts as contexts
+from memfit.device import HOST
 from memfit.ops import settings
 
 
@@ -21,12 +26,12 @@ def stop_caching_casts(undo: settings.Undo) -> None:
     torch.set_autocast_cache_enabled(False)
 
 
-class Surroundings:
+class ContextSnapshot:
     def __init__(self, inputs: Iterable[Tensor]) -> None:
-        device_types = frozenset(["cpu", *(each.device.type for each in inputs)])
+        device_types = frozenset([HOST.type, *(each.device.type for each in inputs)])
         self._settings = settings.current(settings.group_for_modules(device_types))
-        self._held_in_pass: int | None = None
-        """The last backward pass that needed no switch changed. Reading them all is slow."""
+        self._unchanged_in_pass: int | None = None
+        """The last backward pass that needed no flag changed. Reading them all is slow."""
         self._modes = contexts.function_modes()
         self._cache_depth = contexts.parametrize_cache()[0]
         self._cached: list[tuple[Any, Tensor]] = []
@@ -35,15 +40,15 @@ class Surroundings:
         """Those in `parametrize.cached`, which only gains more as the call goes on."""
         cache = contexts.parametrize_cache()[1]
         for key, weight in itertools.islice(cache.items(), len(self._cached), None):
-            # Its graph may hold this.
+            # Detached, since the weight's graph may refer to this snapshot, which would be a cycle.
             self._cached.append((key, weight.detach().requires_grad_(weight.requires_grad)))
         return len(self._cached)
 
     def restore(self, cached_weights: int, undo: settings.Undo) -> None:
-        if (pass_id := _torch.backward_pass_id()) != self._held_in_pass:
+        if (pass_id := _torch.backward_pass_id()) != self._unchanged_in_pass:
             changes = len(undo)
             settings.apply(self._settings, undo)
-            self._held_in_pass = pass_id if len(undo) == changes and pass_id >= 0 else None
+            self._unchanged_in_pass = pass_id if len(undo) == changes and pass_id >= 0 else None
         stop_caching_casts(undo)
         modes, (depth, cache) = contexts.function_modes(), contexts.parametrize_cache()
         if modes or self._modes:

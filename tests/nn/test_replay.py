@@ -1,4 +1,4 @@
-"""A branch runs again under the conditions that it had, whatever has changed since."""
+"""A branch is replayed as it first ran, whatever has changed since."""
 
 import contextlib
 
@@ -192,7 +192,7 @@ def test_a_branch_that_writes_to_its_weights(kind):
 
 
 def test_a_branch_that_writes_to_a_large_frozen_weight_is_refused(monkeypatch):
-    monkeypatch.setattr(memfit.nn.holds, "ALWAYS_COPIED_BYTES", 0)
+    monkeypatch.setattr(memfit.nn.tensor_snapshot, "ALWAYS_COPIED_BYTES", 0)
     model = additive(2, lambda: Decays(4, 4, 1), exact=False).requires_grad_(False)
     with pytest.raises(memfit.errors.OverwrittenError, match="in or since the forward pass"):
         model(images().requires_grad_()).sum().backward()

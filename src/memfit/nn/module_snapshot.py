@@ -1,4 +1,14 @@
-"""What a call of a module reads besides its inputs, so that it can be made again."""
+"""What a call of a module reads besides its inputs, so that the call can be replayed.
+
+Between forward and backward a user may call `eval()`, leave `functional_call` or draw random
+numbers. Stored activations would not notice that, so a replay must not either:
+
+    snapshot = ModuleSnapshot(branch, ...)
+    y = branch(x)
+    snapshot.after_call(...)
+    branch.eval()
+    snapshot.restore(undo)    # `branch(x)` gives `y` again, until `undo` is run
+"""
 
 from __future__ import annotations
 
@@ -13,16 +23,16 @@ from memfit import _torch
 from memfit import _torch_contexts as contexts
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn.branches import Keywords
-from memfit.nn.contents import Contents
-from memfit.nn.holds import Hold, State, Watches, Weight
+from memfit.nn.container_snapshot import ContainerSnapshot
 from memfit.nn.random_state import RandomState
+from memfit.nn.tensor_snapshot import BufferSnapshot, MutationGuards, TensorSnapshot, WeightSnapshot
 from memfit.ops.settings import Undo
 
 
-class Conditions:
+class ModuleSnapshot:
     """Weights, buffers, attributes, hooks, keyword arguments and random state.
 
-    Make it just before the call, and say when that `has_run`.
+    Make it just before the call, and call `after_call` just after.
     """
 
     def __init__(
@@ -31,15 +41,15 @@ class Conditions:
         kwargs: Keywords,
         devices: Sequence[torch.device],
         name: str,
-        watches: Watches,
-        last: Conditions | None,
+        guards: MutationGuards,
+        last: ModuleSnapshot | None,
     ) -> None:
-        """No user's code has run since the `last` call."""
-        self._name, self._watches = name, watches
+        """`last` is that of the call before. No user code may have run since."""
+        self._name, self._guards = name, guards
         self._random: RandomState = RandomState(devices, last._random if last else None)
         self._modules = list(function.modules()) if isinstance(function, nn.Module) else []
-        self._weights: dict[int, Weight] = {}
-        self._states: dict[int, State] = {}
+        self._weights: dict[int, WeightSnapshot] = {}
+        self._buffers: dict[int, BufferSnapshot] = {}
         # FSDP swaps a module's weights itself, and a scripted module keeps its attributes in C++.
         self._sharded = list(filter(contexts.is_managed_by_fsdp, self._modules))
         own = [module for module in self._modules if not contexts.is_managed_by_fsdp(module)]
@@ -48,25 +58,27 @@ class Conditions:
 
         seen: set[int] = set()
         tables = [kwargs, *map(contexts.parameters_of, own)]
-        self._given = Contents(tables, self._hold_weight, seen)
-        hold = partial(self._hold, self._states)
-        self._buffers = Contents(map(_torch.buffers_of, self._modules), hold, seen)
-        self._attributes = self._after = Contents(map(vars, self._plain), hold, seen)
-        self._addresses = {state.storage_address() for state in self._states.values()} - {None}
+        self._weight_tables = ContainerSnapshot(tables, self._capture_weight, seen)
+        capture = partial(self._capture, self._buffers)
+        self._buffer_tables = ContainerSnapshot(
+            map(_torch.buffers_of, self._modules), capture, seen
+        )
+        self._attributes = self._after = ContainerSnapshot(map(vars, self._plain), capture, seen)
+        self._addresses = {buffer.storage_address() for buffer in self._buffers.values()} - {None}
         self._types = list(map(type, self._modules))
         self._versions: list[tuple[Tensor, int]] = []
 
-    def _hold_weight(self, tensor: Tensor) -> Hold:
+    def _capture_weight(self, tensor: Tensor) -> TensorSnapshot:
         if id(tensor) not in self._weights:
-            self._weights[id(tensor)] = Weight(tensor, self._watches)
+            self._weights[id(tensor)] = WeightSnapshot(tensor, self._guards)
         return self._weights[id(tensor)]
 
-    def _hold(self, states: dict[int, State], tensor: Tensor) -> Hold:
+    def _capture(self, buffers: dict[int, BufferSnapshot], tensor: Tensor) -> TensorSnapshot:
         if id(tensor) in self._weights or isinstance(tensor, nn.Parameter):
-            return self._hold_weight(tensor)
-        return states.get(id(tensor)) or states.setdefault(id(tensor), State(tensor))
+            return self._capture_weight(tensor)
+        return buffers.get(id(tensor)) or buffers.setdefault(id(tensor), BufferSnapshot(tensor))
 
-    def is_state(self, tensor: Tensor) -> bool:
+    def is_buffer(self, tensor: Tensor) -> bool:
         """Whether a tensor that the call saves is part of a buffer or an attribute."""
         return (
             bool(self._addresses)
@@ -75,10 +87,11 @@ class Conditions:
             and _torch.address_of(tensor.untyped_storage()) in self._addresses
         )
 
-    def has_run(self, needs_inverse: bool, ran_backward: bool) -> None:
-        self._random.has_run()
-        for hold in (*self._weights.values(), *self._states.values()):
-            hold.has_run()
+    def after_call(self, needs_inverse: bool, ran_backward: bool) -> None:
+        """Lets go of the copies of what the call did not write to."""
+        self._random.after_call()
+        for snapshot in (*self._weights.values(), *self._buffers.values()):
+            snapshot.after_call()
         if needs_inverse:
             self._note_attributes_after()
         for weight in self._weights.values():
@@ -87,27 +100,29 @@ class Conditions:
         self._versions = [(shard, _torch.version_of(shard)) for shard in shards]
 
     def _note_attributes_after(self) -> None:
-        states: dict[int, State] = {}
+        buffers: dict[int, BufferSnapshot] = {}
         tables = (contexts.parameters_of, _torch.buffers_of)
         seen = {id(table_of(module)) for module in self._plain for table_of in tables}
-        self._after = Contents(map(vars, self._plain), partial(self._hold, states), seen)
-        for state in states.values():
-            state.has_run()
+        self._after = ContainerSnapshot(
+            map(vars, self._plain), partial(self._capture, buffers), seen
+        )
+        for buffer in buffers.values():
+            buffer.after_call()
 
     def restore(self, undo: Undo, for_inverse: bool = False) -> None:
-        """An inverse may read attributes that the call has set."""
+        """An inverse may read attributes that the call set, so it gets those from after it."""
         self._check()
-        tensors: dict[Hold, Tensor] = {}
+        tensors: dict[TensorSnapshot, Tensor] = {}
 
-        def tensor_for(hold: Hold) -> Tensor:
-            if hold not in tensors:
-                tensors[hold] = hold.for_replay(undo)
-            return tensors[hold]
+        def tensor_for(snapshot: TensorSnapshot) -> Tensor:
+            if snapshot not in tensors:
+                tensors[snapshot] = snapshot.for_replay(undo)
+            return tensors[snapshot]
 
         self._random.restore(undo)
         attributes = self._after if for_inverse else self._attributes
-        for contents in (attributes, self._given, self._buffers):
-            contents.restore(tensor_for, undo)
+        for containers in (attributes, self._weight_tables, self._buffer_tables):
+            containers.restore(tensor_for, undo)
         for module, mode in zip(self._modules, self._modes, strict=True):
             if module.training != mode:
                 undo.append(partial(setattr, module, "training", module.training))

@@ -1,4 +1,12 @@
-"""Holding a tensor that a call reads, so that the call can be made again with the same values."""
+"""Snapshots of the tensors that a call reads, so that a replay gets the same values.
+
+Copying them all would cost the memory that reversible layers are there to save. So a copy is kept
+only where it is small or the call itself writes to the tensor. Any other tensor is guarded:
+
+    a batch norm's running mean        copied, and the replay updates a copy of that copy
+    a weight that the call clips       copied, since the replay has to clip it again
+    any other weight, a large mask     guarded, and a write before backward raises
+"""
 
 from __future__ import annotations
 
@@ -20,8 +28,8 @@ ALWAYS_COPIED_BYTES = 2**14
 """A batch norm's statistics fit, and a mask that all branches share does not."""
 
 
-class Watch:
-    """Tells whether a tensor has been written to, with or without a version."""
+class MutationGuard:
+    """Tells whether a tensor has been written to, even if that did not bump its version."""
 
     __slots__ = ("_alias", "_guard", "_tensor", "_version")
 
@@ -39,12 +47,12 @@ class Watch:
             return False
         if not guard.is_certain(alias) and guard.is_broken(alias):
             return True
-        if _form_of(tensor) != _form_of(alias):
+        if _metadata_of(tensor) != _metadata_of(alias):
             return True
         return _start_of(tensor) != _start_of(alias) and not torch.equal(tensor, alias)
 
 
-def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+def _metadata_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
@@ -52,51 +60,51 @@ def _start_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.untyped_storage(), tensor.storage_offset()
 
 
-class Watches:
+class MutationGuards:
     """One for each weight and argument of a sequence, however many of its steps read that."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._by_id: dict[int, Watch] = {}
+        self._by_id: dict[int, MutationGuard] = {}
         # All at once, which takes a fraction of the time that it takes between large kernels.
         for module in itertools.filterfalse(is_managed_by_fsdp, modules):
             for weight in _torch.weights_of(module):
                 self.of(weight)
 
-    def of(self, tensor: Tensor) -> Watch:
+    def of(self, tensor: Tensor) -> MutationGuard:
         return self._by_id.get(id(tensor)) or self.renewed(tensor)
 
-    def renewed(self, tensor: Tensor) -> Watch:
-        watch = self._by_id[id(tensor)] = Watch(tensor)
-        return watch
+    def renewed(self, tensor: Tensor) -> MutationGuard:
+        guard = self._by_id[id(tensor)] = MutationGuard(tensor)
+        return guard
 
 
-class Hold:
-    """Make it just before the call, and say when that `has_run`."""
+class TensorSnapshot:
+    """Make it just before the call, and call `after_call` just after."""
 
-    __slots__ = ("_requires_grad", "_watch", "tensor")
+    __slots__ = ("_guard", "_requires_grad", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._requires_grad = tensor, tensor.requires_grad
-        self._watch: Watch | None = None
+        self._guard: MutationGuard | None = None
 
-    def has_run(self) -> None:
+    def after_call(self) -> None:
         raise NotImplementedError
 
     def for_replay(self, undo: Undo) -> Tensor:
         raise NotImplementedError
 
     def is_overwritten(self) -> bool:
-        return self._watch is not None and self._watch.is_broken()
+        return self._guard is not None and self._guard.is_broken()
 
 
-class Weight(Hold):
+class WeightSnapshot(TensorSnapshot):
     """A parameter or an argument, which must stay as the call has left it."""
 
-    __slots__ = ("_copy", "_watches", "is_isolated")
+    __slots__ = ("_copy", "_guards", "is_isolated")
 
-    def __init__(self, tensor: Tensor, watches: Watches) -> None:
+    def __init__(self, tensor: Tensor, guards: MutationGuards) -> None:
         super().__init__(tensor)
-        self._watches, self._watch = watches, watches.of(tensor)
+        self._guards, self._guard = guards, guards.of(tensor)
         self.is_isolated = False
         """Whether the replay gets another leaf, since it may add to that one's `grad`."""
         # The gradient will need as much room, so the copy does not raise the peak.
@@ -104,9 +112,9 @@ class Weight(Hold):
         self._copy = tensor.detach().clone() if is_trained or _is_small(tensor) else None
         """It is kept only if the call itself writes to the tensor, as to initialize or clip it."""
 
-    def has_run(self) -> None:
+    def after_call(self) -> None:
         if self._copy is not None and self.is_overwritten():
-            self._watch = self._watches.renewed(self.tensor)
+            self._guard = self._guards.renewed(self.tensor)
         else:
             self._copy = None
 
@@ -114,9 +122,9 @@ class Weight(Hold):
         tensor = self.tensor
         if self._copy is not None or self.is_isolated:
             data = tensor.detach() if self._copy is None else self._copy.clone()
-            twin = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
-            vars(twin).update(vars(tensor))
-            return twin.requires_grad_(self._requires_grad)
+            duplicate = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
+            vars(duplicate).update(vars(tensor))
+            return duplicate.requires_grad_(self._requires_grad)
         # What an op saves depends on which of its inputs require gradients.
         if tensor.requires_grad != self._requires_grad:
             if not tensor.is_leaf:
@@ -126,8 +134,8 @@ class Weight(Hold):
         return tensor
 
 
-class State(Hold):
-    """A buffer or a plain attribute, which the call may update with or without a version."""
+class BufferSnapshot(TensorSnapshot):
+    """A buffer or a plain attribute, which the call may update without bumping its version."""
 
     __slots__ = ("_copy",)
 
@@ -135,14 +143,14 @@ class State(Hold):
         super().__init__(tensor)
         self._copy: Tensor | None = (tensor.detach() if self._requires_grad else tensor).clone()
         if not _is_small(tensor):
-            self._watch = Watch(tensor.detach() if tensor.grad_fn else tensor)
+            self._guard = MutationGuard(tensor.detach() if tensor.grad_fn else tensor)
 
-    def has_run(self) -> None:
-        if self.is_overwritten():
-            self._watch = None
-        elif self._watch:
+    def after_call(self) -> None:
+        if self.is_overwritten():  # by the call itself, so the copy is needed
+            self._guard = None
+        elif self._guard:
             self._copy = None
-        if self.tensor.grad_fn:  # its graph may hold this, or that of every earlier call
+        if self.tensor.grad_fn:  # its graph may refer to this snapshot, or to every earlier call
             self.tensor = self.tensor.detach().requires_grad_()
 
     def for_replay(self, undo: Undo) -> Tensor:

@@ -1,4 +1,11 @@
-"""Choosing the steps for a sequence of blocks."""
+"""Turning a sequence of blocks into invertible steps.
+
+Neighbouring couplings form a *run*, within which the two halves stay apart. That spares a split and
+a `cat` for each, and lets the halves stay in fixed point:
+
+    blocks   AdditiveCoupling(f, g), SpaceToChannel(), AdditiveCoupling(h, k), MyBlock()
+    steps    Split, Branch f, Branch g, Shuffle, Branch h, Branch k, Concat, Block
+"""
 
 from __future__ import annotations
 
@@ -8,30 +15,32 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from memfit.nn.layers import AdditiveCoupling, Coupling, SpaceToChannel
-from memfit.nn.steps import Block, Branch, Halve, Join, Shuffle, Step
+from memfit.nn.steps import Block, Branch, Concat, InvertibleStep, Shuffle, Split
 
-LONG = 4
-"""Fixed point can't pass through another block, so both ends of a run of couplings are then kept.
+SHORTEST_EXACT_RUN = 4
+"""The fewest couplings for which a run is exact, if another block follows it.
 
-That pays from so many couplings on.
+Fixed point can't pass through that block, so both ends of the run must be saved.
 """
 Named = tuple[str, nn.Module]
 
 
-def steps_for(blocks: Sequence[Named], exact: bool, keep_every: int | None) -> Iterator[Step]:
+def steps_for(
+    blocks: Sequence[Named], exact: bool, keep_every: int | None
+) -> Iterator[InvertibleStep]:
     runs = _runs(blocks)
-    places = itertools.count()
+    indices = itertools.count()
     for dim, run in runs:
         couplings = sum(isinstance(block, Coupling) for _, block in run)
         is_additive = all(isinstance(b, AdditiveCoupling | SpaceToChannel) for _, b in run)
-        is_exact = exact and is_additive and (couplings >= LONG or run is runs[-1][1])
+        is_exact = exact and is_additive and (couplings >= SHORTEST_EXACT_RUN or run is runs[-1][1])
         if dim is not None:
             # A second backward pass comes here by way of blocks that may be inexact.
-            yield Halve(run[0][0], keeps=is_exact, dim=dim)
+            yield Split(run[0][0], keeps_input=is_exact, dim=dim)
         for name, block in run:
-            keeps = bool(keep_every) and next(places) % (keep_every or 1) == 0
+            keeps = bool(keep_every) and next(indices) % (keep_every or 1) == 0
             if dim is None:
-                yield Block(name, block, keeps=keeps)
+                yield Block(name, block, keeps_input=keeps)
             elif isinstance(block, Coupling):
                 for target, which in enumerate("fg"):
                     given = f"Branch {which} of {name}", getattr(block, which), is_exact, keeps
@@ -39,7 +48,7 @@ def steps_for(blocks: Sequence[Named], exact: bool, keep_every: int | None) -> I
             else:
                 yield Shuffle(name, block, is_exact, keeps)
         if dim is not None:
-            yield Join(run[-1][0], keeps=is_exact, dim=dim)
+            yield Concat(run[-1][0], keeps_input=is_exact, dim=dim)
 
 
 def _runs(blocks: Sequence[Named]) -> list[tuple[int | None, list[Named]]]:
@@ -60,5 +69,6 @@ def _runs(blocks: Sequence[Named]) -> list[tuple[int | None, list[Named]]]:
 
 
 def _is_unchanged(block: nn.Module, base: type) -> bool:
+    """A subclass that overrides one of these has to be called, like any other block."""
     methods = "forward", "forward_with_log_det", "inverse"
     return all(getattr(type(block), name) is getattr(base, name) for name in methods)
