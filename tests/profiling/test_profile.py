@@ -70,7 +70,7 @@ def test_each_byte_has_its_kind():
     assert breakdown["activations"] // ACTIVATION == 5
     assert breakdown["activation_gradients"] // ACTIVATION == 2
     found = memfit.profile(nn.Conv2d(8, 8, 3), images())
-    assert max(moment.breakdown["workspace"] for moment in found.timeline) > 0
+    assert max(entry.breakdown["workspace"] for entry in found.timeline) > 0
 
 
 @pytest.mark.parametrize("how", ["memfit", "checkpoint", "reentrant"])
@@ -83,7 +83,7 @@ def test_recomputed_tensors_are_activations(how):
     found = memfit.profile(
         memfit.optimize(model, budget="min") if how == "memfit" else checkpointed, x
     )
-    assert any(moment.phase == "recompute" for moment in found.timeline)
+    assert any(entry.phase == "recompute" for entry in found.timeline)
     assert max(m.breakdown["activation_gradients"] for m in found.timeline) < 4.1 * ACTIVATION
     assert all(p.grad is None for p in (x, *model.parameters()))
 

@@ -1,7 +1,11 @@
 """`max_batch_size`.
 
-The search comes from below. Each size is first studied, and its step is run only if it is predicted
-to fit. What is then measured corrects the next prediction.
+Running out of memory may kill the process, so the search comes from below. Each size is first
+analysed, and its step is run only if it is predicted to fit. What is then measured corrects the
+next prediction. The next size is extrapolated from the last two, and grows at most fourfold:
+
+    n          1     4     16    ...   98    99
+    load       0.02  0.05  0.17  ...   0.99  predicted above 1, so not run; the answer is 98
 """
 
 from __future__ import annotations
@@ -21,11 +25,11 @@ from memfit.device.peak import peak_bytes
 from memfit.errors import BudgetError
 from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
-from memfit.profiling.moments import peak_of
 from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.step import Arguments, Loss, Step
-from memfit.profiling.study import DEFAULTS, Study
+from memfit.profiling.step import Arguments, Loss, ProfiledStep
+from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
+from memfit.profiling.timeline import peak_of
 from memfit.training.runner import Runner
 from memfit.units import format_bytes
 
@@ -73,7 +77,7 @@ def largest_batch(
     most: int = sys.maxsize,
 ) -> int:
     """Without a `limit`, in what is free."""
-    own = Step("max_batch_size", target, (), None, loss).runner
+    own = ProfiledStep("max_batch_size", target, (), None, loss).runner
     prober = _Prober(target, make_args, loss, limit)
     try:
         first = prober.probe(1)
@@ -100,9 +104,10 @@ class _Probe:
     fits: bool = False
     load: float = 0.0
     """Grows with `n`, and is about 1 at the largest that fits."""
-    can_foresee: bool = False
+    can_predict: bool = False
+    """Whether a larger size can be tried without running it."""
     refused: bool = False
-    """Whether a share of the plain peak is out of reach, as it may not be at a larger size."""
+    """Whether the model's own budget is out of reach. A share may be in reach at a larger size."""
     runner: Runner | None = None
 
 
@@ -115,31 +120,31 @@ class _Prober:
         """The last measured peak over its prediction."""
 
     def probe(self, n: int) -> _Probe:
-        # The sandbox of a step that is not run puts back the random numbers that the inputs take.
-        with Sandbox(Step("max_batch_size", self._target, (), None, None)):
+        # This sandbox runs no step. It puts back the random numbers that `make_args` draws.
+        with Sandbox(ProfiledStep("max_batch_size", self._target, (), None, None)):
             made = self._make_args(n)
         return accepting_a_dict(functools.partial(self._probe, n))(self._target, made, None)
 
     def _probe(self, n: int, target: Any, args: Any, kwargs: Any) -> _Probe:
-        with Sandbox(Step("max_batch_size", target, args, kwargs, self._loss)) as box:
-            probe = _Probe(n, self._limit or int(AUTO_SHARE * available_bytes(box.device)))
+        with Sandbox(ProfiledStep("max_batch_size", target, args, kwargs, self._loss)) as sandbox:
+            probe = _Probe(n, self._limit or int(AUTO_SHARE * available_bytes(sandbox.device)))
             try:
-                if box.step.lean:
-                    _ask_lean(probe, box.step.lean, box.step.arguments())
+                if sandbox.step.lean:
+                    _fill_in_lean(probe, sandbox.step.lean, sandbox.step.arguments())
                 else:
-                    self._fill_in(probe, box)
+                    self._fill_in(probe, sandbox)
             except torch.OutOfMemoryError:
                 probe.fits, probe.needed = False, max(probe.needed, probe.limit + 1)
         return probe
 
-    def _fill_in(self, probe: _Probe, box: Sandbox) -> None:
-        step, own = box.step, box.step.runner
-        study = Study(box, own.settings if own else DEFAULTS)
-        planner, predicted, least_load = study.planner, 0, None
-        if planner:
-            decision = study.call.runner.last_decision() if own else None
-            probe.can_foresee, probe.runner = True, study.call.runner if own else None
-            predicted = peak_of(predicted_timeline(study, decision)).bytes
+    def _fill_in(self, probe: _Probe, sandbox: Sandbox) -> None:
+        step, own = sandbox.step, sandbox.step.runner
+        analysis = StepAnalysis(sandbox, own.settings if own else DEFAULTS)
+        planner, predicted, least_load = analysis.planner, 0, None
+        if planner:  # without a backward pass there is no prediction, and the step is just run
+            decision = analysis.call.runner.last_decision() if own else None
+            probe.can_predict, probe.runner = True, analysis.call.runner if own else None
+            predicted = peak_of(predicted_timeline(analysis, decision)).bytes
             predicted = max(predicted, decision.peaks.first if decision else 0)
             probe.needed = math.ceil(predicted * self._correction)
             if own and decision and own.settings.budget not in (None, "min"):
@@ -147,16 +152,16 @@ class _Prober:
                 probe.refused = own.settings.strict and not decision.fits
                 if not is_share and inner <= probe.limit:  # plans fill it, whatever the size
                     ceiling = inner if own.settings.strict else probe.limit
-                    least_load = study.least_budget / ceiling
+                    least_load = analysis.least_budget / ceiling
                 if probe.refused and not is_share:
-                    probe.needed = study.least_budget
+                    probe.needed = analysis.least_budget
                     return
             if probe.needed > probe.limit:
                 return
-        box.reset()
+        sandbox.reset()
         arguments = step.arguments()
-        run = box.watch.following()(lambda: step.run(arguments, probe.runner))
-        probe.needed = peak_bytes(run, box.device)
+        run = sandbox.tracker.tracking()(lambda: step.run(arguments, probe.runner))
+        probe.needed = peak_bytes(run, sandbox.device)
         self._correction = probe.needed / predicted if predicted else 1.0
         probe.fits, probe.load = (
             probe.needed <= probe.limit,
@@ -164,11 +169,11 @@ class _Prober:
         )
 
 
-def _ask_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:
-    """Its schedule comes with a measured peak."""
+def _fill_in_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:
+    """For optimized inference, whose schedule comes with a measured peak."""
     case, _ = lean.prepare(*arguments)
     is_share = isinstance(lean.options.budget, float)
-    probe.needed, probe.can_foresee, probe.refused = case.schedule.peak, True, not case.fits
+    probe.needed, probe.can_predict, probe.refused = case.schedule.peak, True, not case.fits
     probe.fits = probe.needed <= probe.limit and (case.fits or is_share)
     probe.load = probe.needed / probe.limit
     if case.limit and case.limit <= probe.limit and not is_share:
@@ -186,7 +191,7 @@ def _search(probe: Callable[[int], _Probe], first: _Probe, most: int) -> _Probe:
                     f"make_args({small.n}). make_args must make a batch of the size it is given."
                 )
         aim = _extrapolate(fitting[-2:])
-        if aim < last.n + 1 and not last.can_foresee:
+        if aim < last.n + 1 and not last.can_predict:
             break
         # Memory may grow faster than it has so far, so go half the way until a guess has held.
         is_trusted = abs(expected - last.load) <= 0.01 * last.load

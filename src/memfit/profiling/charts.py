@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from memfit.profiling.curve import Point
-from memfit.profiling.moments import Moment, peak_of
+from memfit.profiling.timeline import TimelineEntry, peak_of
 from memfit.units import format_bytes
 
 COLOURS = {
@@ -33,38 +33,38 @@ LEFT, RIGHT = 0.13, 0.98
 _FORWARD, _BACKWARD, _GREY = 200, 300, "#888888"
 
 
-def columns_of(timeline: Sequence[Moment]) -> list[Moment]:
+def columns_of(timeline: Sequence[TimelineEntry]) -> list[TimelineEntry]:
     """A fixed number of columns for each pass, so that two charts line up."""
-    turn = _turn(timeline)
-    return _columns(timeline[:turn], _FORWARD) + _columns(timeline[turn:], _BACKWARD)
+    middle = _backward_start(timeline)
+    return _columns(timeline[:middle], _FORWARD) + _columns(timeline[middle:], _BACKWARD)
 
 
-def _turn(moments: Sequence[Moment]) -> int:
-    later = (i for i, moment in enumerate(moments) if moment.phase not in ("forward", "loss"))
-    return next(later, len(moments))
+def _backward_start(entries: Sequence[TimelineEntry]) -> int:
+    later = (i for i, entry in enumerate(entries) if entry.phase not in ("forward", "loss"))
+    return next(later, len(entries))
 
 
-def _columns(moments: Sequence[Moment], count: int) -> list[Moment]:
-    """The highest of each stretch, so that the peak stays."""
-    bounds = [len(moments) * column // count for column in range(count + 1) if moments]
-    return [peak_of(moments[a : max(b, a + 1)]) for a, b in itertools.pairwise(bounds)]
+def _columns(entries: Sequence[TimelineEntry], count: int) -> list[TimelineEntry]:
+    """Each column is the highest of the entries that it covers, so that the peak stays."""
+    bounds = [len(entries) * column // count for column in range(count + 1) if entries]
+    return [peak_of(entries[a : max(b, a + 1)]) for a, b in itertools.pairwise(bounds)]
 
 
-def timeline_chart(moments: Sequence[Moment], top: int) -> str:
+def timeline_chart(entries: Sequence[TimelineEntry], top: int) -> str:
     figure, axes = _chart()
     unit, suffix = _unit(top)
-    kinds = [kind for kind in COLOURS if kind in peak_of(moments).breakdown]
+    kinds = [kind for kind in COLOURS if kind in peak_of(entries).breakdown]
     # The last column is given twice, for its right edge.
-    layers = [[m.breakdown[kind] / unit for m in (*moments, *moments[-1:])] for kind in kinds]
+    layers = [[e.breakdown[kind] / unit for e in (*entries, *entries[-1:])] for kind in kinds]
     colours = [COLOURS[kind] for kind in kinds]
     axes.stackplot(range(len(layers[0])), layers, colors=colours, step="post", linewidth=0)
-    axes.set(xlim=(0, max(len(moments), 1)), ylim=(0, 1.05 * max(top, 1) / unit))
+    axes.set(xlim=(0, max(len(entries), 1)), ylim=(0, 1.05 * max(top, 1) / unit))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:g} {suffix}"))
-    turn = _turn(moments)
-    axes.set_xticks([turn / 2], ["forward"])
-    if turn < len(moments):
-        axes.axvline(turn, color=_GREY, linewidth=0.8, linestyle=":")
-        axes.set_xticks([turn / 2, (turn + len(moments)) / 2], ["forward", "backward"])
+    middle = _backward_start(entries)
+    axes.set_xticks([middle / 2], ["forward"])
+    if middle < len(entries):
+        axes.axvline(middle, color=_GREY, linewidth=0.8, linestyle=":")
+        axes.set_xticks([middle / 2, (middle + len(entries)) / 2], ["forward", "backward"])
     return _svg(figure)
 
 

@@ -10,8 +10,8 @@ from memfit.errors import MemfitError
 from memfit.inference.examples import accepting_a_dict
 from memfit.plan.search import search
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.step import Loss, Step
-from memfit.profiling.study import Study
+from memfit.profiling.step import Loss, ProfiledStep
+from memfit.profiling.step_analysis import StepAnalysis
 from memfit.training.planning.planner import Planner
 
 BUDGETS = 8
@@ -37,8 +37,8 @@ def frontier(
 
     This runs one forward pass that keeps nothing, and no backward pass.
     """
-    with Sandbox(Step("frontier", target, args, kwargs, loss)) as box:
-        planner = Study(box).planner
+    with Sandbox(ProfiledStep("frontier", target, args, kwargs, loss)) as sandbox:
+        planner = StepAnalysis(sandbox).planner
     if planner is None:
         raise MemfitError(
             "This step has no backward pass, so there is nothing to trade. Call frontier with "
@@ -48,6 +48,7 @@ def frontier(
 
 
 def points_of(planner: Planner) -> list[Point]:
+    """One search for each budget, less the points that are both larger and slower than another."""
     cautious, simulator, plain = planner.cautious, planner.simulator, planner.plain_bytes
     least, hints = cautious.minimum_bytes, [cautious.smallest]
     points = [Point(plain, 1.0)]

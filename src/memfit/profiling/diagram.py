@@ -12,9 +12,9 @@ from typing import Any
 import graphviz
 
 from memfit.inference.examples import accepting_a_dict
-from memfit.profiling.ops import Entry, GraphNode, entries_of
+from memfit.profiling.op_log import GraphNode, LoggedOp, logged_ops
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.step import Step
+from memfit.profiling.step import ProfiledStep
 from memfit.text import format_shape, printable
 from memfit.units import format_bytes
 
@@ -66,20 +66,20 @@ def graph(
             `dtype`, `bytes`, `storage` and `form`.
         node_attrs: Graphviz attributes for all nodes, or a function that gives those of one.
     """
-    step = Step("graph", target, args, kwargs, None)
+    step = ProfiledStep("graph", target, args, kwargs, None)
     if node_label is not None and not callable(node_label):
         raise TypeError(f"node_label must be a function of a node, not {node_label!r:.60}.")
     if not (node_attrs is None or callable(node_attrs) or isinstance(node_attrs, Mapping)):
         raise TypeError(
             f"node_attrs must be a dict or a function of a node, not {node_attrs!r:.60}."
         )
-    with Sandbox(step) as box:
-        entries = entries_of(box)
+    with Sandbox(step) as sandbox:
+        entries = logged_ops(sandbox)
     storages = dict.fromkeys(entry.node.storage for entry in entries)
     colours = dict(zip(storages, _colours(), strict=False))
-    modules = box.watch.locator.modules
+    modules = sandbox.tracker.names.modules
 
-    def draw(into: graphviz.Digraph, members: list[tuple[int, Entry]], depth: int) -> None:
+    def draw(into: graphviz.Digraph, members: list[tuple[int, LoggedOp]], depth: int) -> None:
         for call, group in itertools.groupby(members, lambda m: m[1].calls[depth : depth + 1]):
             if not call:
                 for index, (node, *_) in group:

@@ -1,7 +1,14 @@
-"""A step's timeline from the allocator's own events.
+"""A step's timeline from the allocator's own events, as torch's profiler records them.
 
 Nothing hooks into autograd, since that would change what it allocates. A block's kind follows from
-where it was allocated and how long it lived.
+where it was allocated and how long it lived:
+
+    freed by the op or node that allocated it     workspace
+    else, from forward or from a recomputation    activations
+    else, from backward, and freed in it          activation_gradients
+    else, from backward, and still alive          gradients
+
+Empty profiler ranges, the *marks*, say where the phase or the running module changes.
 """
 
 from __future__ import annotations
@@ -11,9 +18,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from memfit import _torch, _torch_events
-from memfit.profiling.moments import STEP_KINDS, Moment
+from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.watch import LOSS
+from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
 from memfit.training.analysis.graph import op_name
 from memfit.training.runner import Runner
 from memfit.training.runtime.backward import REBUILDING
@@ -23,31 +30,31 @@ WARM_UPS = 3
 _MARK = "memfit mark "
 
 
-def measured_timeline(box: Sandbox, runners: set[Runner]) -> list[Moment]:
-    """That of a step in the middle of training. `runners` are those that it calls."""
-    step, watch = box.step, box.watch
+def measured_timeline(sandbox: Sandbox, runners: set[Runner]) -> list[TimelineEntry]:
+    """That of a step in the middle of training. `runners` run its optimized parts."""
+    step, tracker = sandbox.step, sandbox.tracker
     for _ in range(WARM_UPS if runners and step.has_gradients else 0):
-        box.reset()
-        with watch.following():
+        sandbox.reset()
+        with tracker.tracking():
             step.run(step.arguments())
         if all(runner.is_settled for runner in runners):
             break
 
-    places: list[tuple[str, str]] = []
+    marks: list[tuple[str, str]] = []
     phase = "forward"
 
     def mark(new_phase: str | None = None) -> None:
         nonlocal phase
         phase = new_phase or phase
-        with _torch.profiler_range(f"{_MARK}{len(places)}"):
-            places.append((phase, LOSS if phase == "loss" else watch.name))
+        with _torch.profiler_range(f"{_MARK}{len(marks)}"):
+            marks.append((phase, LOSS if phase == "loss" else tracker.name))
 
-    box.reset()
+    sandbox.reset()
     arguments = step.arguments()
     gc.collect()
-    with watch.following(mark):
-        events = _torch_events.traced(lambda: step.run(arguments, announce=mark), box.device)
-    reader = _Reader(places)
+    with tracker.tracking(mark):
+        events = _torch_events.traced(lambda: step.run(arguments, announce=mark), sandbox.device)
+    reader = _Reader(marks)
     reader.read(events, None)
     return reader.timeline()
 
@@ -71,8 +78,8 @@ class _Block:
 
 
 class _Reader:
-    def __init__(self, places: list[tuple[str, str]]) -> None:
-        self._places = places
+    def __init__(self, marks: list[tuple[str, str]]) -> None:
+        self._marks = marks
         self._phase, self._module = "forward", ""
         self._modules: dict[int, str] = {}
         """By the sequence number of a node."""
@@ -80,10 +87,10 @@ class _Reader:
 
     def read(self, events: Iterable[_torch_events.Event], scope: _Scope | None) -> None:
         for event in events:
-            if not event.name:
+            if not event.name:  # an allocation or a release
                 self._changes.append((event, scope or self._between_ops()))
             elif event.name.startswith(_MARK):
-                self._phase, self._module = self._places[int(event.name.removeprefix(_MARK))]
+                self._phase, self._module = self._marks[int(event.name.removeprefix(_MARK))]
             else:
                 self.read(event.children, self._scope_of(event, scope))
 
@@ -109,17 +116,17 @@ class _Reader:
             return _Scope("recompute", self._module, op)
         return outer
 
-    def timeline(self) -> list[Moment]:
+    def timeline(self) -> list[TimelineEntry]:
         changes = self._blocks()
-        moments: dict[_Scope, Moment] = {}
+        entries: dict[_Scope, TimelineEntry] = {}
         live = dict.fromkeys(STEP_KINDS, 0)
         for block, sign, scope in changes:
             live[block.kind] += sign * block.nbytes
-            if sign > 0 and (scope not in moments or sum(live.values()) > moments[scope].bytes):
-                moments.pop(scope, None)  # so that it comes after what ran inside it
-                moments[scope] = Moment(scope.phase, scope.module, scope.op, dict(live))
-        end = [Moment("backward", "", "", live)] if self._phase == "backward" else []
-        return [*moments.values(), *end]
+            if sign > 0 and (scope not in entries or sum(live.values()) > entries[scope].bytes):
+                entries.pop(scope, None)  # so that it comes after what ran inside it
+                entries[scope] = TimelineEntry(scope.phase, scope.module, scope.op, dict(live))
+        end = [TimelineEntry("backward", "", "", live)] if self._phase == "backward" else []
+        return [*entries.values(), *end]
 
     def _blocks(self) -> list[tuple[_Block, int, _Scope]]:
         """Each allocation and release in order. What backward leaves behind is `.grad`."""

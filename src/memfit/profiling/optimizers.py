@@ -1,4 +1,4 @@
-"""The memory of an optimizer's step, from a twin that works on other tensors."""
+"""The memory of an optimizer's step, from a dry run of a copy that has tensors of its own."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from memfit import _torch
 from memfit.device import allocated_bytes
 from memfit.device.counter import StorageCounter
+from memfit.device.meta import SHAPE_ONLY_DEVICE
 from memfit.errors import MemfitError
 from memfit.nested import tensors_in
-from memfit.profiling.moments import STEP_KINDS, Moment
+from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,13 @@ class OptimizerMemory:
 
 
 def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> OptimizerMemory:
-    """`sparse` has the ids of the parameters whose gradients are."""
+    """`sparse` has the ids of the parameters whose gradients are sparse."""
     # On the meta device this takes no memory, but only torch's own code is known to be safe there.
     if type(optimizer).__module__.startswith("torch.optim") and not sparse:
         with contextlib.suppress(Exception):
-            return _rehearse(optimizer, "meta", sparse)
+            return _dry_run(optimizer, SHAPE_ONLY_DEVICE, sparse)
     try:
-        return _rehearse(optimizer, None, sparse)
+        return _dry_run(optimizer, None, sparse)
     except Exception as error:
         raise MemfitError(
             f"A copy of the {type(optimizer).__name__} optimizer could not take a step "
@@ -42,30 +43,34 @@ def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> Opti
         ) from error
 
 
-def with_optimizer(timeline: list[Moment], memory: OptimizerMemory | None) -> list[Moment]:
+def with_optimizer(
+    timeline: list[TimelineEntry], memory: OptimizerMemory | None
+) -> list[TimelineEntry]:
     if memory is None:
         return timeline
     held = {"optimizer_state": memory.state_bytes, "optimizer_temporaries": 0}
-    gradients = max((moment.breakdown["gradients"] for moment in timeline), default=0)
+    gradients = max((entry.breakdown["gradients"] for entry in timeline), default=0)
     stepping = dict.fromkeys(STEP_KINDS, 0) | held
     stepping |= {"gradients": gradients, "optimizer_temporaries": memory.temporary_bytes}
-    moments = [Moment(m.phase, m.module, m.op, m.breakdown | held) for m in timeline]
-    return [*moments, Moment("optimizer", "", "step", stepping)]
+    entries = [TimelineEntry(e.phase, e.module, e.op, e.breakdown | held) for e in timeline]
+    return [*entries, TimelineEntry("optimizer", "", "step", stepping)]
 
 
-def _rehearse(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> OptimizerMemory:
-    twin = _twin(optimizer, device, sparse)
-    devices = {p.device for group in twin.param_groups for p in group["params"]}
-    with StorageCounter(devices):
-        twin.step()
+def _dry_run(
+    optimizer: Optimizer, device: torch.device | None, sparse: Collection[int]
+) -> OptimizerMemory:
+    clone = _clone(optimizer, device, sparse)
+    devices = {p.device for group in clone.param_groups for p in group["params"]}
+    with StorageCounter(devices):  # the first step makes the state, and the second is typical
+        clone.step()
     with StorageCounter(devices) as counter:
-        twin.step()
-    state = {t.untyped_storage(): t.device for t in tensors_in(twin.state) if counter.counts(t)}
+        clone.step()
+    state = {t.untyped_storage(): t.device for t in tensors_in(clone.state) if counter.counts(t)}
     state_bytes = sum(allocated_bytes(storage.nbytes(), where) for storage, where in state.items())
     return OptimizerMemory(type(optimizer).__name__, state_bytes, counter.peak)
 
 
-def _twin(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> Optimizer:
+def _clone(optimizer: Optimizer, device: torch.device | None, sparse: Collection[int]) -> Optimizer:
     others: dict[int, Any] = {}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -80,12 +85,12 @@ def _twin(optimizer: Optimizer, device: str | None, sparse: Collection[int]) -> 
     for tensor in tensors_in(optimizer.state):
         if device and tensor.dim():
             others[id(tensor)] = torch.empty_like(tensor, device=device)
-    twin = others[id(optimizer)] = object.__new__(type(optimizer))
+    clone = others[id(optimizer)] = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         # A scheduler leaves a `step` there that is tied to the original, as hooks may be.
         if name != "step":
-            vars(twin)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, others)
-    for group, own in zip(optimizer.param_groups, twin.param_groups, strict=True):
+            vars(clone)[name] = {} if name.endswith("_hooks") else copy.deepcopy(value, others)
+    for group, own in zip(optimizer.param_groups, clone.param_groups, strict=True):
         if device and own.get("foreach", False) is None and not own.get("fused"):
             own["foreach"] = _torch.steps_all_at_once(group["params"])
-    return twin
+    return clone

@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from memfit.profiling.curve import Point
-from memfit.profiling.summary import comparison, headline, purposes_of
+from memfit.profiling.summary import comparison, headline, uses_of
 from memfit.text import format_shape, printable
 from memfit.units import format_bytes
 
@@ -48,8 +48,8 @@ def page_of(profile: Profile) -> str:
         data={
             "axes": [charts.LEFT, charts.RIGHT],
             "timelines": [
-                [[m.phase, printable(m.module), printable(m.op), m.bytes] for m in moments]
-                for moments in columns.values()
+                [[e.phase, printable(e.module), printable(e.op), e.bytes] for e in entries]
+                for entries in columns.values()
             ],
             "modules": _modules(profile),
             "saved": _saved(profile),
@@ -72,9 +72,9 @@ def _modules(profile: Profile) -> list[dict[str, Any]]:
         while parent not in places:
             parent = parent.rpartition(".")[0]
         sizes = module.parameter_bytes, module.saved_bytes, module.kept_bytes, module.peak_bytes
-        texts = module.name or "(all)", module.type, purposes_of(module)
-        name, kind, purposes = map(printable, texts)
-        cells = [name, kind, *sizes, purposes]
+        texts = module.name or "(all)", module.type, uses_of(module)
+        name, kind, uses = map(printable, texts)
+        cells = [name, kind, *sizes, uses]
         rows.append({"parent": places[parent] if module.name else None, "cells": cells})
     return rows
 

@@ -1,4 +1,8 @@
-"""A step's timeline from the simulator, for a step that is not run."""
+"""A step's timeline from the simulator, for a step that is not run.
+
+The call and its loss are simulated apart. The loss's forward and backward go between the call's
+two passes, on top of the activations that the call holds there.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +11,37 @@ from collections.abc import Iterator
 from memfit.ops import op_info
 from memfit.plan.schedule import APPROACH, DECODE, ENCODE, LEND, REPLAY, RUN
 from memfit.plan.timeline import FORWARD, levels
-from memfit.profiling.moments import STEP_KINDS, Moment
-from memfit.profiling.study import Part, Study
-from memfit.profiling.watch import LOSS
+from memfit.profiling.module_tracker import LOSS
+from memfit.profiling.step_analysis import StepAnalysis, TapedCall
+from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
 from memfit.training.planning.planner import Decision
 
 _CODING = {ENCODE: "encode", DECODE: "decode", LEND: "decode"}
 
 
-def predicted_timeline(study: Study, decision: Decision | None = None) -> list[Moment]:
+def predicted_timeline(
+    analysis: StepAnalysis, decision: Decision | None = None
+) -> list[TimelineEntry]:
     """Without a decision, that of plain PyTorch."""
-    call = list(_moments(study.call, None if decision is None or decision.is_idle else decision))
-    turn = sum(moment.phase == "forward" for moment in call)
+    call = list(_entries(analysis.call, None if decision is None or decision.is_idle else decision))
+    middle = sum(entry.phase == "forward" for entry in call)
     loss = []
-    for moment in _moments(study.loss, None) if study.loss.planner else ():
-        is_forward = moment.phase == "forward"
-        below = call[turn - is_forward].breakdown["activations"]
-        breakdown = moment.breakdown | {"activations": moment.breakdown["activations"] + below}
-        loss.append(Moment("loss" if is_forward else moment.phase, LOSS, moment.op, breakdown))
-    return [*call[:turn], *loss, *call[turn:]]
+    for entry in _entries(analysis.loss, None) if analysis.loss.planner else ():
+        is_forward = entry.phase == "forward"
+        below = call[middle - is_forward].breakdown["activations"]
+        breakdown = entry.breakdown | {"activations": entry.breakdown["activations"] + below}
+        loss.append(TimelineEntry("loss" if is_forward else entry.phase, LOSS, entry.op, breakdown))
+    return [*call[:middle], *loss, *call[middle:]]
 
 
-def _moments(part: Part, decision: Decision | None) -> Iterator[Moment]:
-    assert part.planner
-    analysis = part.planner.analysis
+def _entries(taped: TapedCall, decision: Decision | None) -> Iterator[TimelineEntry]:
+    assert taped.planner
+    analysis = taped.planner.analysis
     if decision:
         simulator, groups = decision.simulator, analysis.groups
         choice = simulator.choice_of(decision.plan)
     else:
-        simulator, groups = part.planner.plain, analysis.plain_groups
+        simulator, groups = taped.planner.plain, analysis.plain_groups
         choice = simulator.choose(simulator.needed)
     saves = {saved.save: saved for saved in analysis.saved}
     ops = [op_info(call[0]).name for call in analysis.calls]  # type: ignore[index]
@@ -46,10 +52,10 @@ def _moments(part: Part, decision: Decision | None) -> Iterator[Moment]:
         phase, module, op = "backward", saved.module if saved else "", ""
         workspace = max(extra - node.waiting, 0)
         if kind == FORWARD:
-            phase, module, workspace = "forward", part.module_of(subject), extra
+            phase, module, workspace = "forward", taped.module_of(subject), extra
             op = ops[subject] if subject < len(ops) else ""
         elif kind == REPLAY:
-            phase, module, op = "recompute", part.module_of(subject), ops[subject]
+            phase, module, op = "recompute", taped.module_of(subject), ops[subject]
         elif kind in _CODING:
             phase, op = "recompute", _CODING[kind]
         elif saved is None:
@@ -61,5 +67,5 @@ def _moments(part: Part, decision: Decision | None) -> Iterator[Moment]:
         gradients = min(settled, extra - workspace)
         sizes = gradients, stored, extra - workspace - gradients, workspace
         if kind != RUN or saved:
-            yield Moment(phase, module, op, dict(zip(STEP_KINDS, sizes, strict=True)))
+            yield TimelineEntry(phase, module, op, dict(zip(STEP_KINDS, sizes, strict=True)))
         done += kind == RUN

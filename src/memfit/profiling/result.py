@@ -12,18 +12,18 @@ from typing import Any
 
 from memfit.paths import check_writable
 from memfit.profiling.curve import Point
-from memfit.profiling.moments import Moment, peak_of
 from memfit.profiling.optimizers import OptimizerMemory
 from memfit.profiling.page import page_of
 from memfit.profiling.rows import ModuleRow, SavedRow
 from memfit.profiling.summary import headline, summary_of
+from memfit.profiling.timeline import TimelineEntry, peak_of
 
 
 @dataclass(frozen=True, repr=False)
 class Variant:
     """The step in plain PyTorch, or optimized."""
 
-    timeline: list[Moment]
+    timeline: list[TimelineEntry]
     predicted: bool
     """Whether it comes from the tape, and not from a step that ran."""
     slowdown: float = 1.0
@@ -33,7 +33,7 @@ class Variant:
         return peak_of(self.timeline).bytes
 
     def to_dict(self) -> dict[str, Any]:
-        timeline = [vars(moment) | {"bytes": moment.bytes} for moment in self.timeline]
+        timeline = [vars(entry) | {"bytes": entry.bytes} for entry in self.timeline]
         return vars(self) | {"peak_bytes": self.peak_bytes, "timeline": timeline}
 
 
@@ -64,7 +64,7 @@ class Profile:
         return self.optimized if self.is_optimized and self.optimized else self.plain
 
     @property
-    def timeline(self) -> list[Moment]:
+    def timeline(self) -> list[TimelineEntry]:
         return self._own.timeline
 
     @property
@@ -72,7 +72,7 @@ class Profile:
         return self._own.predicted
 
     @property
-    def peak(self) -> Moment:
+    def peak(self) -> TimelineEntry:
         return peak_of(self.timeline)
 
     @property

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.profiling.moments import Moment
-from memfit.profiling.purposes import Purpose
-from memfit.profiling.study import Part, Study
-from memfit.profiling.watch import LOSS
+from memfit.profiling.module_tracker import LOSS
+from memfit.profiling.saved_uses import SavedUse
+from memfit.profiling.step_analysis import StepAnalysis, TapedCall
+from memfit.profiling.timeline import TimelineEntry
 from memfit.training.planning.planner import Decision
 from memfit.training.report import form_of
 
@@ -64,24 +64,26 @@ def tensor_bytes(tensors: Iterable[Tensor]) -> int:
 def module_rows(
     title: str,
     modules: Mapping[str, nn.Module],
-    study: Study,
+    analysis: StepAnalysis,
     decision: Decision | None,
-    timeline: list[Moment],
+    timeline: list[TimelineEntry],
 ) -> list[ModuleRow]:
     """`decision` may be from another call with the same tape."""
     own: defaultdict[str, list[SavedRow]] = defaultdict(list)
     plain: defaultdict[str, dict[object, int]] = defaultdict(dict)
     kept: defaultdict[str, dict[object, int]] = defaultdict(dict)
-    for part, its in ((study.call, decision), (study.loss, None)) if study.planner else ():
-        for row, whole, left in _saved_rows(part, its, is_loss=part is study.loss):
+    for taped, chosen in (
+        ((analysis.call, decision), (analysis.loss, None)) if analysis.planner else ()
+    ):
+        for row, whole, left in _saved_rows(taped, chosen, is_loss=taped is analysis.loss):
             own[row.module].append(row)
             for name in _with_parents(row.module):
                 plain[name].update(whole)
                 kept[name].update(left)
     peaks: defaultdict[str, int] = defaultdict(int)
-    for moment in timeline:
-        for name in _with_parents(moment.module):
-            peaks[name] = max(peaks[name], moment.bytes)
+    for entry in timeline:
+        for name in _with_parents(entry.module):
+            peaks[name] = max(peaks[name], entry.bytes)
 
     types = {"": title} | {name: type(module).__name__ for name, module in modules.items()}
     types |= {LOSS: ""} if own[LOSS] else {}
@@ -100,12 +102,12 @@ def _with_parents(name: str) -> list[str]:
 
 
 def _saved_rows(
-    part: Part, decision: Decision | None, is_loss: bool
+    taped: TapedCall, decision: Decision | None, is_loss: bool
 ) -> Iterator[tuple[SavedRow, dict[object, int], dict[object, int]]]:
     """Each row with the storage that it holds, plainly and under the decision."""
-    if part.planner is None:
+    if taped.planner is None:
         return
-    analysis = part.planner.analysis
+    analysis = taped.planner.analysis
     planned = {s.save: s for s in decision.analysis.saved} if decision else {}
     for saved in analysis.saved:
         whole: dict[object, int] = {
@@ -113,11 +115,11 @@ def _saved_rows(
         }
         form, left = "kept", whole
         if decision and not decision.is_idle and saved.save in planned:
-            twin = planned[saved.save]
-            form, value = form_of(twin, decision), decision.analysis.problem.values[twin.value]
+            match = planned[saved.save]
+            form, value = (form_of(match, decision), decision.analysis.problem.values[match.value])
             nbytes = value.code.nbytes if form == "code" and value.code else value.nbytes
-            left = {} if form in ("shape", "recomputed") else {(is_loss, twin.value): nbytes}
-        slot, gradients = part.purposes.get(saved.save, Purpose(gradients=("input",)))
+            left = {} if form in ("shape", "recomputed") else {(is_loss, match.value): nbytes}
+        slot, gradients = taped.uses.get(saved.save, SavedUse(gradients=("input",)))
         module, layout = LOSS if is_loss else saved.module, saved.layout
         needs = () if saved.shape_only else gradients
         row = SavedRow(module, saved.op, slot, tuple(layout.size), layout.nbytes, needs, form)

@@ -1,4 +1,13 @@
-"""Running steps that leave no trace: in gradients, buffers, weights, modes or random state."""
+"""Running steps that leave no trace: in gradients, buffers, weights, modes or random state.
+
+A deep copy of the model would double its memory, and would miss what a function closes over. So the
+step runs on the real model, and what it touches is put back:
+
+    with Sandbox(step) as sandbox:
+        with sandbox.guard():    # backs up each outside tensor just before an op writes to it
+            step.target(x)
+        sandbox.reset()          # ready for another run
+"""
 
 from __future__ import annotations
 
@@ -13,10 +22,12 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
+from memfit.device import HOST, backend_of
+from memfit.device.meta import has_data
 from memfit.errors import MemfitError
 from memfit.ops import WRITES, op_info
-from memfit.profiling.step import Step
-from memfit.profiling.watch import Watch
+from memfit.profiling.module_tracker import ModuleTracker
+from memfit.profiling.step import ProfiledStep
 from memfit.tape.replay import returned_tensors
 
 
@@ -26,13 +37,13 @@ class Sandbox:
     Whatever else a step touches shows in its first forward pass, which runs under `guard`.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ProfiledStep) -> None:
         self.step = step
-        self.watch = Watch(step.root, self._meet)
+        self.tracker = ModuleTracker(step.root, self._protect_modules)
         self.leaves: dict[int, Tensor] = {}
         """All that gets a gradient."""
         self._undo = ExitStack()
-        self._met: dict[int, object] = {}
+        self._seen: dict[int, object] = {}
         self._devices: list[torch.device] = []
         self._copies: dict[int, Tensor] = {}
         self._own: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -46,9 +57,9 @@ class Sandbox:
             self._undo.callback(self._write_back)
             self._undo.enter_context(torch.set_grad_enabled(self.step.has_gradients))
             for tensor in self.step.inputs:
-                self._note(tensor)
+                self._protect_tensor(tensor)
             if self.step.root is not None:
-                self._meet(self.step.root)
+                self._protect_modules(self.step.root)
             self._undo = self._undo.pop_all()
         return self
 
@@ -58,7 +69,7 @@ class Sandbox:
     @property
     def device(self) -> torch.device:
         """The accelerator, if the step uses one."""
-        return self._devices[0] if self._devices else torch.device("cpu")
+        return self._devices[0] if self._devices else HOST
 
     def reset(self) -> None:
         """Between two steps."""
@@ -68,7 +79,7 @@ class Sandbox:
 
     @contextmanager
     def guard(self, on_op: Callable[..., object] = lambda *_: None) -> Iterator[None]:
-        """`on_op` is given each op's info, its tensor arguments and its results."""
+        """`on_op` is given each op's `OpInfo`, its tensor arguments and its results."""
         first_node = _torch.next_sequence_number()
 
         def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -84,7 +95,7 @@ class Sandbox:
                         continue
                     if torch.is_grad_enabled():
                         _refuse_if_older(tensor, first_node)
-                    self._note(tensor)
+                    self._protect_tensor(tensor)
                     if roles.get(place) in WRITES and not info.is_view:
                         self._back_up(tensor)
             result = func(*args, **kwargs)
@@ -102,20 +113,20 @@ class Sandbox:
         self._own.update(t.untyped_storage() for t in tensors if _torch.is_ordinary(t))
 
     def _is_new(self, thing: object) -> bool:
-        if id(thing) in self._met:
+        if id(thing) in self._seen:
             return False
-        self._met[id(thing)] = thing
+        self._seen[id(thing)] = thing
         return True
 
-    def _meet(self, root: nn.Module) -> None:
-        if id(root) in self._met:
+    def _protect_modules(self, root: nn.Module) -> None:
+        if id(root) in self._seen:
             return
         for module in filter(self._is_new, root.modules()):
             for name, tensor in (*module.named_parameters("", False), *_buffers(module)):
                 _refuse_if_unfinished(tensor, f"{type(module).__name__}.{name}")
-                self._note(tensor)
+                self._protect_tensor(tensor)
             for registry in _torch.registries_of(module):
-                self._undo.callback(_refill, registry, registry.copy())
+                self._undo.callback(_reset_to, registry, registry.copy())
             for name, buffer in _buffers(module):
                 if not buffer.requires_grad:
                     _torch.buffers_of(module)[name] = self._copy_of(buffer)
@@ -127,9 +138,9 @@ class Sandbox:
             self.own([self._copies[id(buffer)]])
         return self._copies[id(buffer)]
 
-    def _note(self, tensor: Tensor) -> None:
+    def _protect_tensor(self, tensor: Tensor) -> None:
         device = tensor.device
-        if device.type not in ("cpu", "meta") and device not in self._devices:
+        if has_data(device) and not backend_of(device).is_host and device not in self._devices:
             self._devices.append(device)
             module = torch.get_device_module(device)
             self._undo.callback(module.set_rng_state, module.get_rng_state(device), device)
@@ -168,7 +179,7 @@ def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(module.named_buffers(recurse=False, remove_duplicate=False))
 
 
-def _refill(registry: Any, content: Any) -> None:
+def _reset_to(registry: Any, content: Any) -> None:
     registry.clear()
     registry.update(content)
 
@@ -176,7 +187,7 @@ def _refill(registry: Any, content: Any) -> None:
 def _refuse_if_unfinished(tensor: Tensor, name: str) -> None:
     if nn.parameter.is_lazy(tensor):
         raise MemfitError(f"{name} has no size yet, and a step would set it. Call the model once.")
-    if tensor.is_meta:
+    if not has_data(tensor.device):
         raise MemfitError(f"{name} is on the meta device. Move the model to a real one.")
     if type(tensor).__name__ == "DTensor":
         raise MemfitError(f"{name} is sharded. Ask about the model before it is sharded.")

@@ -41,7 +41,7 @@ def default_loss(output: Any) -> Tensor:
     return sum(sums[1:], sums[0])
 
 
-class Step:
+class ProfiledStep:
     def __init__(self, verb: str, target: Any, args: Any, kwargs: Any, loss: Loss | None) -> None:
         check_target(target, verb)
         if kwargs is not None and not isinstance(kwargs, Mapping):

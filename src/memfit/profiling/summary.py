@@ -41,7 +41,7 @@ def comparison(profile: Profile) -> str:
     )
 
 
-def purposes_of(module: ModuleRow) -> str:
+def uses_of(module: ModuleRow) -> str:
     """Such as "input for weight"."""
     sizes, has_many_ops = Counter[str](), len({row.op for row in module.saved}) > 1
     for row in module.saved:
@@ -59,7 +59,7 @@ def summary_of(profile: Profile) -> str:
     parts = [
         "\n".join(filter(None, [headline(profile), comparison(profile)])),
         format_table([("at the peak", "bytes", "share"), *kinds], right=(1, 2)),
-        _hungriest(profile),
+        _largest_modules(profile),
         *profile.notes,
     ]
     return "\n\n".join(filter(None, parts))
@@ -69,16 +69,16 @@ def _figure(variant: Variant) -> str:
     return format_bytes(variant.peak_bytes) + (" (predicted)" if variant.predicted else "")
 
 
-def _hungriest(profile: Profile) -> str:
+def _largest_modules(profile: Profile) -> str:
     if savers := [module for module in profile.modules if module.saved]:
         rows = sorted(savers, key=lambda module: -sum(row.bytes for row in module.saved))
         table = [["module", "type", "saves", "optimized", "what, for which gradient"]]
         for m in rows[:LISTED]:
             sizes = map(format_bytes, (m.saved_bytes, m.kept_bytes))
-            table.append([m.name or "-", m.type, *sizes, purposes_of(m)])
+            table.append([m.name or "-", m.type, *sizes, uses_of(m)])
         text = format_table(table, right=(2, 3))
     else:
-        running = {moment.module for moment in profile.timeline}
+        running = {entry.module for entry in profile.timeline}
         rows = [module for module in profile.modules if module.name in running]
         rows.sort(key=lambda module: -module.peak_bytes)
         levels = [(m.name or "-", m.type, format_bytes(m.peak_bytes)) for m in rows[:LISTED]]

@@ -114,14 +114,14 @@ function showSaved(section) {
 }
 
 function followPointer(figure, place) {
-  const [moments, [left, right]] = [data.timelines[place], data.axes];
+  const [entries, [left, right]] = [data.timelines[place], data.axes];
   const chart = figure.querySelector("svg");
   chart.onpointermove = (event) => {
     const box = chart.getBoundingClientRect();
     const share = ((event.clientX - box.left) / box.width - left) / (right - left);
-    const moment = moments[Math.floor(share * moments.length)];
-    if (!moment) return;
-    const [phase, module, op, size] = moment;
+    const entry = entries[Math.floor(share * entries.length)];
+    if (!entry) return;
+    const [phase, module, op, size] = entry;
     const parts = [bytes(size), phase, module, op].filter(Boolean);
     figure.querySelector("figcaption").textContent = parts.join(" \u00b7 ");
   };

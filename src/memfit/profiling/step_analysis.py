@@ -1,4 +1,12 @@
-"""Learning all about a step without running it: one forward pass that keeps nothing."""
+"""Learning all about a step without its memory: from one forward pass that keeps nothing.
+
+This is what the first call of an optimized model does, but no backward pass follows. The result is
+a `Planner`, which can simulate the step in plain PyTorch and under any budget:
+
+    analysis = StepAnalysis(sandbox)
+    analysis.planner.plain_bytes    # the plain peak
+    analysis.decide(settings)       # the plan that `optimize` would choose
+"""
 
 from __future__ import annotations
 
@@ -10,9 +18,9 @@ from typing import Any
 from memfit import _torch
 from memfit.device import allocator
 from memfit.nested import differentiable_outputs, tensors_in
-from memfit.profiling.purposes import Purpose, purposes
+from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.watch import LOSS
+from memfit.profiling.saved_uses import SavedUse, saved_uses
 from memfit.training.analysis.graph import Graph
 from memfit.training.planning.planner import Decision, Planner
 from memfit.training.runner import Runner, collecting_runners
@@ -24,69 +32,72 @@ _KEEP_ALL = replace(DEFAULTS, recompute=False, rules=())
 
 
 @dataclass
-class Part:
+class TapedCall:
     """The call or its loss. They are taped apart, since a budget covers only the call."""
 
     runner: Runner
     planner: Planner | None = None
-    purposes: dict[int, Purpose] = field(default_factory=dict)
+    """None if it has no backward pass."""
+    uses: dict[int, SavedUse] = field(default_factory=dict)
     switches: list[tuple[int, str]] = field(default_factory=lambda: [(0, "")])
-    """From which op on which module runs."""
+    """Pairs of an op's index and the name of the module that runs from that op on."""
 
     def record(
-        self, box: Sandbox, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, sandbox: Sandbox, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
         first_node = _torch.next_sequence_number()
-        output = self.runner.run(function, box.step.root, args, kwargs)
+        output = self.runner.run(function, sandbox.step.root, args, kwargs)
         nodes = range(first_node, _torch.next_sequence_number())
         parameters = {
             id(parameter): name
-            for prefix, module in reversed(box.watch.locator.modules.items())
+            for prefix, module in reversed(sandbox.tracker.names.modules.items())
             for name, parameter in module.named_parameters(prefix, recurse=False)
         }
-        self.purposes = purposes(Graph(differentiable_outputs(output), nodes), parameters)
+        self.uses = saved_uses(Graph(differentiable_outputs(output), nodes), parameters)
         return output
 
     def module_of(self, op: int) -> str:
         return self.switches[bisect.bisect_right(self.switches, op, key=lambda s: s[0]) - 1][1]
 
 
-class Study:
+class StepAnalysis:
     def __init__(
         self,
-        box: Sandbox,
+        sandbox: Sandbox,
         settings: Settings = DEFAULTS,
         on_op: Callable[..., object] = lambda *_: None,
         on_inputs: Callable[[Any], object] = lambda arguments: None,
         on_output: Callable[[Any], object] | None = None,
     ) -> None:
-        """With `on_output`, the study ends there and takes no loss."""
-        step = box.step
-        self.call = Part(Runner(replace(settings, strict=False), quiet=True))
-        self.loss = Part(Runner(_KEEP_ALL, quiet=True), switches=[(0, LOSS)])
-        box.reset()
+        """With `on_output`, the analysis ends at the output and takes no loss."""
+        step = sandbox.step
+        self.call = TapedCall(Runner(replace(settings, strict=False), quiet=True))
+        self.loss = TapedCall(Runner(_KEEP_ALL, quiet=True), switches=[(0, LOSS)])
+        sandbox.reset()
         args, kwargs = step.arguments()
-        box.own([t for t in tensors_in((args, kwargs)) if t.grad_fn])
+        sandbox.own([t for t in tensors_in((args, kwargs)) if t.grad_fn])
         on_inputs((args, kwargs))
 
         def switch() -> None:
             if hooks := current_hooks():
-                self.call.switches.append((len(hooks.tape.ops), box.watch.name))
+                self.call.switches.append((len(hooks.tape.ops), sandbox.tracker.name))
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with box.watch.following(switch), box.guard(on_op):
+            with sandbox.tracker.tracking(switch), sandbox.guard(on_op):
                 return step.target(*args, **kwargs)
 
         def take_loss() -> Any:
-            with box.watch.following(), box.guard():
+            with sandbox.tracker.tracking(), sandbox.guard():
                 return step.loss_of(outputs.pop())  # so that it goes when it would in the step
 
         with collecting_runners() as self.runners:
-            outputs = [self.call.record(box, call, args, kwargs)]
-            loss = on_output(outputs[0]) if on_output else self.loss.record(box, take_loss, (), {})
-        for part in (self.call, self.loss):
-            self.runners.discard(part.runner)
-            allocator.release(part.runner)
+            outputs = [self.call.record(sandbox, call, args, kwargs)]
+            loss = (
+                on_output(outputs[0]) if on_output else self.loss.record(sandbox, take_loss, (), {})
+            )
+        for taped in (self.call, self.loss):
+            self.runners.discard(taped.runner)
+            allocator.release(taped.runner)
         self.call.planner = self.call.runner.foresee()
         self.loss.planner = self.loss.runner.foresee()
         if loss is None and not on_output:

@@ -13,7 +13,7 @@ from memfit import _torch
 from memfit.nested import tensors_in
 from memfit.ops import OpInfo
 from memfit.profiling.sandbox import Sandbox
-from memfit.profiling.study import DEFAULTS, Study
+from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
 from memfit.training.report import form_of
 from memfit.training.runtime.forward import current_hooks
 
@@ -33,24 +33,26 @@ class GraphNode:
     """If backward needs the result, what becomes of it, as in a `Report`."""
 
 
-class Entry(NamedTuple):
+class LoggedOp(NamedTuple):
     node: GraphNode
     reads: tuple[int, ...]
+    """The indices of the logged ops whose results it reads."""
     calls: tuple[tuple[str, int], ...]
     """The module calls that it is in, from the outermost."""
     value: int | None
+    """The index of its result on the tape."""
 
 
-def entries_of(box: Sandbox) -> list[Entry]:
-    log, own = _Log(box), box.step.runner
-    box.watch.abridges = True  # one slice looks like the next
-    study = Study(box, own.settings if own else DEFAULTS, log.op, log.inputs, log.outputs)
-    if study.planner is None:
-        return log.entries
-    decision, saves = (
-        study.call.runner.last_decision() if own else None,
-        study.planner.analysis.saved,
+def logged_ops(sandbox: Sandbox) -> list[LoggedOp]:
+    log, own = _Log(sandbox), sandbox.step.runner
+    sandbox.tracker.abridges = True  # in sliced inference, one slice looks like the next
+    analysis = StepAnalysis(
+        sandbox, own.settings if own else DEFAULTS, log.op, log.inputs, log.outputs
     )
+    if analysis.planner is None:  # no backward pass, so nothing is saved
+        return log.entries
+    decision = analysis.call.runner.last_decision() if own else None
+    saves = analysis.planner.analysis.saved
     forms: dict[int | None, str] = {}
     for saved in sorted(saves, key=lambda saved: not saved.shape_only):
         if decision and not decision.is_idle:
@@ -61,15 +63,15 @@ def entries_of(box: Sandbox) -> list[Entry]:
 
 
 class _Log:
-    def __init__(self, box: Sandbox) -> None:
-        self.entries: list[Entry] = []
-        self._watch = box.watch
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.entries: list[LoggedOp] = []
+        self._tracker = sandbox.tracker
         self._numbers = itertools.count()
         self._storages: Any = WeakIdKeyDictionary()
         self._makers: Any = WeakIdKeyDictionary()
-        """By tensor, the entry that made it."""
+        """By tensor, the logged op that made it."""
         self._writers: dict[int, list[int]] = {}
-        """By storage, the entries that have written to it since it was last read."""
+        """By storage, the logged ops that have written to it since it was last read."""
 
     def inputs(self, arguments: Any) -> None:
         for tensor in tensors_in(arguments):
@@ -103,11 +105,11 @@ class _Log:
         reads = tuple(dict.fromkeys(each for tensor in read for each in self._sources(tensor)))
         shape = () if first.is_nested else tuple(first.shape)
         described = str(first.dtype).removeprefix("torch."), first.numel() * first.element_size()
-        node = GraphNode(op, self._watch.name, shape, *described, self._storage_of(first))
+        node = GraphNode(op, self._tracker.name, shape, *described, self._storage_of(first))
         hooks = current_hooks() if writes and _torch.is_ordinary(first) else None
         buffer = hooks and hooks.tape.find(first.untyped_storage())
         value = buffer.value.index if buffer else None
-        self.entries.append(Entry(node, reads, tuple(self._watch.calls), value))
+        self.entries.append(LoggedOp(node, reads, tuple(self._tracker.calls), value))
         for tensor in results if op != "output" else ():
             self._makers[tensor] = index
             if writes:

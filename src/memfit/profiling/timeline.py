@@ -1,4 +1,4 @@
-"""What a timeline consists of."""
+"""A timeline: a step's memory by kind, with one entry for each op."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ STEP_KINDS = ("gradients", "activations", "activation_gradients", "workspace")
 
 
 @dataclass(frozen=True)
-class Moment:
+class TimelineEntry:
     """The most memory during one op."""
 
     phase: str
@@ -23,6 +23,6 @@ class Moment:
         return sum(self.breakdown.values())
 
 
-def peak_of(timeline: Sequence[Moment]) -> Moment:
-    nothing = Moment("forward", "", "", dict.fromkeys(STEP_KINDS, 0))
-    return max(timeline, key=lambda moment: moment.bytes, default=nothing)
+def peak_of(timeline: Sequence[TimelineEntry]) -> TimelineEntry:
+    nothing = TimelineEntry("forward", "", "", dict.fromkeys(STEP_KINDS, 0))
+    return max(timeline, key=lambda entry: entry.bytes, default=nothing)
