@@ -1,4 +1,4 @@
-"""The compiled schedule, against an interpreter that knows only what the steps mean."""
+"""The compiled schedule, against an interpreter that knows only what the actions mean."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from memfit.plan.simulator import Simulator
 
 
 def follow(problem, groups, whole, coded):
-    """Carry out steps on sets. Returns the peak bytes and the seconds, and fails on a bad step."""
+    """Carry out actions on sets. Returns the peak bytes and the seconds, and fails on a bad one."""
     values = problem.values
     peak, seconds, lent = 0, 0.0, set()
 
@@ -23,42 +23,42 @@ def follow(problem, groups, whole, coded):
 
     for group in groups:
         node = problem.nodes[group[-1].subject]
-        for step in group:
-            if step.kind == schedule.REPLAY:
-                op = problem.ops[step.subject]
+        for action in group:
+            if action.kind == schedule.REPLAY:
+                op = problem.ops[action.subject]
                 assert whole >= set(op.inputs)
-                whole -= set(op.overwrites) & set(step.frees)
+                whole -= set(op.overwrites) & set(action.frees)
                 peak = note(node.waiting + op.workspace + sum(values[v].nbytes for v in op.outputs))
-                whole |= set(op.outputs) - set(step.discards)
+                whole |= set(op.outputs) - set(action.discards)
                 seconds += op.seconds
-            elif step.kind == schedule.ENCODE:
-                assert step.subject in whole
-                coded.add(step.subject)
+            elif action.kind == schedule.ENCODE:
+                assert action.subject in whole
+                coded.add(action.subject)
                 peak = note(node.waiting)
-            elif step.kind in (schedule.DECODE, schedule.LEND):
-                assert step.subject in coded
-                assert values[step.subject].code.exact == (step.kind == schedule.DECODE)
-                (whole if step.kind == schedule.DECODE else lent).add(step.subject)
+            elif action.kind in (schedule.DECODE, schedule.LEND):
+                assert action.subject in coded
+                assert values[action.subject].code.exact == (action.kind == schedule.DECODE)
+                (whole if action.kind == schedule.DECODE else lent).add(action.subject)
                 peak = note(node.waiting)
-                seconds += values[step.subject].code.decode_seconds
-            elif step.kind == schedule.RUN:
+                seconds += values[action.subject].code.decode_seconds
+            elif action.kind == schedule.RUN:
                 assert whole | lent >= set(node.needs)
                 peak = note(node.running)
                 lent.clear()
             else:
                 peak = note(node.approach)
-            whole -= set(step.frees)
-            coded -= set(step.code_frees)
+            whole -= set(action.frees)
+            coded -= set(action.code_frees)
     return peak, seconds
 
 
-def pinned(problem):
+def must_be_saved(problem):
     return set(range(len(problem.values))).difference(*(op.outputs for op in problem.ops))
 
 
 @settings(max_examples=300)
 @given(st.data())
-def test_simulator_and_steps_agree(data):
+def test_simulator_and_actions_agree(data):
     problem = data.draw(problems())
     simulator = Simulator(problem)
     plan = simulator.plan_of(simulator.choice_of(data.draw(plans(problem))))
@@ -77,10 +77,10 @@ def test_simulator_and_steps_agree(data):
 
 @settings(max_examples=200)
 @given(st.data())
-def test_any_order_is_served_from_the_pinned_values_alone(data):
+def test_any_order_is_served_from_the_values_that_must_be_saved(data):
     problem = data.draw(problems())
     order = data.draw(st.permutations(range(len(problem.nodes))))
-    whole, coded = pinned(problem), set()
+    whole, coded = must_be_saved(problem), set()
     needs = [value for node in problem.nodes for value in node.needs]
     lasting = irreplaceable(problem, needs, whole, coded)
     simulator, plan = Simulator(problem), data.draw(plans(problem))
@@ -89,7 +89,7 @@ def test_any_order_is_served_from_the_pinned_values_alone(data):
         assert whole == lasting
 
 
-def test_a_missing_pinned_value_is_reported():
+def test_a_missing_value_that_must_be_saved_is_reported():
     problem = chain(3)
     problem = replace(problem, ops=(Op((), (), 1.0), *problem.ops[1:]))
     assert Simulator(problem).schedule(Plan(), (), (), [0]) is None

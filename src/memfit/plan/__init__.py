@@ -1,4 +1,9 @@
-"""Deciding what to keep and what to rebuild, on plain numbers. Nothing here imports torch."""
+"""Deciding what to keep and what to rebuild, on plain numbers. Nothing here imports torch.
+
+`problem` has the terms. `schedule` turns a plan into a backward pass, and `memory` adds up what it
+costs. Both are compiled, read `tables`, and are called through `simulator`. `search` looks for the
+best plan, from `starts` and by `anneal`.
+"""
 
 from memfit.plan.problem import Code, Node, Op, Plan, Problem, Value
 from memfit.plan.starts import sqrt_n

@@ -1,4 +1,8 @@
-"""Which values must stay at hand for others to stay within reach."""
+"""Which values must stay at hand so that others can still be rebuilt.
+
+With `retain_graph=True` another backward pass may follow, so these can't be freed at their last
+use. If backward needs `c = g(f(a))`, and `f` and `g` can be replayed but `a` can't, `a` must stay.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,15 @@
 """Simulated annealing over plans.
 
-The energy mixes added time with how far memory stands above a floor. Their weight is steered
-between rounds, so that the walk stays near the edge of what the goal allows.
+A value's worth depends on which others are kept, so greedy choices get stuck. This random walk
+changes one or two values at a time, simulates the step, and sometimes accepts a worse plan:
+
+    swap      keep a value's neighbour in its place, which moves a checkpoint     45 % of the moves
+    re-form   keep a value whole, keep it as a code, or stop keeping it           35 %
+    re-drop   change how often a rebuilt value is dropped again                   20 %
+
+The energy is a weighted sum of the added time and of how far memory stands above a *floor*: the
+budget, or without one a little under the best peak so far. The weight is adjusted between rounds,
+so that the walk stays near the edge of what the goal allows.
 """
 
 from __future__ import annotations
@@ -14,7 +22,7 @@ from memfit._numba import compiled
 from memfit.plan.goal import TIME_PRICE, Goal, rank
 from memfit.plan.memory import simulate
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Scratch, Tables
 
 ROUNDS = 60
 HOT, COLD = 0.1, 0.004
@@ -28,6 +36,7 @@ def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, se
     if not len(movable):
         return start
     sizes = tables.values["bytes"][movable]
+    # Large values matter more, but picking by size itself would starve the small ones.
     chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
     typical_bytes = chances @ sizes
     typical_seconds = chances @ tables.ops["seconds"][tables.values["producer"][movable]]
@@ -56,9 +65,10 @@ def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, se
             picks,
             random.random((moves, 4)),
         )
-        press = seconds <= goal.spare_seconds and peak > goal.budget
+        # Memory weighs more while there is time to spare and the plan does not yet fit.
+        needs_less_memory = seconds <= goal.spare_seconds and peak > goal.budget
         most = 100 if goal.budget else 1 / TIME_PRICE
-        weight = min(max(weight * (1.5 if press else 0.75), 1e-3), most)
+        weight = min(max(weight * (1.5 if needs_less_memory else 0.75), 1e-3), most)
     return best
 
 
@@ -68,7 +78,7 @@ def _neighbours(simulator: Simulator, width: int = 6) -> Array:
     near: list[list[int]] = [[] for _ in producers]
     for op in simulator.problem.ops:
         for source in op.inputs:
-            if producers[source] != PINNED:
+            if producers[source] != NO_PRODUCER:
                 for result in op.outputs:
                     near[source].append(result)
                     near[result].append(source)
@@ -88,17 +98,20 @@ def _walk(
     picks: Array,
     dice: Array,
 ) -> tuple[float, float, float, float]:
-    """One round. Returns the peak and seconds where it ends, and the best peak and rank so far."""
+    """One round. Returns the peak and seconds where it ends, and the best peak and rank so far.
+
+    For each move, `picks` has two random values and `dice` four random numbers from 0 to 1.
+    """
     forms, drops, best_forms, best_drops = choices
     floor, per_second, per_byte, heat, best_peak, best_rank = settings
     values, states = tables.values, scratch.states
     rebuilt = scratch.rebuilt
     energy, peak, seconds = np.inf, np.inf, np.inf
-    # Move -1 changes nothing: it takes the measure of the start.
+    # Move -1 changes nothing: it gives the energy of the start.
     for move in range(-1, len(picks)):
         v, other = picks[move, 0], picks[move, 1]
         kind, detail, path, luck = dice[move, 0], dice[move, 1], dice[move, 2], dice[move, 3]
-        if kind < 0.35:
+        if kind < 0.35:  # most swaps are with a value that is one to four ops away
             other = v
             for _ in range(1 + int(4 * detail * detail)):
                 path *= neighbours.shape[1]
@@ -119,7 +132,7 @@ def _walk(
                 drops[v], drops[other] = drops[other], drops[v]
             else:
                 continue
-        elif kind < 0.8:
+        elif kind < 0.8:  # change its form
             if values[v].code_bytes and forms[v] != CODE and detail < 0.6 and values[v].keepable:
                 forms[v] = CODE
             elif forms[v] == WHOLE or (forms[v] == CODE and path < 0.5):
@@ -129,7 +142,7 @@ def _walk(
                 forms[v] = WHOLE
             else:
                 continue
-        elif rebuilt[v]:
+        elif rebuilt[v]:  # change its drops
             drops[v] = (drops[v] + (1 if detail < 0.6 else 2 if detail < 0.7 else 3)) % 4
         else:
             continue
@@ -145,11 +158,12 @@ def _walk(
             best_peak, best_rank = new_peak, new_rank
             for u in range(len(forms)):
                 best_forms[u], best_drops[u] = forms[u], drops[u]
+        # Metropolis's rule: a rise in energy is accepted with the chance exp(-rise / heat).
         if new_energy <= energy - heat * math.log(luck + 1e-300):
             energy, peak, seconds = new_energy, new_peak, new_seconds
             for u in range(len(forms)):
                 rebuilt[u] = states[u].builds > 0
-                if not (states[u].used or values[u].forced):
+                if not (states[u].used or values[u].forced):  # kept, but never read
                     forms[u] = ABSENT
         else:
             forms[other], drops[other] = old[2], old[3]

@@ -20,7 +20,7 @@ class Goal(NamedTuple):
     """The most time that a plan may add."""
     plain_seconds: float
     first_call: bool = False
-    """Whether the peak must also cover a call that refills the plan."""
+    """Whether the peak must also cover a first call, which refills the plan (see `schedule`)."""
 
 
 @compiled

@@ -1,4 +1,17 @@
-"""Adding up the bytes and seconds of a whole step."""
+"""Adding up the bytes and seconds of a whole step under a plan. This is the search's inner loop.
+
+In the forward pass, a kept value adds its bytes from the op at which the model lets go of it. In
+backward, the schedule's events are summed up in order. With values of 4 bytes, one of them kept:
+
+    event       gained   extra   lost     level
+    APPROACH    4        0       0        4         the kept value
+    REPLAY      4        1       0        9         its result, and a workspace
+    RUN         0        3       8        11        gradients; then both values are freed
+
+Besides the peak there is the *excess*: the 2-norm, over all ops and nodes, of the bytes above a
+`floor`. Unlike the peak, it falls when one of many equally high places does, which gives a search
+something to follow.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +26,11 @@ from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables
 def _forward(
     tables: Tables, scratch: Scratch, forms: Array, floor: float
 ) -> tuple[float, float, float]:
+    """The peak, the squared excess and the added seconds. `trace` must have set `used`."""
     values, ops, states = tables.values, tables.ops, scratch.states
-    added, passing = scratch.added, scratch.passing
+    added, encoding = scratch.added, scratch.encoding
     for index in range(len(added)):
-        added[index], passing[index] = 0, 0
+        added[index], encoding[index] = 0, 0
     seconds = 0.0
     for v in range(len(values)):
         value = values[v]
@@ -27,12 +41,13 @@ def _forward(
             seconds += value.copy_seconds
         else:
             added[value.released] += value.code_bytes
-            passing[value.released] += value.bytes + value.code_workspace
+            # While it is encoded, just before that op, the whole value is there as well.
+            encoding[value.released] += value.bytes + value.code_workspace
             seconds += value.encode_seconds
     stored, peak, excess = 0, 0, 0.0
     for index in range(len(ops)):
         stored += added[index]
-        total = stored + max(ops[index].during, ops[index].before + passing[index])
+        total = stored + max(ops[index].during, ops[index].before + encoding[index])
         peak = max(peak, total)
         excess += (total - floor) * (total - floor) if total > floor else 0.0
     return float(peak), excess, seconds
@@ -49,11 +64,7 @@ def _step(
     refill: Array,
     floor: float,
 ) -> tuple[float, float, float]:
-    """A step's peak bytes, how far it stands above `floor`, and the seconds that it adds.
-
-    The middle figure is a norm over all ops and nodes. Unlike the peak, it falls when one of many
-    equally high places does, which gives a search something to follow.
-    """
+    """A step's peak bytes, its excess over `floor`, and the seconds that the plan adds."""
     count, _, seconds = trace(tables, scratch, forms, drops, order, lasting, refill)
     if count < 0:
         return math.inf, math.inf, math.inf
@@ -82,17 +93,18 @@ def simulate(
     floor: float,
     first_call: bool,
 ) -> tuple[float, float, float]:
-    """`_step` for a plan. With `first_call`, count the call that has to refill it as well."""
+    """The peak, excess and added seconds. With `first_call` the first two cover a refill too."""
     peak, excess, seconds = _step(tables, scratch, forms, drops, order, lasting, forms[:0], floor)
     if not first_call or peak == math.inf:
         return peak, excess, seconds
-    bare, refill = scratch.bare, scratch.refill
+    # A first call has only the forced values at hand, and refills those that the plan reads.
+    first_forms, refill = scratch.first_forms, scratch.refill
     for v in range(len(forms)):
         forced = tables.values[v].forced
-        bare[v] = forms[v] if forced else ABSENT
+        first_forms[v] = forms[v] if forced else ABSENT
         refill[v] = forms[v] if scratch.states[v].used and not forced else ABSENT
-    wanted = refill[: len(refill) * tables.refills]
-    first = _step(tables, scratch, bare, drops, order, lasting, wanted, floor)
-    for v in range(len(forms)):
+    wanted = refill[: len(refill) * tables.refills]  # empty if refills are not allowed
+    first = _step(tables, scratch, first_forms, drops, order, lasting, wanted, floor)
+    for v in range(len(forms)):  # callers read `used` of the plan itself, not of the first call
         scratch.states[v].used = refill[v] != ABSENT
     return max(peak, first[0]), max(excess, first[1]), seconds

@@ -1,6 +1,13 @@
 """A training step as sizes and costs, and a plan for it.
 
-Values, ops and nodes refer to one another by their positions in the `Problem`.
+Values, ops and nodes refer to one another by their positions in the `Problem`. For
+`x.exp().exp()`, where each backward node reads its op's result and `x` costs nothing:
+
+    values    0: x.exp()                      1: the output
+    ops       Op(inputs=(), outputs=(0,))     Op(inputs=(0,), outputs=(1,))
+    nodes     Node(needs=(1,))                Node(needs=(0,))
+
+`Plan(kept={0})` keeps value 0 from the forward pass, and replays op 1 for the first node.
 """
 
 from __future__ import annotations
@@ -12,7 +19,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class Code:
-    """A smaller stand-in for a value."""
+    """A compressed form of a value, such as one bit for each element of a ReLU's result."""
 
     nbytes: int
     exact: bool
@@ -24,7 +31,7 @@ class Code:
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """One storage at one write count. A value that no op outputs is pinned: it is always kept."""
+    """One storage at one write count. A value that no op outputs must be saved."""
 
     nbytes: int
     released: int

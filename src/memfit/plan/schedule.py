@@ -1,23 +1,36 @@
-"""The one piece of logic that turns a plan into the steps of a backward pass.
+"""The one piece of logic that turns a plan into the events of a backward pass.
 
 Before each node runs, whatever it needs and is not at hand gets rebuilt, by replaying the missing
-ancestors in their forward order. A rebuilt value is either dropped once that node has run or held
-on, as the plan says. Everything is freed at its last use, and an in-place op takes over its
-input's storage when that is the last use.
+ancestors in their forward order. A rebuilt value is either dropped again or held on, as the plan's
+`drops` say. Everything is freed at its last use, and an in-place op takes over its input's storage
+when that is the last use. For a chain of values 0 -> 1 -> 2, of which only 0 is kept:
 
-`trace` writes these steps down. The search adds up their bytes and seconds, and the store carries
-them out, so the two can't drift apart.
+    a node needs    no drops                           drops={1: 1}
+    2               replay 1, replay 2, run, free 2    replay 1, replay 2, free 1, run, free 2
+    1               run, free 1                        replay 1, run, free 1
+    0               run, free 0                        run, free 0
+
+A first call has no plan during its forward pass, and so keeps only what it must. It *refills* the
+plan before the first node: one sweep of replays rebuilds what the plan would have kept.
+
+`trace` writes the events down. The search adds up their bytes and seconds, and the runtime carries
+them out as `Action`s, so the two can't drift apart.
 """
 
 from __future__ import annotations
 
 from memfit._numba import compiled, compiled_helper
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Scratch, Tables
 
 APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
-"""Kinds of event. LEND decodes an inexact code, for the next RUN alone."""
+"""Kinds of event.
+
+APPROACH is the gap before a node, in which autograd adds up gradients. REPLAY runs a forward op and
+RUN a backward node. DECODE turns an exact code back into its value. LEND decodes an inexact one,
+for the next RUN alone: no replay may read it.
+"""
 IMPOSSIBLE, TOO_LONG = -1, -2
-"""What `trace` returns for a count if a pinned value is missing, or if it runs out of room."""
+"""What `trace` returns for a count if a value that must be saved is missing, or out of room."""
 
 
 @compiled_helper
@@ -52,23 +65,26 @@ def trace(
         state.code_born = 0 if forms[v] == CODE else -1
         state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
     for index in range(len(marks)):
-        marks[index] = -2
+        marks[index] = -2  # no `turn` has queued this op
     # Not literals, for each of which Numba would compile the helpers once more.
     count = freed = len(order) * 0
     seconds = 0.0
     room = min(len(events), len(frees) - 2 * len(values))
 
-    for step in range(-1 if len(refill) else 0, len(order)):
-        refilling = step < 0
-        node = nodes[order[max(step, 0)]]
+    # One turn for each node. Turn -1 is the refill, which replays ops and runs no node.
+    for turn in range(-1 if len(refill) else 0, len(order)):
+        refilling = turn < 0
+        node = nodes[order[max(turn, 0)]]
         if max(count, freed) + node.end - node.needs + 2 >= room:
             return TOO_LONG, 0, 0.0
-        arriving = node.waiting if len(refill) and step == 0 else node.approach
+        # After a refill, the first node's gradients have arrived already.
+        arriving = node.waiting if len(refill) and turn == 0 else node.approach
         _append(events, count, APPROACH, -1, arriving)
         count += 1
 
-        # Gather the ops to replay. `queue[:sorted_to]` is settled and descends; the rest waits.
-        queued, sorted_to, dropped = 0, 0, 0
+        # Gather the ops to replay, the latest first: the producers of what the node lacks, then
+        # of what those lack. `queue[:visited]` have had their inputs looked at; the rest wait.
+        queued, visited, dropped = 0, 0, 0
         position, end = (0, len(values)) if refilling else (node.needs, node.end)
         for_node, cursor = True, len(marks) - 1
         while True:
@@ -77,32 +93,33 @@ def trace(
                 state = states[v]
                 if state.born >= 0 or (refilling and for_node and refill[v] == ABSENT):
                     continue
+                # Any code serves a node, but only an exact one serves a replay.
                 if state.code_born >= 0 and (for_node or values[v].exact):
                     continue
                 producer = values[v].producer
-                if producer == PINNED:
+                if producer == NO_PRODUCER:
                     return IMPOSSIBLE, 0, 0.0
                 if refilling:
-                    marks[producer] = step
-                elif marks[producer] != step:
-                    marks[producer] = step
+                    marks[producer] = turn
+                elif marks[producer] != turn:
+                    marks[producer] = turn
                     place = queued
-                    while place > sorted_to and queue[place - 1] < producer:
+                    while place > visited and queue[place - 1] < producer:
                         queue[place] = queue[place - 1]
                         place -= 1
                     queue[place] = producer
                     queued += 1
             # A refill gathers most ops, and sorting each into the queue would take quadratic time.
-            while refilling and cursor >= 0 and sorted_to == queued:
-                if marks[cursor] == step:
+            while refilling and cursor >= 0 and visited == queued:
+                if marks[cursor] == turn:
                     queue[queued] = cursor
                     queued += 1
                 cursor -= 1
-            if sorted_to == queued:
+            if visited == queued:
                 break
-            position, end = ops[queue[sorted_to]].inputs, ops[queue[sorted_to]].overwrites
+            position, end = ops[queue[visited]].inputs, ops[queue[visited]].overwrites
             for_node = False
-            sorted_to += 1
+            visited += 1
 
         # Replay them, and last of all run the node. Both first decode what they read.
         lent = 0
@@ -137,7 +154,7 @@ def trace(
                 if not (running and state.code_born >= 0 and not values[edges[edge]].exact):
                     state.last = count
             if running:
-                _append(events, count, RUN, order[step], node.running)
+                _append(events, count, RUN, order[turn], node.running)
                 events[count].lost += lent
                 count += 1
                 continue
@@ -151,13 +168,14 @@ def trace(
             for edge in range(op.outputs, op.end):
                 v = edges[edge]
                 state = states[v]
-                if state.born >= 0:
+                if state.born >= 0:  # at hand already, so this copy is discarded
                     events[replayed].extra += values[v].bytes
                     frees[freed].event, frees[freed].value, frees[freed].form = replayed, v, ABSENT
                     freed += 1
                     continue
                 state.born, state.last = replayed, replayed
                 state.builds += 0 if refilling else 1
+                # Is it dropped at the end of this turn, or held to its last use?
                 if refill[v] != WHOLE if refilling else state.builds <= drops[v]:
                     temporaries[dropped] = v
                     dropped += 1
@@ -169,6 +187,7 @@ def trace(
         for index in range(dropped):
             freed = _free_whole(values, states, events, frees, freed, temporaries[index])
 
+    # Only now is each last use known, so book what is still at hand.
     for v in range(len(values)):
         state = states[v]
         state.used = state.code_last > 0 or (state.born == 0 and state.last > 0)
@@ -191,10 +210,11 @@ def trace(
 def _free_whole(
     values: Array, states: Array, events: Array, frees: Array, freed: int, v: int
 ) -> int:
+    """Book a whole value's bytes from the event that made it to the last one that read it."""
     state, size = states[v], values[v].bytes
     events[state.born].gained += size
     events[state.last].lost += size
-    if state.overwritten == state.last:
+    if state.overwritten == state.last:  # an in-place replay reuses the storage for its result
         events[state.last].extra -= size
     frees[freed].event, frees[freed].value, frees[freed].form = state.last, v, WHOLE
     state.born = -1

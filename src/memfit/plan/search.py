@@ -1,4 +1,10 @@
-"""Finding a plan: the best of many starts, improved by annealing.
+"""Finding a plan. Finding the best one is NP-hard, so this is a local search in three stages:
+
+1. Simulate a few hundred plans of the kind that people make by hand, and take the best (`starts`).
+2. Greedily stop keeping values, both from that plan and from keeping all (`starts.greedy`).
+3. Improve the best of those by simulated annealing (`anneal`).
+
+    plan = search(Simulator(problem), budget=2**30, max_slowdown=3.0)
 
 Effort is counted in simulations and never by the clock, so equal problems get equal plans.
 """
@@ -34,6 +40,7 @@ def search(
     simulations = _simulations(simulator)
     known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
     best = _best(simulator, goal, itertools.chain(known, starts.segmented(simulator)))
+    # Without a budget, aim well below the best peak, so that all the high places count.
     floor = budget or 0.7 * simulator.run(best).peak
     tries = (starts.greedy(simulator, goal, s, floor, simulations // 4) for s in (everything, best))
     best = _best(simulator, goal, [best, *tries])
@@ -77,7 +84,7 @@ def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
     People take its peak as their next budget, often in a new process, where measured seconds come
     out a little different. So the search first goes by costs that repeat: the bytes that ops touch.
     """
-    if max_slowdown >= 2.5:
+    if max_slowdown >= 2.5:  # under a tighter limit, the real seconds decide what is allowed
         plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown)
         if simulator.slowdown(simulator.run(simulator.choice_of(plan)).seconds) <= max_slowdown:
             return plan

@@ -1,4 +1,9 @@
-"""Plans in, figures and actions out: the Python face of the compiled schedule."""
+"""Plans in, figures and actions out: the Python interface of the compiled schedule.
+
+simulator = Simulator(problem)
+simulator.run(simulator.choice_of(plan)).peak           # for the search
+simulator.schedule(plan, plan.kept, plan.coded, order)  # for the runtime
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,7 @@ import numpy as np
 from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array, allocate, tabulate
+from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, allocate, tabulate
 
 Values = Collection[int]
 SEARCH_PASSES = 8
@@ -21,6 +26,7 @@ SEARCH_PASSES = 8
 class Outcome(NamedTuple):
     peak: float
     excess: float
+    """How far memory stands above the floor, as `memory` defines it."""
     seconds: float
     """Added to a plain step, apart from the problem's overhead."""
 
@@ -41,9 +47,11 @@ class Action:
 
     kind: int
     subject: int
+    """The index of the op, value or node, according to the kind."""
     frees: list[int] = field(default_factory=list)
     code_frees: list[int] = field(default_factory=list)
     discards: list[int] = field(default_factory=list)
+    """Results of a replay that were at hand already."""
 
 
 class Simulator:
@@ -57,7 +65,7 @@ class Simulator:
         self.held = np.array([value.held for value in problem.values], np.bool_)
         self.plain_seconds = max(problem.plain_seconds, 1e-9)
         values = self.tables.values
-        always_coded = (values["producer"] == PINNED) & (values["code_bytes"] > 0)
+        always_coded = (values["producer"] == NO_PRODUCER) & (values["code_bytes"] > 0)
         self.forced_forms = np.where(always_coded, CODE, values["forced"] * WHOLE).astype(np.int8)
         self.free = ~values["forced"] & values["keepable"]
         """The values whose form a plan may choose."""
@@ -139,11 +147,12 @@ class Simulator:
         passes = 2
         while True:
             scratch = allocate(self.tables, passes)
+            # Trace as if nothing were missing, to see which of the missing values are ever read.
             count, freed, _ = trace(self.tables, scratch, at_hand | missing, *fixed, missing[:0])
             refill = missing * scratch.states["used"]
             if count >= 0 and refill.any():
                 count, freed, _ = trace(self.tables, scratch, at_hand, *fixed, refill)
-            if count == IMPOSSIBLE and missing.any():
+            if count == IMPOSSIBLE and missing.any():  # try again without a refill
                 missing[:] = ABSENT
             elif count == IMPOSSIBLE:
                 return None

@@ -1,4 +1,14 @@
-"""Plans for the search to start from: a greedy one, and those that people make by hand."""
+"""Plans for the search to start from: greedy ones, and those that people make by hand.
+
+Annealing changes one or two values at a time, so it would be slow to find a regular pattern by
+itself. For a chain of nine values, with K for kept, c for coded and . for rebuilt:
+
+    lossless     K c K c K c K c K     no replays, and a code wherever there is one
+    segmented    . . K . . K . . .     checkpoints between segments, as `checkpoint_sequential` has
+    sqrt_n       . . K . . K K K K     the same, with the last segment kept
+
+`greedy` tightens a given plan and `relaxed` loosens one, a value at a time.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +20,7 @@ import numpy as np
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, PINNED, WHOLE, Array
+from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array
 
 SMALL = 0.02
 """Values below this share of a typical saved one, such as a norm's statistics, start out kept."""
@@ -39,10 +49,11 @@ def greedy(
         choice.forms[value] = form
         then = simulator.run(choice, floor)
         cost = max(then.seconds - now.seconds, 0) + 1e-5 * goal.plain_seconds
+        # About the fall in excess per second, but by squares, which add up over the step.
         worth = (now.excess**2 - then.excess**2) / (2 * now.excess + 1) / cost
         if not worth > 0 or then.seconds > goal.spare_seconds:
             choice.forms[value] = before
-        elif changes and worth < -0.8 * changes[0][0]:
+        elif changes and worth < -0.8 * changes[0][0]:  # the next one may be clearly better
             choice.forms[value] = before
             heapq.heappush(changes, (-worth, value, form))
         else:
@@ -53,11 +64,13 @@ def greedy(
 
 
 def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
-    """Keep more values, the dearest first, while the plan fits or takes too long."""
+    """Keep more values, the costliest to rebuild first, while the plan fits or takes too long."""
     choice, values = start.copy(), simulator.tables.values
     now = simulator.run(choice, first_call=goal.first_call)
     candidates = np.flatnonzero(simulator.free & simulator.needed & (choice.forms != WHOLE))
-    for value in candidates[np.argsort(-_dearness(simulator)[candidates], kind="stable")].tolist():
+    for value in candidates[
+        np.argsort(-_cost_per_byte(simulator)[candidates], kind="stable")
+    ].tolist():
         too_slow = now.seconds > goal.spare_seconds
         if not too_slow and now.peak > goal.budget:
             break
@@ -71,7 +84,7 @@ def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
     return choice
 
 
-def _dearness(simulator: Simulator) -> Array:
+def _cost_per_byte(simulator: Simulator) -> Array:
     """For each value, its op's seconds per byte."""
     values, ops = simulator.tables.values, simulator.tables.ops
     per_byte: Array = ops["seconds"][values["producer"]] / (values["bytes"] + 1)
@@ -79,7 +92,7 @@ def _dearness(simulator: Simulator) -> Array:
 
 
 class Segments:
-    """Cuts the forward pass where few bytes cross, into stretches that save about as much."""
+    """Cuts the forward pass where few bytes cross, into segments that save about as much."""
 
     def __init__(self, simulator: Simulator) -> None:
         values, ops = simulator.tables.values, simulator.problem.ops
@@ -87,7 +100,7 @@ class Segments:
         self.last_reads = self.producers.copy()
         for index, op in enumerate(ops):
             self.last_reads[list(op.inputs)] = index
-        made = self.producers != PINNED
+        made = self.producers != NO_PRODUCER
         sizes, starts = values["bytes"][made], self.producers[made] + 1
 
         def running_total(places: Array, amounts: Array) -> Array:
@@ -95,16 +108,19 @@ class Segments:
 
         ends = self.last_reads[made] + 1
         self.crossing = running_total(starts, sizes) - running_total(ends, sizes)
+        """At each op, the bytes that are made before it and read by it or later."""
         self.saved = running_total(starts, sizes * simulator.needed[made])
+        """At each op, the bytes made so far that backward needs."""
         self._boundaries: dict[int, Array] = {}
 
     def boundaries(self, count: int) -> Array:
-        """A mask of the values that cross the cuts between about `count` stretches."""
+        """A mask of the values that cross the cuts between about `count` segments."""
         if count not in self._boundaries:
             self._boundaries[count] = self._cut(self.saved[-1] / count)
         return self._boundaries[count]
 
     def _cut(self, share: float) -> Array:
+        """Cut after about each `share` of saved bytes, at the narrowest place near there."""
         cuts = [0]
         while self.saved[-1] - self.saved[cuts[-1]] > 1.25 * share:
             ideal = self.saved[cuts[-1]] + share
@@ -125,24 +141,25 @@ class Segments:
 
 
 def segmented(simulator: Simulator) -> Iterator[Choice]:
-    """Checkpointing by stretches: of many lengths, selective or not, and sparing the last ones."""
+    """Checkpointing by segments: of many lengths, selective or not, and sparing the last ones."""
     values, needed = simulator.tables.values, simulator.needed
     sizes = values["bytes"][needed & simulator.free]
     if not sizes.any():
         return
     small = needed & (values["bytes"] < SMALL * np.average(sizes, weights=sizes))
-    dearness = _dearness(simulator)
+    costs = _cost_per_byte(simulator)
     segments, uncoded = Segments(simulator), values["code_bytes"] == 0
 
-    # No stretches: keep what is dear to rebuild, also where backward does not need it itself.
-    by_dearness = np.argsort(np.where(simulator.free, dearness, np.inf), kind="stable")
-    cheaper_bytes = np.cumsum((values["bytes"] * simulator.free)[by_dearness])
+    # No segments: keep what is costly to rebuild, also where backward does not need it itself.
+    by_cost = np.argsort(np.where(simulator.free, costs, np.inf), kind="stable")
+    cheaper_bytes = np.cumsum((values["bytes"] * simulator.free)[by_cost])
     places = np.searchsorted(cheaper_bytes, np.linspace(0.1, 0.95, 18) * cheaper_bytes[-1])
-    selections = [small | (dearness >= dearness[by_dearness[place]]) for place in places]
+    selections = [small | (costs >= costs[by_cost[place]]) for place in places]
     for selected in selections:
         for share in np.linspace(0, 0.7, 8):
             yield simulator.choose((selected | (needed & segments.tail(share))) & uncoded, needed)
 
+    # Segments: also keep nothing more, or the costliest 10, 25 or 40 % of the bytes.
     selections = [small, *(needed & selections[place] for place in (16, 13, 10))]
     most = max(2, min(len(sizes) // 2, 8 * len(sizes) ** 0.5))
     for count in sorted({round(count) for count in np.geomspace(1, most, 16)}):
@@ -157,7 +174,7 @@ def segmented(simulator: Simulator) -> Iterator[Choice]:
 
 
 def _nested(simulator: Simulator, segments: Segments, count: int, saved: int) -> Iterator[Choice]:
-    """Stretches within stretches: a replay holds only the cuts of the next level down."""
+    """Segments within segments: a replay holds only the cuts of the next level down."""
     for levels in (2, 3, 4):
         for fan in {2, 3, max(count, 2), 2 * count}:
             if count * fan ** (levels - 1) > saved:
@@ -176,12 +193,12 @@ def lossless(simulator: Simulator) -> Choice:
 
 
 def sqrt_n(problem: Problem) -> Plan:
-    """The classic plan: about √n equal stretches, each but the last replayed once."""
+    """The classic plan: about √n equal segments, each but the last replayed once."""
     simulator = Simulator(problem)
     segments = Segments(simulator)
     if not segments.saved[-1]:
         return Plan()
     count = max(round((segments.saved[-1] / max(np.median(segments.crossing), 1)) ** 0.5), 1)
     cuts = segments.boundaries(min(count, len(problem.ops)))
-    last = segments.producers > segments.producers[cuts].max(initial=PINNED)
+    last = segments.producers > segments.producers[cuts].max(initial=NO_PRODUCER)
     return simulator.plan_of(simulator.choose(cuts | (simulator.needed & last)))

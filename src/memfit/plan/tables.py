@@ -1,4 +1,13 @@
-"""A `Problem` as the flat arrays that compiled code reads, and that code's scratch space."""
+"""A `Problem` as the flat arrays that compiled code reads, and that code's scratch space.
+
+A search runs thousands of simulations, so they are compiled by Numba and allocate nothing. Each
+dataclass becomes a row of a record array. Their tuples of values are laid end to end in `edges`,
+and a row has the offsets at which its own begin:
+
+    Op(inputs=(3, 5), overwrites=(5,), outputs=(6,))
+    edges    ... 3 5 5 6 ...                                  from offset 10
+    row      inputs=10, overwrites=12, outputs=13, end=14
+"""
 
 from __future__ import annotations
 
@@ -12,9 +21,9 @@ from memfit.plan.problem import Code, Problem
 Array = NDArray[Any]
 
 ABSENT, WHOLE, CODE = 0, 1, 2
-"""The forms in which a value can be at hand."""
-PINNED = -1
-"""The producer of a value that has none."""
+"""A value's forms: not at hand, at hand as it is, or at hand as its code."""
+NO_PRODUCER = -1
+"""The producer of a value that no op can rebuild, and that must be saved."""
 
 
 def _record(**fields: str) -> np.dtype[Any]:
@@ -22,6 +31,7 @@ def _record(**fields: str) -> np.dtype[Any]:
     return np.dtype(named, align=True)
 
 
+# A `forced` value is at hand after the forward pass whatever the plan says.
 _VALUE = _record(
     i8="bytes code_bytes code_workspace",
     f8="copy_seconds encode_seconds decode_seconds",
@@ -31,7 +41,11 @@ _VALUE = _record(
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
 _OP = _record(i8="workspace before during", f8="seconds", i4="inputs overwrites outputs end")
 _NODE = _record(i8="approach waiting running", i4="needs end")
+# A value during `trace`. `born` is the event since which it is at hand (0 from the start, -1 if it
+# is not), `last` the last event that read it, and `overwritten` a replay that wrote over it.
+# `builds` counts its rebuilds, and `used` says whether keeping it served anything.
 _STATE = _record(i4="born last overwritten code_born code_last builds", b1="used")
+# Bytes that are `gained` as the event starts, `lost` as it ends, and `extra` only while it runs.
 _EVENT = _record(i8="gained lost extra", i4="kind subject")
 _FREE = _record(i4="event value form")
 
@@ -50,14 +64,14 @@ class Scratch(NamedTuple):
     states: Array
     events: Array
     frees: Array
-    marks: Array
-    queue: Array
-    temporaries: Array
-    added: Array
-    passing: Array
-    bare: Array
-    refill: Array
-    rebuilt: Array
+    marks: Array  # by op: the last turn of `trace` that queued it
+    queue: Array  # the ops to replay in this turn
+    temporaries: Array  # the values to drop after this turn
+    added: Array  # by forward op: the bytes that are kept from there on
+    encoding: Array  # by forward op: the bytes that encoding takes just before it
+    first_forms: Array  # by value: its form after a first call's forward pass
+    refill: Array  # by value: the form that such a call then brings it into
+    rebuilt: Array  # by value: whether the annealer's current plan rebuilds it
 
 
 def tabulate(problem: Problem) -> Tables:
@@ -70,7 +84,7 @@ def tabulate(problem: Problem) -> Tables:
             starts.append(len(edges))
         return starts
 
-    producers = [PINNED] * len(problem.values)
+    producers = [NO_PRODUCER] * len(problem.values)
     ops = []
     for index, op in enumerate(problem.ops):
         for output in op.outputs:
@@ -85,7 +99,7 @@ def tabulate(problem: Problem) -> Tables:
         code = value.code or Code(0, exact=False)
         sizes = value.nbytes, code.nbytes, code.workspace
         costs = value.copy_seconds, code.encode_seconds, code.decode_seconds
-        flags = code.exact, value.keepable, value.survives or producer == PINNED
+        flags = code.exact, value.keepable, value.survives or producer == NO_PRODUCER
         values.append((*sizes, *costs, producer, value.released, *flags))
     return Tables(
         np.array(values, _VALUE),
@@ -109,8 +123,8 @@ def allocate(tables: Tables, passes: int) -> Scratch:
         queue=np.zeros(ops, np.int32),
         temporaries=np.zeros(values, np.int32),
         added=np.zeros(ops + 2, np.int64),
-        passing=np.zeros(ops + 2, np.int64),
-        bare=np.zeros(values, np.int8),
+        encoding=np.zeros(ops + 2, np.int64),
+        first_forms=np.zeros(values, np.int8),
         refill=np.zeros(values, np.int8),
         rebuilt=np.zeros(values, np.bool_),
     )
