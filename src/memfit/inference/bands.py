@@ -8,78 +8,22 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from memfit.inference.axes import needs_of
 from memfit.inference.program import Call, Cut, Op, Program
+from memfit.inference.slices import operand_dims
 from memfit.inference.stretch import Band
-
-ROWS = 2
-"""Their dimension in what a convolution takes."""
-_BLUR = {"nearest": 0, "nearest_exact": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2}
-"""How many rows to each side an upsampling reads."""
-
-
-class Reach(NamedTuple):
-    """Output row `o` reads the input rows from `(o * stride - before) / scale` on, `extent` long.
-
-    With a scale, the input is thought of as having each row so many times.
-    """
-
-    stride: int = 1
-    before: int = 0
-    extent: int = 1
-    scale: int = 1
-
-    def margins(self, top: int, bottom: int, rows: int, result_rows: int) -> tuple[int, int]:
-        """How many rows of the result are spoilt, if so many of the input's are."""
-        last = ((rows - bottom) * self.scale + self.before - self.extent) // self.stride
-        first = -(-(top * self.scale + self.before) // self.stride)
-        return max(first, 0), max(result_rows - 1 - last, 0)
+from memfit.ops.neighbors import ROWS, Reach, receptive_field
 
 
 def reach_of(program: Program, op: Op) -> Reach | None:
-    """For an op that mixes neighbouring rows."""
-    match = re.fullmatch(r"(_?[a-z_]+?)([123])d|pad", op.name)
-    if not match or not op.named or not all(program.layouts[v] for v in op.reads + op.results):
+    if not op.named or not op.reads or not op.results or not program.has_layouts(op):
         return None
-    shape, result, named = program.shape(op.reads[0]), program.shape(op.results[0]), op.named
-    if len(shape) <= ROWS or (match[2] and len(shape) != ROWS + int(match[2])) or 0 in shape:
-        return None
-
-    def first(name: str, default: int = 1) -> Any:
-        given = named.get(name) or default
-        return given[0] if isinstance(given, list | tuple) else given
-
-    kind = match[1] or "pad"
-    if kind in ("conv", "conv_transpose", "max_pool", "avg_pool"):
-        size = program.shape(op.reads[1])[ROWS] if "conv" in kind else first("kernel_size")
-        extent, padding = first("dilation") * (size - 1) + 1, first("padding", 0)
-        padding = {"valid": 0, "same": (extent - 1) // 2}.get(padding, padding)
-        if kind == "conv_transpose":
-            return Reach(1, extent - 1 - padding, extent, first("stride"))
-        return Reach(first("stride", size), padding, extent)
-    if kind == "pad" and named["mode"] != "circular":
-        above, below = [*named["pad"], *[0] * 6][2 * (len(shape) - 1 - ROWS) :][:2]
-        # A reflection brings rows from further in.
-        return (
-            Reach(1, above + 2 * below, 2 * (above + below) + 1) if min(above, below) >= 0 else None
-        )
-    blur = _BLUR.get(kind.partition("upsample_")[2])
-    if blur is None or "scale_factors" not in named or named.get("align_corners"):
-        return None
-    scales = [new / old for new, old in zip(result[ROWS:], shape[ROWS:], strict=True)]
-    # Only a power of two puts rows in the same places, whichever row a band starts at.
-    if any(math.log2(scale) % 1 or scale < 1 for scale in scales):
-        return None
-    if list(named["scale_factors"] or scales) != scales:
-        return None
-    scale = int(scales[0])
-    return Reach(1, blur * scale, 2 * blur * scale + 1, scale)
+    shapes = list(map(program.shape, op.reads))
+    return receptive_field(op.name, op.named, shapes, program.shape(op.results[0]))
 
 
 def follow_rows(program: Program, frozen: Collection[int]) -> dict[int, Fraction]:
@@ -119,7 +63,7 @@ def _cut_of(program: Program, op: Op, dims: dict[int, int]) -> Cut | None:
         return None  # its arguments may hold the number of rows
     shape = program.shape(op.results[0])
     for dim in range(1, len(shape)):
-        needs = needs_of(program, op, dim) if shape[dim] > 1 else None
+        needs = operand_dims(program, op, dim) if shape[dim] > 1 else None
         pairs = zip(op.reads, needs or (), strict=False)
         if needs and any(need is not None and dims.get(value) == need for value, need in pairs):
             return Cut(dim, needs)

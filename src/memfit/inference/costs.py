@@ -15,6 +15,7 @@ import torch
 from memfit import _torch
 from memfit.inference.fused import FusedCall
 from memfit.inference.program import Op, Program
+from memfit.ops import kinds
 
 
 class Rates(NamedTuple):
@@ -29,7 +30,6 @@ ONE_CORE = Rates(2e-5, 1.1e11, 8e9, 2.5e9)
 ACCELERATOR = Rates(2e-5, 3e13, 1e12, 5e11)
 PRODUCT_CALLS = 6
 """Setting up a convolution or a product takes as long as so many other calls."""
-_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
 
 
 class Costs:
@@ -60,7 +60,7 @@ class Costs:
         known = self._measured.get(op.origin, {})
         if share in known:
             return known[share]
-        if known and not (op.name.startswith("conv") and self._device.type == "cpu"):
+        if known and not (kinds.is_convolution(op.name) and self._device.type == "cpu"):
             nearest = min(known, key=lambda other: abs(math.log(other / share)))
             return known[nearest] * share / nearest
         if (op.origin, share) not in self._guesses:
@@ -87,10 +87,10 @@ class Costs:
         if isinstance(op.call, FusedCall):
             weights = sum(weight.numel() for weight in op.call.module.parameters())
             return 2 * math.prod(first[:2]) * weights + 4 * made * first[1]
-        if op.name.startswith("conv") or op.name == "linear":
+        if kinds.is_convolution(op.name) or op.name == "linear":
             each = math.prod(program.shape(op.reads[1])[1:])
             return 2 * each * (math.prod(first) if "transpose" in op.name else made)
-        if op.name in _PRODUCTS:
+        if op.name in kinds.EXPORTED_MATRIX_PRODUCTS:
             return 2 * made * math.prod(program.shape(op.reads[-2])[-1:])
         if op.name == "scaled_dot_product_attention":
             return 4 * made * math.prod(program.shape(op.reads[1])[-2:-1])
@@ -106,7 +106,7 @@ class Costs:
         if op.name.startswith("max_pool") and not op.returns_many:
             return 2 * made  # indices
         image, kernel = (program.layouts[value] for value in (op.reads * 2)[:2])
-        if not op.name.startswith("conv") or not image or not kernel:
+        if not kinds.is_convolution(op.name) or not image or not kernel:
             return 0
         if self._device.type != "cpu":
             return read + made

@@ -13,6 +13,7 @@ from memfit.inference.aliasing import Groups
 from memfit.inference.bands import Margins, Overlap, reach_of
 from memfit.inference.lifetimes import Array
 from memfit.inference.program import Direction, Op, Program
+from memfit.ops import kinds
 
 BOUNDARIES = 48
 """So many are spread over a long program, and as many more put where splitting has to stop."""
@@ -86,7 +87,7 @@ class Outline:
             for value, need in zip(op.reads, needs, strict=True):
                 maker = self._made.get(value)
                 cut = None if maker is None else self.ops[maker].cuts.get(direction)
-                if maker is not None and cut and cut.dim != need and not op.name.startswith("new_"):
+                if maker is not None and cut and cut.dim != need and op.name not in kinds.NEW:
                     earliest[index] = max(earliest[index], maker + 1)
         return earliest
 

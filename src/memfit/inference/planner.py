@@ -22,12 +22,12 @@ from memfit.inference.rehearsal import rehearse
 from memfit.inference.routine import Routine
 from memfit.inference.search import Search
 from memfit.inference.slices import follow_batch
+from memfit.ops import kinds
 
 DEFAULT_SLOWDOWN = 1.045
 """As estimated. What is left of the 10 % is for the estimate's error."""
 ROUNDS = 5
 SURELY_LESS = 0.8
-_STRIDED = ("as_strided", "as_strided_scatter", "as_strided_copy", "resize", "set")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Planner:
         self.program, self._options, self._device = program, options, device
         settle_writes(program)
         groups = Groups(program.ops, program.outputs)
-        strided = {groups.of(op.results[0]) for op in program.ops if op.name in _STRIDED}
+        strided = {groups.of(op.results[0]) for op in program.ops if op.name in kinds.STRIDED}
         values = range(len(program.layouts))
         self._written = {value for value in values if groups.of(value) in groups.written}
         frozen = self._written | {value for value in values if groups.of(value) in strided}

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate
 from memfit import _torch
 from memfit.device import allocated_bytes
 from memfit.layout import Layout
+from memfit.ops.info import OpInfo, defaults_of, op_info
 
 Direction = Literal["batch", "rows"]
 """What a stretch of ops is cut along."""
@@ -30,7 +31,8 @@ class Call:
 
     def __init__(self, function: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, tuple(args), dict(kwargs)
-        self._kernel = _torch.kernel_of(function) if _torch.is_aten(function) else function
+        self.info = op_info(function) if _torch.is_aten(function) else None
+        self._kernel = self.info.kernel if self.info else function
         self._holes = [(place, arg) for place, arg in enumerate(self.args) if operands_in(arg)]
         self._named_holes = {name: arg for name, arg in self.kwargs.items() if operands_in(arg)}
 
@@ -45,11 +47,10 @@ class Call:
     @functools.cached_property
     def named(self) -> dict[str, Any]:
         """Every argument by its name in the schema, defaults included."""
-        if not _torch.is_aten(self.function):
+        if not self.info:
             return {}
-        arguments = _torch.schema_of(self.function).arguments
-        given = dict(zip((each.name for each in arguments), self.args, strict=False)) | self.kwargs
-        return {each.name: given.get(each.name, each.default_value) for each in arguments}
+        given = dict(zip(self.info.positions, self.args, strict=False))
+        return defaults_of(self.function) | given | self.kwargs
 
 
 def operands_in(arg: Any) -> list[int]:
@@ -104,6 +105,11 @@ class Op:
     """The most of its work that one run of it does."""
 
     @property
+    def info(self) -> OpInfo | None:
+        """If it calls an ATen op."""
+        return self.call.info if isinstance(self.call, Call) else None
+
+    @property
     def named(self) -> dict[str, Any]:
         return self.call.named if isinstance(self.call, Call) else {}
 
@@ -125,6 +131,9 @@ class Program:
     def add(self, layout: Layout | None) -> int:
         self.layouts.append(layout)
         return len(self.layouts) - 1
+
+    def has_layouts(self, op: Op) -> bool:
+        return all(self.layouts[value] for value in op.reads + op.results)
 
     def shape(self, value: int) -> tuple[int, ...]:
         layout = self.layouts[value]

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from memfit.inference.axes import needs_of
+from memfit.inference.fused import FusedCall
 from memfit.inference.program import Call, Cut, Op, Operand, Program
-
-RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
-_LIKE_ANOTHER = ("view_as", "reshape_as")
+from memfit.ops import cuts, kinds
 
 
 class Axis(NamedTuple):
@@ -21,6 +19,16 @@ class Axis(NamedTuple):
 
     dim: int
     outer: int = 1
+
+
+def operand_dims(program: Program, op: Op, dim: int) -> cuts.Needs:
+    """How the operands must be cut for a part of the results along `dim`, if they can be."""
+    if op.writes or op.is_ordered or not program.has_layouts(op):
+        return None
+    shapes, result = list(map(program.shape, op.reads)), program.shape(op.results[0])
+    if isinstance(op.call, FusedCall):
+        return op.call.batch_dims(list(map(len, shapes))) if dim == 0 else None
+    return cuts.operand_dims(op.info, op.named, shapes, result, dim) if op.info else None
 
 
 def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
@@ -33,9 +41,9 @@ def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
     for index, op in enumerate(program.ops):
         if program.batch < 2 or from_inputs.isdisjoint(op.reads):
             continue
-        if not op.name.startswith("new_"):  # those read a dtype alone
+        if op.name not in kinds.NEW:
             from_inputs.update(op.results)
-        if op.name in _LIKE_ANOTHER and program.layouts[op.results[0]]:
+        if op.name in kinds.RESHAPES_AS and program.layouts[op.results[0]]:
             call = Call(
                 torch.ops.aten.reshape.default, (Operand(0), program.shape(op.results[0])), {}
             )
@@ -48,11 +56,11 @@ def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
 
 
 def _cut_of(program: Program, op: Op, axes: dict[int, Axis]) -> tuple[Axis, Cut] | None:
-    if not all(program.layouts[value] for value in op.reads + op.results):
+    if not program.has_layouts(op):
         return None
     result, batch = program.shape(op.results[0]), program.batch
     known = [axes.get(value) for value in op.reads]
-    if op.name in RESHAPES and len(op.reads) == 1 and "dtype" not in op.named:
+    if op.name in kinds.EXPORTED_RESHAPES and len(op.reads) == 1 and "dtype" not in op.named:
         shape = program.shape(op.reads[0])
         source = known[0] or (Axis(0) if shape[:1] == (batch,) else None)
         axis = source and _after_reshape(
@@ -62,7 +70,7 @@ def _cut_of(program: Program, op: Op, axes: dict[int, Axis]) -> tuple[Axis, Cut]
 
     candidates = []
     for dim, size in enumerate(result):
-        needs = needs_of(program, op, dim) if size and size % batch == 0 else None
+        needs = operand_dims(program, op, dim) if size and size % batch == 0 else None
         if needs is None or all(need is None for need in needs):
             continue
         pairs = [(need, axis) for need, axis in zip(needs, known, strict=True) if need is not None]
@@ -88,7 +96,7 @@ def for_a_slice(program: Program, op: Op) -> Op:
     """The op with the batch's size taken out of its arguments."""
     dim, shape = op.cuts["batch"].dim, program.shape(op.results[0])
     sizes = [-1 if each == dim else size for each, size in enumerate(shape)]
-    if op.name in RESHAPES:
+    if op.name in kinds.EXPORTED_RESHAPES:
         return replace(op, call=Call(torch.ops.aten.reshape.default, (Operand(0), sizes), {}))
     if op.name == "expand":
         return replace(op, call=Call(torch.ops.aten.expand.default, (Operand(0), sizes), {}))

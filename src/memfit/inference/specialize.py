@@ -16,15 +16,10 @@ from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.capture import Capture
 from memfit.inference.program import Call, Op, Operand, Program, operands_in
 from memfit.layout import Layout
-from memfit.ops import WRITES, draws, op_info
+from memfit.ops import WRITES, draws, kinds, op_info
+from memfit.ops.info import may_alias
 
 _UNKNOWN = object()
-_NEEDLESS = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
-# An op that is written in terms of others may return an operand without its schema saying so.
-_NEVER_ALIASING = (
-    "conv linear batch_norm layer_norm group_norm rms_norm instance_norm matmul softmax "
-    "log_softmax scaled_dot_product max_pool avg_pool adaptive_ upsample_ pad relu6 selu prelu"
-)
 
 
 class Sizes:
@@ -133,8 +128,8 @@ class _Reader:
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
         call = Call(node.target, args, kwargs)
-        name, writes, is_ordered, may_alias = _traits(call)
-        if name in _NEEDLESS or (name == "_assert_scalar" and not reads and args[0]):
+        name, writes, is_ordered, aliases = _traits(call)
+        if name in kinds.TRACING_CHECKS or (name == "_assert_scalar" and not reads and args[0]):
             return None
         if name == "detach" or ("dropout" in name and call.named.get("train") is False):
             return Operand(reads[0])
@@ -156,7 +151,7 @@ class _Reader:
                 modules=self._modules_of(node),
                 returns_many=many,
                 base=base,
-                may_alias=may_alias,
+                may_alias=aliases,
                 writes=writes,
                 is_ordered=is_ordered,
             )
@@ -194,10 +189,7 @@ def _traits(call: Call) -> tuple[str, tuple[int, ...], bool, bool]:
     places: dict[int | str, Any] = dict(enumerate(call.args)) | call.kwargs
     roles = info.roles_for(call.args, call.kwargs)
     written = [arg for place, arg in places.items() if roles.get(place) in WRITES]
-    name = info.name.removesuffix("_") if not info.name.endswith("__") else info.name
     is_random = draws(info, call.args, call.kwargs) and call.named.get("training") is not False
     is_random = is_random and call.named.get("train") is not False
-    is_unknown = _torch.is_composite(function) and not name.startswith((*_NEVER_ALIASING.split(),))
-    says_so = info.is_view or any(each.alias_info for each in schema.returns)
     is_ordered = is_random or not info.is_aten or not schema.returns
-    return name, tuple(operands_in(written)), is_ordered, says_so or is_unknown
+    return info.base_name, tuple(operands_in(written)), is_ordered, may_alias(info)

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memfit import _torch
 from memfit.inference.program import Call, Op, Operand, Program
 from memfit.layout import Layout
+from memfit.ops.overloads import EXACT, in_place_overload, out_overload
 
 aten = torch.ops.aten
-_ALSO_POINTWISE = ("relu6", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "selu", "gelu")
-_WRITING_OUT = ("mm", "bmm", "addmm", "cat", "avg_pool2d", "softmax")
-_EXACT = ("relu", "add", "sub", "mul", "div", "neg", "abs", "clamp", "maximum", "minimum")
-"""These round alike in vector and in scalar code, between which an output's strides decide."""
-
-
-def is_pointwise(op: Op) -> bool:
-    if not isinstance(op.call, Call) or not _torch.is_aten(op.call.function) or op.is_ordered:
-        return False
-    return op.name in _ALSO_POINTWISE or torch.Tag.pointwise in op.call.function.tags
 
 
 def in_place_form(
@@ -37,10 +26,11 @@ def in_place_form(
     args = op.call.args
     if op.name == "batch_norm" and result.device.type == "cpu" and not op.named["training"]:
         return (Call(_batch_norm_in_place, args[:-1], {}), 0) if 0 in fitting else None
-    form = _sibling(op.call.function, f"{op.name}_", ()) if is_pointwise(op) else None
-    if form and 0 in fitting and args[0] == Operand(0):
+    if not op.info or not op.info.is_pointwise:
+        return None
+    if (form := in_place_overload(op.info)) and 0 in fitting and args[0] == Operand(0):
         return Call(form, args, op.call.kwargs), 0
-    if is_pointwise(op) and (into := writing_form(program, op)):
+    if into := writing_form(program, op):
         return (lambda *operands: into(*operands, out=operands[fitting[0]])), fitting[0]
     return None
 
@@ -49,7 +39,7 @@ def writing_form(program: Program, op: Op, any_strides: bool = False) -> Callabl
     """A call that takes `out`, if the kernel truly writes there and does not just copy."""
     if _plain_result(program, op) is None or not isinstance(op.call, Call):
         return None
-    if any_strides and (op.name not in _EXACT or op.named.get("alpha", 1) != 1):
+    if any_strides and (op.name not in EXACT or op.named.get("alpha", 1) != 1):
         return None
     args, kwargs = op.call.args, op.call.kwargs
     if op.name == "relu":
@@ -58,10 +48,8 @@ def writing_form(program: Program, op: Op, any_strides: bool = False) -> Callabl
         x = program.layouts[op.reads[0]]
         is_fused = op.named["bias"] is not None and x and x == Layout.contiguous(x.size, *x[2:4])
         return Call(_linear_into, args, kwargs) if is_fused else None
-    if not is_pointwise(op) and op.name not in _WRITING_OUT:
-        return None
-    form = _sibling(op.call.function, op.name, ("out",))
-    return form and Call(form, args, kwargs)
+    form = op.info and out_overload(op.info)
+    return Call(form, args, kwargs) if form else None
 
 
 def _plain_result(program: Program, op: Op) -> Layout | None:
@@ -73,22 +61,6 @@ def _plain_result(program: Program, op: Op) -> Layout | None:
         return None
     alike = all(each and each.dtype in (result.dtype, torch.bool) for each in operands)
     return result if alike else None
-
-
-@functools.cache
-def _sibling(function: Any, name: str, extra: tuple[str, ...]) -> Any:
-    """The op of that name with the same arguments, and then the extra ones."""
-
-    def signature(op: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in _torch.schema_of(op).arguments]
-
-    if not _torch.is_aten(function) or not hasattr(aten, name):
-        return None
-    packet, wanted = getattr(aten, name), signature(function) + [(e, "Tensor") for e in extra]
-    for other in (getattr(packet, overload) for overload in packet.overloads()):
-        if signature(other) == wanted and torch.Tag.generated not in other.tags:
-            return other
-    return None
 
 
 def _batch_norm_in_place(x: Tensor, *settings: Any) -> Tensor:

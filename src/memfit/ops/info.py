@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from memfit import _torch
 from memfit.device import backend_of
-from memfit.ops import settings
+from memfit.ops import kinds, settings
 
 
 class Role(enum.Enum):
@@ -34,32 +35,6 @@ class Role(enum.Enum):
 WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes")
-_RESIZES = _names("resize_ resize_as_ _resize_output_")
-_LOOKUPS = _names(
-    "embedding _embedding_bag _embedding_bag_forward_only gather index index_select take"
-)
-_LIKES = _names(
-    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like "
-    "new_empty new_empty_strided new_zeros new_ones new_full"
-)
-_FILLS = _names("fill_ zero_ copy_")
-# These keep state of their own, or take pointers that only hold for one run.
-_STATEFUL = _names("_cudnn_rnn miopen_rnn _cudnn_init_dropout_state _lstm_mps record_stream")
-# These race on repeated indices or add in no fixed order, wherever they run in parallel.
-_RACING = _names(
-    "index_put _index_put_impl _unsafe_index_put put index_copy max_unpool2d max_unpool3d"
-)
-_RACING_OFF_CPU = _RACING | _names(
-    "index_add index_reduce scatter scatter_add scatter_reduce cumsum bincount histc "
-    "median nanmedian kthvalue _embedding_bag"
-)
-
-
 @dataclass(frozen=True, slots=True)
 class OpInfo:
     func: Any
@@ -78,6 +53,16 @@ class OpInfo:
     positions: dict[str, int] = field(default_factory=dict)
     roles: dict[int | str, Role] = field(default_factory=dict)
     """By position and by name, for the arguments that are not simply read."""
+    is_pointwise: bool = False
+
+    @property
+    def base_name(self) -> str:
+        """Without the underscore of an in-place op, as `kinds` has it."""
+        return _base_name(self.name)
+
+    @property
+    def reads_shape_only(self) -> bool:
+        return self.roles.get(0) is Role.SHAPE
 
     def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An argument by name, or None if it was left at its default."""
@@ -87,18 +72,21 @@ class OpInfo:
     def roles_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Role]:
         if not self.is_aten or "running_mean" not in self.positions or "backward" in self.name:
             return self.roles
-        if "training" in self.positions:
-            role = Role.TRACK if self.argument("training", args, kwargs) else Role.STATISTIC
-        else:
-            role = Role.STATISTIC if "_no_" in self.name else Role.TRACK
+        role = Role.TRACK if self.takes_batch_statistics(args, kwargs) else Role.STATISTIC
         places = self.positions["running_mean"], self.positions["running_var"]
         return self.roles | dict.fromkeys(places, role)
+
+    def takes_batch_statistics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """For a batch norm. Those without the flag say it in their names."""
+        if "training" in self.positions:
+            return bool(self.argument("training", args, kwargs))
+        return "_no_" not in self.name
 
     def repeats_on(self, device: torch.device) -> bool:
         if not self.may_race or torch.are_deterministic_algorithms_enabled():
             return True
-        races_on_cpu = self.name.removesuffix("_") in _RACING and torch.get_num_threads() > 1
-        return backend_of(device).is_host and not races_on_cpu
+        races_on_host = self.base_name in kinds.RACING and torch.get_num_threads() > 1
+        return backend_of(device).is_host and not races_on_host
 
 
 _known: dict[int, OpInfo] = {}  # by id, because an op's hash is computed in Python
@@ -115,38 +103,59 @@ def draws(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return info.is_random
 
 
+def may_alias(info: OpInfo) -> bool:
+    """Whether a result might lie in an operand's storage."""
+    if info.is_view or any(each.alias_info for each in _torch.schema_of(info.func).returns):
+        return True
+    is_known = info.name.startswith(kinds.NEVER_ALIASING_PREFIXES)
+    return _torch.is_composite(info.func) and not is_known
+
+
+@functools.cache
+def defaults_of(func: Any) -> dict[str, Any]:
+    """For each argument, in the schema's order. None where it has no default."""
+    schema = _torch.schema_of(func)
+    return {each.name: each.default_value for each in schema.arguments} if schema else {}
+
+
+def _base_name(name: str) -> str:
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
 def _read_schema(func: Any) -> OpInfo:
     schema = _torch.schema_of(func)
     if schema is None:
         return OpInfo(func, func, func.name())
     namespace, name = schema.name.split("::")
-    is_aten = namespace == "aten"
+    is_aten, base = namespace == "aten", _base_name(name)
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    reshapes = torch.Tag.inplace_view in func.tags and name not in _RESIZES
+    resizes = base != name and base in kinds.RESIZES
+    reshapes = torch.Tag.inplace_view in func.tags and not resizes
     roles: dict[int | str, Role] = {}
     for position, argument in enumerate(schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
-            fills = is_random or argument.kwarg_only or name in _FILLS
+            fills = is_random or argument.kwarg_only or (base != name and base in kinds.FILLS)
             roles[position] = roles[argument.name] = Role.FILL if fills else Role.UPDATE
         elif namespace == "c10d":  # collectives write to their arguments without saying so
             roles[position] = roles[argument.name] = Role.UPDATE
-    if is_aten and name in _LIKES:
+    if is_aten and name in kinds.SHAPE_ONLY:
         roles[0] = Role.SHAPE
-    if is_aten and name in _LOOKUPS:
+    if is_aten and name in kinds.LOOKUPS:
         roles[0] = Role.LOOKUP
-    is_view = is_aten and (func.is_view or reshapes or name in _VIEWS) and name != "lift_fresh"
+    is_view = is_aten and (func.is_view or reshapes or name in kinds.UNDECLARED_VIEWS)
     return OpInfo(
         func=func,
         kernel=_torch.kernel_of(func) if is_aten else func,
         name=name if is_aten else schema.name,
         is_aten=is_aten,
-        is_view=is_view,
+        is_view=is_view and name != "lift_fresh",
         reshapes_in_place=reshapes,
         is_random=is_random,
         switches=settings.group_of(name, func.tags),
-        may_race=name.removesuffix("_") in _RACING_OFF_CPU,
-        can_rerun=is_aten and name not in _STATEFUL | _RESIZES | {"lift_fresh"},
+        may_race=base in kinds.RACING_OFF_HOST,
+        can_rerun=is_aten and not resizes and name not in kinds.STATEFUL | {"lift_fresh"},
         returns_a_number=any("Tensor" not in str(each.type) for each in schema.returns),
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},
         roles=roles,
+        is_pointwise=torch.Tag.pointwise in func.tags or (is_aten and base in kinds.ACTIVATIONS),
     )

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from memfit import _torch_settings as switches
+from memfit.ops import kinds
 
 Result = TypeVar("Result")
 Undo = list[Callable[[], object]]
@@ -45,7 +46,7 @@ _SIMPLE_NAMES = re.compile(
 def group_of(name: str, tags: Collection[torch.Tag] = ()) -> Group:
     """For an ATen op. One that is not known to read few switches is taken to read them all."""
     name = name.strip("_")
-    if name in ("mm", "bmm", "mv", "dot", "addmm", "addmv", "addbmm", "baddbmm"):
+    if name in kinds.PRODUCTS or name == "addbmm":
         return PRODUCTS
     if name == "convolution":
         return CONVOLUTIONS

@@ -1,4 +1,4 @@
-"""Replays that give an op's bits with less work than its first run took. CPU only."""
+"""Replays that give an op's bits with less work than its first run took. On the host only."""
 
 from __future__ import annotations
 

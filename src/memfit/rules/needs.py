@@ -15,7 +15,7 @@ import torch
 
 from memfit import _torch
 from memfit.layout import Layout
-from memfit.ops import op_info
+from memfit.ops import kinds, op_info
 from memfit.rules.bits import Limits
 from memfit.rules.codec import Codec
 from memfit.rules.masks import DropoutMask, Gate
@@ -144,8 +144,8 @@ def _mask_dtype(tape: Tape, op: OpRecord, value: ValueRecord) -> torch.dtype | N
 
 def _window_positions(op: OpRecord) -> Codec | None:
     info, args = op_info(op.func), op.args or ()
-    adaptive = info.name in ("adaptive_max_pool2d", "adaptive_max_pool3d")
-    if not adaptive and info.name not in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
+    adaptive = info.name in kinds.ADAPTIVE_MAX_POOLS
+    if not adaptive and info.name not in kinds.MAX_POOLS:
         return None
     dims = 2 if "2d" in info.name else 3
     layout = op.layouts[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
-from memfit.ops import Role
+from memfit.ops import kinds
 from memfit.samples import flow, layers
 from memfit.samples.batch import Batch
 from memfit.samples.calls import Call, tensors_in
@@ -30,7 +30,7 @@ _CUDNN_RNN = (
     "cuDNN's RNN kernel gives no per-sample gradients. Call the nn.RNN, nn.GRU or nn.LSTM module, "
     "or set torch.backends.cudnn.enabled = False."
 )
-_NORMS = ["native_layer_norm", "native_group_norm", "native_batch_norm", "_fused_rms_norm"]
+_NORMS = kinds.LAYER_NORMS | {"native_group_norm", "native_batch_norm"}
 _LAYERS: dict[tuple[str, int], type[layers.Layer]] = {
     ("sum", 0): layers.Total,
     ("mm", 0): layers.Product,
@@ -58,8 +58,7 @@ class Backward:
         return mark
 
     def follows(self, call: Call) -> bool:
-        is_blind = call.info.roles.get(0) is Role.SHAPE
-        return not is_blind and any(tensor in self.marks for tensor in call.tensors)
+        return not call.info.reads_shape_only and any(x in self.marks for x in call.tensors)
 
     def run(self, call: Call) -> Any:
         if call.name == "_cudnn_rnn_backward":

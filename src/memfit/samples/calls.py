@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from memfit import _torch
-from memfit.ops import op_info
+from memfit.ops import kinds, op_info
+from memfit.ops.info import defaults_of
 
 
 class Call:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.func, self.info = func, op_info(func)
-        self.name = self.info.name.removesuffix("_")
+        self.name = self.info.base_name
         self.args, self.kwargs = args, kwargs
         self.tensors = tensors_in((*args, *kwargs.values()))
 
     def __getitem__(self, name: str) -> Any:
         given = self.info.argument(name, self.args, self.kwargs)
-        return _defaults(self.func).get(name) if given is None else given
+        return defaults_of(self.func).get(name) if given is None else given
 
     def has(self, name: str) -> bool:
         return name in self.info.positions
 
     @property
-    def is_pointwise(self) -> bool:
-        return torch.Tag.pointwise in getattr(self.func, "tags", ()) or self.name in _POINTWISE
+    def is_aligned(self) -> bool:
+        """Whether an element of the result reads only those at its own place."""
+        return self.info.is_pointwise or self.name in kinds.ALIGNED
 
     @property
     def written(self) -> Tensor | None:
@@ -55,48 +54,6 @@ class Call:
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
-
-
-_POINTWISE = frozenset(
-    [
-        "_to_copy",
-        "copy",
-        "clone",
-        "fill",
-        "zero",
-        "masked_fill",
-        "where",
-        "native_dropout",
-        "native_dropout_backward",
-        "bernoulli",
-        "normal",
-        "uniform",
-        "tril",
-        "triu",
-        "hardswish",
-        "hardswish_backward",
-        "hardsigmoid_backward",
-        "hardtanh_backward",
-        "leaky_relu_backward",
-        "elu_backward",
-        "softplus_backward",
-        "mish_backward",
-        "log_sigmoid_forward",
-        "log_sigmoid_backward",
-        "rrelu_with_noise",
-        "_prelu_kernel",
-        "_prelu_kernel_backward",
-        "floor_divide",
-        "complex",
-        "polar",
-    ]
-)
-
-
-@functools.cache
-def _defaults(func: Any) -> dict[str, Any]:
-    schema = _torch.schema_of(func)
-    return {each.name: each.default_value for each in schema.arguments} if schema else {}
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.ops import kinds
 from memfit.samples.batch import Pick
 from memfit.samples.calls import Call, Place, read_through_storage
-from memfit.samples.flow import RESHAPES
 from memfit.samples.outers import Outer
 from memfit.samples.shares import Owned, Shares
 
-_COPIES = "clone", "detach", "alias", "_to_copy"
-_MOVES = "t", "transpose", "permute", "cat", "stack", "slice_backward", "select_backward"
-_KEEPS_NORMS = *_COPIES, *RESHAPES, *_MOVES
+_KEEPS_NORMS = kinds.COPIES | kinds.RESHAPES | kinds.MOVES
 
 
 class Derived(Shares):
@@ -52,7 +50,7 @@ class Derived(Shares):
         return [self]
 
     def outers(self) -> list[Outer] | None:
-        if self.call.name not in (*_COPIES, "t") or not (found := self.operands[0].outers()):
+        if self.call.name not in kinds.COPIES | {"t"} or not (found := self.operands[0].outers()):
             return None
         return [outer.transposed() for outer in found] if self.call.name == "t" else found
 
@@ -67,9 +65,9 @@ class Derived(Shares):
     def _all_at_once(self, stacks: list[Tensor]) -> Tensor | None:
         """For the common ops. `vmap` does not work beneath a dispatch mode."""
         call, first = self.call, stacks[0]
-        if call.name in RESHAPES:
+        if call.name in kinds.RESHAPES:
             return first.reshape(len(first), *self.shape)
-        if call.name in _COPIES:
+        if call.name in kinds.COPIES:
             return first.to(self.device, self.dtype)
         if call.name == "t":
             return first.mT if first.dim() == 3 else first
@@ -88,7 +86,7 @@ class Derived(Shares):
     def _run(self, *values: Tensor, call: Call | None = None) -> Tensor:
         self._check()
         call, by_id = call or self.call, dict(zip(map(id, self.operands), values, strict=True))
-        if call.name in RESHAPES:  # the strides may be other ones
+        if call.name in kinds.RESHAPES:  # the strides may be other ones
             return values[0].reshape(self.shape)
         if call.has("output_mask"):
             mask = [place == self.place for place in range(len(call["output_mask"]))]

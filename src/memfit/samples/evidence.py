@@ -7,7 +7,6 @@ with any other batch size. Rows that make a new axis, as in `a @ b.T`, prove not
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.samples import flow, indexing
+from memfit.ops import kinds
+from memfit.samples import indexing
 from memfit.samples.calls import Call
 from memfit.samples.guesses import UNMARKED, Guess, State, Trace
 from memfit.samples.marks import Mark, Owners
@@ -44,7 +44,7 @@ def shows_sharing(call: Call, states: dict[int, State], guess: Guess, size: int)
     batch_axes = {axis for each in samples for axis in each.batch_axes}
     for operand in guessed:
         row_axes = operand.axes_along(operand.rows_of(guess))
-        is_fixed_matrix = call.name in flow.PRODUCTS and not operand.tensor.requires_grad
+        is_fixed_matrix = call.name in kinds.PRODUCTS and not operand.tensor.requires_grad
         has_lower_rank = any(each.tensor.dim() > len(guess.shape) for each in samples)
         if row_axes & batch_axes or (guess.is_twin and not is_fixed_matrix and not has_lower_rank):
             continue
@@ -64,7 +64,7 @@ def shows_sharing(call: Call, states: dict[int, State], guess: Guess, size: int)
 
 def _is_looked_up(call: Call, states: dict[int, State], guess: Guess, size: int) -> bool:
     """As in `class_weights[labels]`."""
-    if call.name not in ("index", "index_select", "gather") or len(guess.shape) != 1:
+    if call.name not in kinds.INDEXING or len(guess.shape) != 1:
         return False
     table, index, *_ = call.tensors
     of_table, of_index = (states.get(id(x), UNMARKED) for x in (table, index))
@@ -118,13 +118,13 @@ class _Operand(NamedTuple):
 def _lined_up(call: Call) -> list[tuple[Tensor, Sequence[Axis]]]:
     """The operands, each with the axes of its dimensions."""
     last: list[list[Axis]]
-    if call.name in flow.PRODUCTS:
-        is_matrix = call.name.endswith("mm")
+    if call.name in kinds.PRODUCTS:
+        is_matrix = call.name in kinds.MATRIX_PRODUCTS
         last = [[-2, "inner"], ["inner", -1]] if is_matrix else [[-1, "inner"], ["inner"]]
         last = [[], *last] if "add" in call.name else last
-    elif call.name in flow.DISTANCES:
+    elif call.name in kinds.DISTANCES:
         last = [[-2, "inner"], [-1, "inner"]]
-    elif "scaled_dot_product" in call.name:
+    elif kinds.is_attention(call.name):
         last = [[-2, "inner"], [-1, "inner"], [-1, "value"]]
     elif call.name.startswith(("nll_loss", "multi_margin_loss")):
         rest: list[Axis] = [*range(2 - call.tensors[0].dim(), 0)]
@@ -141,5 +141,5 @@ def _lined_up(call: Call) -> list[tuple[Tensor, Sequence[Axis]]]:
 
 
 def _broadcasts(call: Call) -> bool:
-    is_named = call.name in ("cat", "stack", "native_layer_norm", "_fused_rms_norm")
-    return call.is_pointwise or is_named or bool(re.fullmatch(flow.LOSSES, call.name))
+    is_named = call.name in ("cat", "stack") or call.name in kinds.LAYER_NORMS
+    return call.is_aligned or is_named or bool(kinds.LOSSES.fullmatch(call.name))

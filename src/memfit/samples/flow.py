@@ -12,29 +12,26 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from memfit.ops import Role
+from memfit.ops import kinds
+from memfit.ops.cuts import named_dims
 from memfit.samples import indexing, owners
 from memfit.samples.calls import Call, Place, read_through_storage, tensors_in
 from memfit.samples.indexing import Lookup
 from memfit.samples.owners import NOBODY, Mixing, across, merged, placed
 
-RESHAPES = "view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"
-PRODUCTS = "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot"
-DISTANCES = "_cdist_forward", "_euclidean_dist"
-LOSSES = r"\w+_loss(2d)?(_forward)?|binary_cross_entropy(_with_logits)?"
 Rule = Callable[[Call, Lookup, Tensor], Tensor | None]
 """Takes the call, a way to look up an operand's owners, and one of the results."""
 
 
 def owners_of(call: Call, lookup: Lookup, results: list[Tensor], is_backward: bool) -> list[Any]:
     """For each result. In backward nothing is guessed, since a slow way always exists there."""
-    if call.info.roles.get(0) is Role.SHAPE:
+    if call.info.reads_shape_only:
         return [None] * len(results)
     if call.info.is_view:
         return _views(call, lookup, results)
     if not (rule := _rule_for(call, is_backward)):
         raise Mixing
-    has_statistics = call.name in _ONLY_FIRST or "attention" in call.name
+    has_statistics = call.name in kinds.WITH_STATISTICS or "attention" in call.name
     count = 1 if has_statistics and not is_backward else len(results)
     found = [
         _fitted(rule(call, lookup, each), each) if each.numel() else None
@@ -53,17 +50,17 @@ def after_write(
 
 
 def _rule_for(call: Call, is_backward: bool) -> Rule | None:
-    if call.is_pointwise:
+    if call.is_aligned:
         return _broadcast
     if rule := _EXACT.get(call.name):
         return rule
-    if "scaled_dot_product" in call.name and not is_backward:
+    if kinds.is_attention(call.name) and not is_backward:
         return _attention
-    if call.info.is_aten and re.search(_SPATIAL, call.name):
+    if call.info.is_aten and kinds.SPATIAL.search(call.name):
         return _leading(2)
     if is_backward:
         return None
-    if call.info.is_aten and call.has("reduction") and re.fullmatch(LOSSES, call.name):
+    if call.info.is_aten and call.has("reduction") and kinds.LOSSES.fullmatch(call.name):
         return _loss
     has_dim = call.info.is_aten and (call.has("dim") or call.has("dims"))
     return _FORWARD.get(call.name, _along if has_dim else _guess)
@@ -83,14 +80,14 @@ def _views(call: Call, lookup: Lookup, results: list[Tensor]) -> list[Any]:
     source = call.tensors[0]
     if (found := lookup(source)) is None or not source.numel():
         return [None] * len(results)
-    if call.name in ("detach", "alias", "_conj", "_neg_view"):
+    if call.name in kinds.IDENTITY_VIEWS:
         return [found]
     if call.name == "as_strided":
         read = read_through_storage(Place.of(results[0]), [Place.of(source)], [found], NOBODY)
         return [owners.compact(read) if read.numel() else None]
     if call.name in ("view_as_real", "view_as_complex"):
         return [found[..., None] if call.name == "view_as_real" else across(found, [-1])[..., 0]]
-    if call.name in RESHAPES:
+    if call.name in kinds.RESHAPES:
         if source.numel() != results[0].numel():  # to another dtype
             return [across(found, [-1])]
         return [owners.reshaped(found, source.shape, results[0].shape)]
@@ -105,9 +102,7 @@ def _broadcast(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
 
 
 def _named_dims(call: Call, rank: int) -> list[int]:
-    given = call["dim"] if call.has("dim") else call["dims"]
-    dims = [given] if isinstance(given, int) else given or range(rank)
-    return sorted(dim % max(rank, 1) for dim in dims)
+    return named_dims(call["dim"] if call.has("dim") else call["dims"], rank)
 
 
 def _along(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
@@ -173,7 +168,7 @@ def _leading(count: int) -> Rule:
 def _guess(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """An unknown op is taken to keep the first dimension apart, or all if it keeps the shape."""
     owned = [each for each in call.tensors if lookup(each) is not None]
-    if re.search("linalg|dist|cholesky|triangular", call.name):
+    if kinds.MATRIX_FUNCTIONS.search(call.name):
         return _leading(min(each.dim() for each in owned) - 2)(call, lookup, result)
     if all(each.shape == result.shape for each in owned):
         return _broadcast(call, lookup, result)
@@ -234,7 +229,7 @@ def _attention(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
 
 def _product(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     *added, left, right = map(lookup, call.tensors[: 2 + ("add" in call.name)])
-    is_matrix = call.name.endswith("mm")
+    is_matrix = call.name in kinds.MATRIX_PRODUCTS
     try:
         rows = None if left is None else across(left, [-1])
         columns = None if right is None else across(right, [-2 if is_matrix else 0])
@@ -285,37 +280,27 @@ def _layer_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
 def _batch_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Instance norm comes here too, with the samples among the channels."""
     found = lookup(call["input"])
-    is_training = call["training"] if call.has("training") else "_no_" not in call.name
-    if found is None or not is_training:
+    if found is None or not call.info.takes_batch_statistics(call.args, call.kwargs):
         return found
     return across(found, [0, *range(2, found.dim())])
 
 
-def _table(*rows: tuple[str, Rule]) -> dict[str, Rule]:
-    return {name: rule for names, rule in rows for name in names.split()}
-
-
-BATCH_NORMS = (
-    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
-    "_batch_norm_with_update _batch_norm_no_update cudnn_batch_norm miopen_batch_norm"
-)
-_SPATIAL = r"pool[123]d|upsample_|(reflection|replication)_pad|scaled_dot_product"
-_EXACT = _table(
-    (" ".join(PRODUCTS), _product),
+_EXACT: dict[str, Rule] = kinds.table(
+    (kinds.PRODUCTS, _product),
     ("sum mean cumsum select_backward slice_backward glu_backward", _along),
     ("_softmax_backward_data _log_softmax_backward_data", _along),
     ("cat stack flip roll", _moving),
     ("repeat", _repeat),
     ("constant_pad_nd", _pad),
 )
-_FORWARD = _table(
+_FORWARD: dict[str, Rule] = kinds.table(
     ("convolution _convolution", _convolution),
-    ("native_layer_norm _fused_rms_norm", _layer_norm),
-    (BATCH_NORMS, _batch_norm),
+    (kinds.LAYER_NORMS, _layer_norm),
+    (kinds.BATCH_NORMS, _batch_norm),
     ("native_group_norm pixel_shuffle pixel_unshuffle channel_shuffle", _leading(1)),
     ("renorm _weight_norm_interface", _guess),
     ("embedding index _unsafe_index index_select", indexing.read),
-    ("index_put _index_put_impl _unsafe_index_put index_add index_copy", indexing.write),
+    (kinds.INDEX_WRITES | {"index_add"}, indexing.write),
     ("gather", indexing.gather),
     ("sort", indexing.sort),
     ("nonzero", indexing.nonzero),
@@ -323,16 +308,10 @@ _FORWARD = _table(
     ("diagonal_copy", _moved),
     ("addr", _outer),
     ("_ctc_loss", _ctc),
-    (" ".join(DISTANCES), _distances),
-    ("bincount histc _unique _unique2 unique_consecutive take addbmm", _pooled),
+    (kinds.DISTANCES, _distances),
+    (kinds.WHOLE_REDUCTIONS, _pooled),
     ("isin bucketize searchsorted", _search),
     ("masked_select masked_scatter", indexing.masked),
     ("_pack_padded_sequence", indexing.pack),
-    ("_embedding_bag _embedding_bag_forward_only", indexing.bag),
+    (kinds.EMBEDDING_BAGS, indexing.bag),
 )
-_ONLY_FIRST = frozenset(
-    f"{BATCH_NORMS} native_layer_norm _fused_rms_norm native_group_norm _pack_padded_sequence "
-    "_embedding_bag _embedding_bag_forward_only log_sigmoid_forward nll_loss_forward "
-    "nll_loss2d_forward multilabel_margin_loss_forward".split()
-)
-"""The other results are statistics and the like."""

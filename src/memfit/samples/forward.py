@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
-from memfit.ops import Role
+from memfit.ops import kinds
 from memfit.samples import evidence, flow, indexing, marking
 from memfit.samples.calls import Call, tensors_in
 from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
@@ -38,8 +38,8 @@ class Forward:
     def mixed(self) -> list[tuple[Tensor, State]]:
         """The living tensors with a graph that must not get a gradient."""
         states = [(x, state) for x, state in self._states.items() if x.requires_grad]
-        kinds = Kind.ANY, Kind.NORM, Kind.PAIRS
-        return [(x, state) for x, state in states if is_kind(state.mark(), *kinds)]
+        refused = Kind.ANY, Kind.NORM, Kind.PAIRS
+        return [(x, state) for x, state in states if is_kind(state.mark(), *refused)]
 
     def own(self, tensor: Tensor, numbers: Tensor) -> None:
         """For the model's first input, which is a batch for certain."""
@@ -71,11 +71,11 @@ class Forward:
         if index := self._leaks.index_of(call):
             states = _with_index(call, states, index)
         leak = self._leaks.among_arguments(call)
-        is_blind = call.info.roles.get(0) is Role.SHAPE
+        reads_marks = states and not call.info.reads_shape_only
         # A max_norm shortens an embedding's rows alike, whichever sample looks them up.
-        if not (leak or (states and not is_blind)) or call.name == "embedding_renorm":
+        if not (leak or reads_marks) or call.name == "embedding_renorm":
             return call.run()
-        if call.name in _BATCH_NORMS and self._module_name():
+        if call.name in kinds.BATCH_NORMS and self._module_name():
             self._check_batch_norm(call, states)
         before = call
         if call.info.reshapes_in_place and id(call.tensors[0]) in states:
@@ -170,9 +170,6 @@ class Forward:
 
     def _where(self, call: Call) -> str:
         return f"The op {call.name.strip('_')} in {self._module_name() or 'the loss'}"
-
-
-_BATCH_NORMS = flow.BATCH_NORMS.split()
 
 
 def _guesses_in(states: States) -> list[Guess]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.ops import kinds
 from memfit.samples.calls import Call, holds_whole_numbers, tensors_in
 from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed
 
@@ -32,7 +33,7 @@ def _indices(call: Call) -> list[Tensor | None]:
 
 def indices_in(call: Call) -> list[Tensor]:
     """Of an op that reads or writes by index, also by mask."""
-    if call.name.startswith("_embedding_bag"):
+    if call.name in kinds.EMBEDDING_BAGS:
         return [call["offsets"]]
     if not call.info.is_aten or not (call.has("index") or call.has("indices")):
         return []
@@ -41,7 +42,7 @@ def indices_in(call: Call) -> list[Tensor]:
 
 def moving_samples(call: Call, lookup: Lookup) -> list[Tensor]:
     """The indices that pick among the samples' rows, or say where those are written."""
-    if not (indices := indices_in(call)) or call.name.startswith("_embedding_bag"):
+    if not (indices := indices_in(call)) or call.name in kinds.EMBEDDING_BAGS:
         return []
     written = tensors_in([call[name] for name in ("values", "source", "src")])
     if any(lookup(each) is not None for each in written):

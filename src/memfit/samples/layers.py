@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.ops.cuts import named_dims
 from memfit.samples import outers
 from memfit.samples.batch import Pick, Rows
 from memfit.samples.derived import Derived
@@ -57,8 +58,7 @@ class Total(Layer):
 
     @cached_property
     def _summed(self) -> set[int]:
-        rank = len(self.gradient.shape)
-        return {dim % rank for dim in self.call["dim"] or range(rank)}
+        return set(named_dims(self.call["dim"], len(self.gradient.shape)))
 
     def of(self, pick: Pick) -> Tensor:
         return self._total(self.gradient_rows(pick))

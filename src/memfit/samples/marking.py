@@ -6,25 +6,16 @@ sample change another's gradient.
 
 from __future__ import annotations
 
-import re
-
 import torch
 from torch import Tensor, nn
 
+from memfit.ops import kinds
 from memfit.samples import flow, indexing
 from memfit.samples.calls import Call, holds_whole_numbers
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, has_many_owners, is_kind
 from memfit.samples.owners import NOBODY, Mixing, filled
 
-_SUMS = re.compile(f"(nan)?sum|mean|trace|index_add|scatter_add|_?index_put.*|{flow.LOSSES}")
-_ADDITIONS = frozenset(["add", "sub", "rsub"])
-_SCALINGS = frozenset(["mul", "div", *flow.PRODUCTS])
-_LINEAR = re.compile(
-    "add|r?sub|(nan)?sum|mean|trace|neg|clone|(_to_)?copy|cat|stack|flip|roll|repeat|tri[lu]|"
-    "index(_select)?|gather|masked_(select|fill)|where|nan_to_num"
-)
 _SELECTORS = "condition", "mask", "index"
-_ORDERS = "sort", "cumsum", "bincount", "histc"
 
 
 def marks_for(
@@ -71,7 +62,7 @@ def _unread(call: Call, marks: dict[int, Mark]) -> set[int]:
     """The operands whose values don't get into the result."""
     if call.name == "_pack_padded_sequence":
         return {id(call["lengths"])}
-    if call.name in ("copy", "fill", "zero"):
+    if call.name in kinds.FILLS:
         return {id(call.tensors[0])} - set(map(id, call.tensors[1:]))
     places = [*indexing.indices_in(call), call["offs"]]  # where a grouped product's groups end
     orders = {id(x) for x in places if is_kind(marks.get(id(x)), Kind.ORDER)}
@@ -93,16 +84,16 @@ def _of_sorted_places(call: Call, owned: dict[int, Owners], numbers: Tensor, whe
 def _newly_mixed(
     call: Call, owned: dict[int, Owners], result: Tensor, are_terms_apart: bool, where: str
 ) -> Mixed:
-    if call.name in _ADDITIONS:  # a loss that is added up sample by sample
+    if call.name in kinds.ADDITIONS:  # a loss that is added up sample by sample
         is_total = all(mark.numbers.numel() == 1 for mark in owned.values())
     else:
-        is_sum = call.name in flow.PRODUCTS or bool(_SUMS.fullmatch(call.name))
+        is_sum = call.name in kinds.PRODUCTS or bool(kinds.SUMS.fullmatch(call.name))
         is_total = are_terms_apart and is_sum
     if is_total:
         terms = [x for x in call.tensors if id(x) in owned]
         is_count = result.numel() == 1 and all(map(holds_whole_numbers, terms))
         return Mixed(where, Kind.COUNT if is_count else Kind.TOTAL)
-    if len(owned) == 2 and call.name in (*flow.PRODUCTS, *flow.DISTANCES):
+    if len(owned) == 2 and call.name in kinds.PRODUCTS | kinds.DISTANCES:
         return _paired(call, owned, result, where)
     if call.name == "count_nonzero" and result.numel() == 1:
         return Mixed(where, Kind.COUNT)
@@ -110,7 +101,7 @@ def _newly_mixed(
         power = call["ord"] if call.has("ord") else call["p"] or 2
         return Mixed(where, Kind.TOTAL if power == 1 else Kind.NORM, power)
     # Real numbers are sorted to rank the samples, which lets one push another out.
-    is_order = call.name in _ORDERS and all(map(holds_whole_numbers, call.tensors))
+    is_order = call.name in kinds.ORDERINGS and all(map(holds_whole_numbers, call.tensors))
     return Mixed(where, Kind.ORDER if is_order else Kind.ANY)
 
 
@@ -129,7 +120,7 @@ def _of_pairs(call: Call, marks: dict[int, Mark], results: list[Tensor]) -> list
     assert isinstance(pairs, Mixed)
     assert pairs.alone is not None
     only_moves = call.info.is_view or call.name in ("index", "diagonal_copy")
-    if not only_moves and not call.is_pointwise:
+    if not only_moves and not call.is_aligned:
         return [pairs.spoiled()] * len(results)
     return [
         None if x is None else Owners(x) if x.min() != NOBODY else pairs._replace(alone=x)
@@ -138,7 +129,7 @@ def _of_pairs(call: Call, marks: dict[int, Mark], results: list[Tensor]) -> list
 
 
 def _still_mixed(call: Call, marks: dict[int, Mark], result: Tensor) -> Mixed:
-    if call.name in _ADDITIONS:
+    if call.name in kinds.ADDITIONS:
         learned = {id(x): marks[id(x)] for x in call.tensors if x.requires_grad and id(x) in marks}
         if learned and all(is_kind(mark, Kind.TOTAL) for mark in learned.values()):
             marks = learned  # the other term has no gradient, and changes none
@@ -159,11 +150,11 @@ def _still_mixed(call: Call, marks: dict[int, Mark], result: Tensor) -> Mixed:
 
 def _is_linear(call: Call, marks: dict[int, Mark]) -> bool:
     """In the operands that have these marks, taken together."""
-    if call.name in _SCALINGS:
+    if call.name in kinds.SCALINGS:
         factors = [x for x in call.tensors if id(x) in marks]
         is_rounded = call["rounding_mode"] is not None
         is_divisor = call.name == "div" and id(call["other"]) in marks
         return len(factors) == 1 and not is_divisor and not is_rounded
     selectors = [*indexing.indices_in(call), *(call[name] for name in _SELECTORS)]
     is_selected = any(id(x) in marks for x in selectors if x is not None)
-    return call.info.is_view or (bool(_LINEAR.fullmatch(call.name)) and not is_selected)
+    return call.info.is_view or (call.name in kinds.LINEAR and not is_selected)

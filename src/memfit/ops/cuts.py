@@ -1,19 +1,24 @@
-"""Along which dimensions an op keeps its elements apart.
+"""Along which dimensions an op can be cut, so that it runs part by part in less memory.
 
-A rule is asked about one dimension of an op's results. It answers with the dimension of each
-operand that a part of it comes from, or with None if it can't vouch for that. An op with no rule
-runs whole.
+Ask about one dimension of the result. The answer has, for each tensor operand, the dimension to cut
+in the same way, or None for an operand that stays whole. For `matmul` of (8, 5, 3) and (3, 4):
+
+    dim=0    (0, None)    a slice of the batch needs that slice, and all of the weight
+    dim=1    (1, None)    and so do some of the rows
+    dim=2    None         no rule vouches for that, so the op runs whole
+
+The rules go by the names in an exported graph. The caller sees to ops that write to an operand or
+draw random numbers, and to sizes among the arguments, such as those of `expand`.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from memfit.inference.fused import FusedCall
-from memfit.inference.program import Op, Program
-from memfit.inference.variants import is_pointwise
+from memfit.ops import kinds
+from memfit.ops.info import OpInfo
 
 Shape = tuple[int, ...]
 Needs = tuple[int | None, ...] | None
@@ -21,14 +26,19 @@ Rule = Callable[[dict[str, Any], list[Shape], Shape, int], Needs]
 """Takes the op's arguments by name, its operands' shapes, its result's shape, and the dimension."""
 
 
-def needs_of(program: Program, op: Op, dim: int) -> Needs:
-    if op.writes or op.is_ordered or not all(program.layouts[v] for v in op.reads + op.results):
-        return None
-    shapes, result = list(map(program.shape, op.reads)), program.shape(op.results[0])
-    if isinstance(op.call, FusedCall):
-        return op.call.batch_dims(list(map(len, shapes))) if dim == 0 else None
-    rule = _broadcast if is_pointwise(op) else _RULES.get(re.sub(r"(?<=[a-z])[123]d", "", op.name))
-    return rule(op.named, shapes, result, dim) if rule and op.named and shapes else None
+def operand_dims(
+    info: OpInfo, named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int
+) -> Needs:
+    """`named` has every argument, and `shapes` has those of the tensors among them."""
+    family = re.sub(r"(?<=[a-z])[123]d", "", info.base_name)
+    rule = _broadcast if info.is_pointwise else RULES.get(family)
+    return rule(named, shapes, result, dim) if rule and shapes else None
+
+
+def named_dims(given: int | Sequence[int] | None, rank: int) -> list[int]:
+    """What a `dim` argument stands for. None of them means all."""
+    dims = [given] if isinstance(given, int) else given or range(rank)
+    return sorted({each % max(rank, 1) for each in dims})
 
 
 def _aligned(shape: Shape, result: Shape, dim: int) -> int | None:
@@ -56,11 +66,8 @@ def _before(trailing: Callable[[dict[str, Any], list[Shape]], int], count: int =
     return rule
 
 
-def _listed(named: dict[str, Any], rank: int) -> set[int]:
-    """The dimensions that an op names. None of them means all."""
-    given = named.get("dim", named.get("dims"))
-    dims = [given] if isinstance(given, int) else given or range(rank)
-    return {each % max(rank, 1) for each in dims}
+def _listed(named: dict[str, Any], rank: int) -> list[int]:
+    return named_dims(named.get("dim", named.get("dims")), rank)
 
 
 def _along(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
@@ -130,9 +137,9 @@ def _pooled(named: dict[str, Any], shapes: list[Shape]) -> int:
     return len(shapes[0]) - 1
 
 
-_TABLE: list[tuple[str, Rule]] = [
-    ("to _to_copy contiguous clone alias masked_fill where copy __and__ __or__", _broadcast),
-    ("zeros_like ones_like full_like type_as expand expand_as", _broadcast),
+RULES: dict[str, Rule] = kinds.table(
+    (kinds.POINTWISE_COPIES | kinds.CONSTANT_LIKES, _broadcast),
+    ("to type_as contiguous alias expand expand_as __and__ __or__", _broadcast),
     ("conv conv_transpose convolution", _when(lambda _, s, d: d == 0 and len(s[0]) == len(s[1]))),
     ("batch_norm", _when(lambda named, _, dim: dim != 1 and not named["training"])),
     ("instance_norm", _when(lambda named, _, dim: dim == 0 and named["running_mean"] is None)),
@@ -160,8 +167,8 @@ _TABLE: list[tuple[str, Rule]] = [
     ("transpose mT t", _transpose),
     ("permute", lambda named, _, result, dim: (named["dims"][dim] % len(result),)),
     ("repeat", _when(lambda n, s, dim: len(n["repeats"]) == len(s[0]) and n["repeats"][dim] == 1)),
-    ("matmul mm bmm addmm baddbmm", _matmul),
+    (kinds.EXPORTED_MATRIX_PRODUCTS, _matmul),
     ("scaled_dot_product_attention", _attention),
     ("einsum", _einsum),
-]
-_RULES = {name: rule for names, rule in _TABLE for name in names.split()}
+)
+"""By an op's name, without the 1d, 2d or 3d in it."""
