@@ -17,6 +17,8 @@ from memfit.device import host_memory
 from memfit.errors import MemfitError
 
 HOST = torch.device("cpu")
+META = torch.device("meta")
+"""Its tensors have shapes and no data."""
 
 
 class Backend:
@@ -28,6 +30,16 @@ class Backend:
     """Whether kernels are queued, so that reading a result makes the host wait."""
     has_free_zeros = False
     """Whether zeros that are only ever read take no memory."""
+    is_cache_bound = False
+    """Whether work is quickest in chunks that fit its caches, and not in as few as can be."""
+    convolves_with_onednn = False
+    """Whether a convolution picks between oneDNN and unfolding by its shapes."""
+    batch_norm_runs_in_place = False
+    """Whether batch norm in eval mode is known to give the same bits with its input as `out`."""
+    has_known_gates = False
+    """Whether it is known which side the ReLU family's backward takes at the limits and at NaN."""
+    gates_nan_unevenly = False
+    """Whether `hardtanh`'s backward shuts at NaN in its vector loop, and opens in the remainder."""
     block_bytes = 512
     """The allocator rounds each request up to a multiple of this."""
 
@@ -51,6 +63,8 @@ class Backend:
 
 
 class CudaBackend(Backend):
+    has_known_gates = True
+
     def default_generator(self, device: torch.device) -> torch.Generator:
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -59,6 +73,8 @@ class CudaBackend(Backend):
 
 class CpuBackend(Backend):
     is_host, is_asynchronous, block_bytes = True, False, 1
+    is_cache_bound = convolves_with_onednn = batch_norm_runs_in_place = True
+    has_known_gates = gates_nan_unevenly = True
     # Linux backs every page that was only ever read with one and the same page of zeros.
     has_free_zeros = sys.platform == "linux"
 

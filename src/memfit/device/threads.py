@@ -11,6 +11,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from memfit.device.backends import HOST, backend_of
+
 Result = TypeVar("Result")
 
 
@@ -52,9 +54,9 @@ class Worker:
 
 def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -> Result:
     """With this thread's grad mode, and its autocast and streams for these devices."""
-    accelerators = {device for device in devices if device.type != "cpu"}
+    accelerators = {device for device in devices if not backend_of(device).is_host}
     streams = [torch.accelerator.current_stream(device) for device in accelerators]
-    kinds = {"cpu", *(device.type for device in accelerators)}
+    kinds = {HOST.type, *(device.type for device in accelerators)}
     casts = {
         kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
     }

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
-from memfit.device import available_bytes
+from memfit.device import HOST, available_bytes, backend_of
 from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import BudgetError
 from memfit.inference.arguments import Arguments
@@ -47,7 +47,7 @@ class Case:
         batch = next((len(tensor) for tensor in tensors if tensor.dim()), 1)
         program = specialize(capture, sizes, batch)
         devices = [layout.device for layout in program.layouts if layout]
-        self.device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        self.device = next((each for each in devices if not backend_of(each).is_host), HOST)
         self.planner = Planner(program, options, self.device)
         self.limit: int | None = None
         self._least: Schedule | None = None

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from memfit import _torch
+from memfit.device import backend_of
 from memfit.inference.fused import FusedCall
 from memfit.inference.program import Op, Program
 from memfit.ops import kinds
@@ -34,11 +35,11 @@ PRODUCT_CALLS = 6
 
 class Costs:
     def __init__(self, program: Program, device: torch.device) -> None:
-        self._program, self._device = program, device
+        self._program, self._backend = program, backend_of(device)
         self._measured: defaultdict[int, dict[float, int]] = defaultdict(dict)
         self._guesses: dict[tuple[int, float], float] = {}
         self.rates = ACCELERATOR
-        if device.type == "cpu":
+        if self._backend.is_host:
             cores = torch.get_num_threads()
             speeds = cores * ONE_CORE.flops, *(math.sqrt(cores) * rate for rate in ONE_CORE[2:])
             self.rates = Rates(ONE_CORE.call_seconds, *speeds)
@@ -60,7 +61,7 @@ class Costs:
         known = self._measured.get(op.origin, {})
         if share in known:
             return known[share]
-        if known and not (kinds.is_convolution(op.name) and self._device.type == "cpu"):
+        if known and not (kinds.is_convolution(op.name) and self._backend.convolves_with_onednn):
             nearest = min(known, key=lambda other: abs(math.log(other / share)))
             return known[nearest] * share / nearest
         if (op.origin, share) not in self._guesses:
@@ -108,7 +109,7 @@ class Costs:
         image, kernel = (program.layouts[value] for value in (op.reads * 2)[:2])
         if not kinds.is_convolution(op.name) or not image or not kernel:
             return 0
-        if self._device.type != "cpu":
+        if not self._backend.convolves_with_onednn:
             return read + made
         samples = max(round(image.size[0] * share), 1)
         if _torch.convolves_with_mkldnn((samples, *image.size[1:]), kernel, op.named, op.name):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.device import backend_of
 from memfit.inference.program import Call, Op, Operand, Program
 from memfit.layout import Layout
 from memfit.ops.overloads import EXACT, in_place_overload, out_overload
@@ -24,7 +25,8 @@ def in_place_form(
     if result is None or not fitting or not isinstance(op.call, Call):
         return None
     args = op.call.args
-    if op.name == "batch_norm" and result.device.type == "cpu" and not op.named["training"]:
+    is_eval_norm = op.name == "batch_norm" and not op.named["training"]
+    if is_eval_norm and backend_of(result.device).batch_norm_runs_in_place:
         return (Call(_batch_norm_in_place, args[:-1], {}), 0) if 0 in fitting else None
     if not op.info or not op.info.is_pointwise:
         return None

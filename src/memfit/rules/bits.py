@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.device import HOST
 from memfit.layout import flat
 from memfit.rules.codec import chunk_length
 
@@ -48,7 +49,7 @@ def packed_bytes(nbytes: int, dtype: torch.dtype) -> int:
 @functools.lru_cache(maxsize=256)
 def constant(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Remembered, because copying to a device waits for it."""
-    return torch.tensor(numbers, dtype=torch.float64, device="cpu").to(dtype).to(device)
+    return torch.tensor(numbers, dtype=torch.float64, device=HOST).to(dtype).to(device)
 
 
 def pack(data: Tensor, test: Limits, out: Tensor) -> None:
@@ -81,7 +82,7 @@ def triton_works(device: torch.device, dtype: torch.dtype) -> bool:
     awkward = (
         [0, 1, 6, 7] if dtype == torch.uint8 else [0.0, -0.0, 1e-40, -1e-40, 6, inf, -inf, nan]
     )
-    data = torch.tensor([*awkward, 2, 5, 3] * 401, device="cpu").to(device, dtype)
+    data = torch.tensor([*awkward, 2, 5, 3] * 401, device=HOST).to(device, dtype)
     codes = data.new_zeros((2, packed_bytes(data.nbytes, dtype)), dtype=torch.uint8)
     results = data.new_zeros((2, len(data)))
     try:

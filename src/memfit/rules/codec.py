@@ -8,6 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.device import backend_of
+
 
 class Codec(ABC):
     """Turns a whole storage into fewer bytes, and back. Codecs that do the same compare equal."""
@@ -28,5 +30,5 @@ class Codec(ABC):
 
 def chunk_length(count: int, device: torch.device) -> int:
     """How many elements to work on at once, so that temporaries stay small beside the tensor."""
-    most = 2**17 if device.type == "cpu" else 2**23
+    most = 2**17 if backend_of(device).is_cache_bound else 2**23
     return max(min(count // 16, most), 512) // 8 * 8

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.device import HOST, backend_of
 from memfit.layout import flat
 from memfit.rules import bits
 from memfit.rules.codec import Codec
-
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -32,17 +31,17 @@ class Gate(Codec):
     def is_sound(self) -> bool:
         """False where rounding could put an element on another side than the kernel does."""
         limits = self.limits.low, self.limits.high or 0.0
-        rounded = tuple(bits.constant(limits, self.dtype, _CPU).tolist())
+        rounded = tuple(bits.constant(limits, self.dtype, HOST).tolist())
         representable = self.dtype.itemsize > 2 or rounded == limits
-        return representable and self.limits(self._pair(_CPU)).tolist() == [False, True]
+        return representable and self.limits(self._pair(HOST)).tolist() == [False, True]
 
     def code_bytes(self, nbytes: int) -> int:
         return bits.packed_bytes(nbytes, self.dtype)
 
     def encode(self, storage: UntypedStorage) -> Tensor | None:
         data = flat(storage, self.dtype)
-        # The CPU's clipped backward shuts at NaN in its vector loop and opens in the remainder.
-        if self.limits.high is not None and data.is_cpu and data.amax().isnan():
+        is_uneven = self.limits.high is not None and backend_of(data.device).gates_nan_unevenly
+        if is_uneven and data.amax().isnan():
             return None
         code = data.new_empty(self.code_bytes(storage.nbytes()), dtype=torch.uint8)
         bits.pack(data, self.limits, code)
@@ -69,8 +68,8 @@ class DropoutMask(Codec):
         data = flat(storage, self.dtype)
         code = data.new_zeros(self.code_bytes(storage.nbytes()), dtype=torch.uint8)
         # The first few elements nearly always tell, but looking would mean waiting for a device.
-        positive = data[:256].amax()
-        code[:_HEADER].view(self.dtype)[1] = positive if data.is_cpu and positive else data.amax()
+        positive, may_look = data[:256].amax(), not backend_of(data.device).is_asynchronous
+        code[:_HEADER].view(self.dtype)[1] = positive if may_look and positive else data.amax()
         bits.pack(data, bits.Limits(0.0, nan_passes=False), code[_HEADER:])
         return code
 

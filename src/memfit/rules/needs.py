@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from memfit import _torch
+from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.ops import kinds, op_info
 from memfit.rules.bits import Limits
@@ -51,7 +52,8 @@ def _gate(low: str | None = None, high: str | None = None, nan_passes: bool = Tr
     """`low` and `high` name the node's settings. Without them the gate opens above zero."""
 
     def rule(node: Any, saved: Layout) -> Need:
-        if saved.dtype not in _FLOATS or saved.negative or saved.device.type not in ("cpu", "cuda"):
+        is_known = saved.dtype in _FLOATS and backend_of(saved.device).has_known_gates
+        if not is_known or saved.negative:
             return "whole"
         lower = float(_torch.setting_of(node, low)) if low else 0.0
         upper = float(_torch.setting_of(node, high)) if high else None
@@ -163,8 +165,8 @@ def _window_positions(op: OpRecord) -> Codec | None:
         taps = tuple(range(min(-(-size // max(count, 1)) + 1, size)) for size, count in pairs)
     else:
         kernel, dilation = setting("kernel_size", []), setting("dilation", [1])
-        if layout.device.type != "cpu" and max(dilation) > 1:
-            return None  # a window may hold nothing but padding, and only the CPU can check
+        if backend_of(layout.device).is_asynchronous and max(dilation) > 1:
+            return None  # a window may hold nothing but padding, and checking would mean waiting
         along = zip(setting("padding", [0]), setting("stride", kernel), pooled, strict=True)
         starts = tuple(range(-pad, count * step - pad, step) for pad, step, count in along)
         taps = tuple(range(0, k * step, step) for k, step in zip(kernel, dilation, strict=True))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.device import HOST
 from memfit.layout import Layout, flat
 from memfit.rules import bits, needs
 from memfit.rules.codec import Codec
@@ -81,7 +82,7 @@ def _need_for(answer: object, dtype: torch.dtype, identity: Hashable) -> needs.N
         case "whole":
             return "whole"
         case (test, int() | float() as off, int() | float() as on) if callable(test):
-            pair = bits.constant((off, on), dtype, torch.device("cpu"))
+            pair = bits.constant((off, on), dtype, HOST)
             if test(pair).tolist() != [False, True] or test(pair).dtype != torch.bool:
                 raise ValueError(f"A rule's test must give False for {off} and True for {on}.")
             return CustomMask(identity, dtype, (off, on), test)

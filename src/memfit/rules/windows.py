@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.rules import bits
 from memfit.rules.codec import Codec, chunk_length
@@ -49,14 +50,15 @@ class WindowPositions(Codec):
         table[offsets + 1] = torch.arange(self.window, dtype=self._dtype, device=table.device)
         origins = origins - 1
         code = indices.new_empty(indices.shape, dtype=self._dtype)
+        is_asynchronous = backend_of(self.layout.device).is_asynchronous
         for chunk, positions in self._chunks(indices, code):
             places = (chunk - origins).clamp_(0, reach + 1)
             positions.copy_(table.take(places))
-            if not chunk.is_cpu:
+            if is_asynchronous:
                 # Looking would mean waiting for the device. The one index outside its window that
                 # kernels are known to give is 0, for a window of -inf, and that decodes.
                 _torch.assert_on_device(((positions < self.window) | (chunk == 0)).all(), _STRAY)
-        if code.is_cpu and code.amax() == self.window:
+        if not is_asynchronous and code.amax() == self.window:
             return None
         return code.view(-1).view(torch.uint8)
 

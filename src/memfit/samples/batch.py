@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from memfit.budgets import AUTO_SHARE, Budget
-from memfit.device import available_bytes
+from memfit.device import HOST, available_bytes, backend_of
 from memfit.samples.owners import NOBODY, varying
 
 Pick = slice | list[int]
 """Places among the samples that are worked on."""
-CPU_BYTES, DEVICE_BYTES = 2**22, 2**28
+CACHE_BYTES, DEVICE_BYTES = 2**22, 2**28
 """A slice's temporaries. A CPU is quickest within its caches, an accelerator with few kernels."""
 
 
@@ -57,11 +57,12 @@ class Batch:
             yield part, part if places is None else places[part]
 
     def _room(self, device: torch.device) -> int:
-        usual = CPU_BYTES if device.type == "cpu" else DEVICE_BYTES
+        is_cache_bound = backend_of(device).is_cache_bound
+        usual = CACHE_BYTES if is_cache_bound else DEVICE_BYTES
         if self._budget == "auto":
             self._budget = int(AUTO_SHARE * available_bytes(device))
         if isinstance(self._budget, int):
-            return min(self._budget, usual) if device.type == "cpu" else self._budget
+            return min(self._budget, usual) if is_cache_bound else self._budget
         return 0 if self._budget == "min" else usual
 
 
@@ -75,11 +76,11 @@ class Rows:
         self._run = max(int((flat != flat[0]).int().argmax()), 1)
         self.each = len(flat) // size
         """How many a sample has, or the most that one has."""
-        regular = torch.arange(len(flat), device="cpu") // self._run % size
+        regular = torch.arange(len(flat), device=HOST) // self._run % size
         if len(flat) % (self._run * size) or not torch.equal(flat, regular):
             counts = (flat + 1).bincount(minlength=size + 1)
             self.each = max(int(counts[1:].max()), 1)
-            slots = torch.arange(self.each, device="cpu")
+            slots = torch.arange(self.each, device=HOST)
             ranks = (counts.cumsum(0)[:-1, None] + slots).clamp_max(len(flat) - 1)
             self._table = flat.argsort(stable=True)[ranks].where(slots < counts[1:, None], NOBODY)
 
@@ -102,5 +103,5 @@ class Rows:
     def _full_table(self) -> Tensor:
         if self._table is not None:
             return self._table
-        rows = torch.arange(self.each * self._batch.size, device="cpu")
+        rows = torch.arange(self.each * self._batch.size, device=HOST)
         return rows.view(-1, self._batch.size, self._run).transpose(0, 1).flatten(1)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from memfit.device import backend_of
 from memfit.samples import outers
 from memfit.samples.batch import Pick
 from memfit.samples.layers import Layer
@@ -77,7 +78,7 @@ class Convolution(Layer):
     def _unfolding_is_quicker(self) -> bool:
         channels: int = self.shape[0] // self.call["groups"]
         is_large = math.prod(self._sides()[0].shape[2:]) >= ONEDNN_PLACES
-        is_onednn = self.device.type == "cpu" and self.dtype is torch.float32
+        is_onednn = backend_of(self.device).convolves_with_onednn and self.dtype is torch.float32
         if is_onednn and torch.backends.mkldnn.is_available() and is_large:
             is_wide = channels >= MKL_CHANNELS and _is_intel()
             return is_wide or (channels >= FEWEST_CHANNELS and channels % ONEDNN_BLOCK > 0)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.device import HOST
 from memfit.ops import kinds
 from memfit.samples.calls import Call, holds_whole_numbers, tensors_in
 from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed
@@ -67,7 +68,7 @@ def is_permutation(index: Tensor, size: int) -> bool:
 
 
 def _on_the_host(indices: list[Tensor | None]) -> tuple[Any, ...]:
-    return tuple(slice(None) if index is None else index.cpu() for index in indices)
+    return tuple(slice(None) if index is None else index.to(HOST) for index in indices)
 
 
 def _is_mask(index: Tensor) -> bool:
@@ -98,7 +99,7 @@ def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
         parts.append(found.reshape(*rest[:first], *[1] * rank, *rest[first:]))
     for index in indices:
         if index is not None and (own := lookup(index)) is not None:
-            own = own.expand(index.shape)[index.cpu()] if _is_mask(index) else own
+            own = own.expand(index.shape)[index.to(HOST)] if _is_mask(index) else own
             parts.append(placed(own, first + rank - own.dim(), result.dim()))
     return merged(parts)
 
@@ -108,7 +109,7 @@ def write(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     old, new = lookup(call["self"]), lookup(values)
     if new is None and old is None and any(lookup(x) is not None for x in indices_in(call)):
         # A constant is written where the samples say, as in a one-hot row or a histogram.
-        shape = torch.empty(result.shape, device="cpu", dtype=torch.bool)
+        shape = torch.empty(result.shape, device=HOST, dtype=torch.bool)
         new = read(call, lookup, shape[_on_the_host(_indices(call))])
     if new is None:
         return old
@@ -130,7 +131,7 @@ def gather(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     found = found[tuple(map(slice, sizes))]
     if found.shape[dim] == 1:
         return merged([found, lookup(index)])
-    return merged([compact(found.expand(sizes).gather(dim, index.cpu())), lookup(index)])
+    return merged([compact(found.expand(sizes).gather(dim, index.to(HOST))), lookup(index)])
 
 
 def sort(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
@@ -140,23 +141,23 @@ def sort(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
         return found
     if found.shape[dim] == 1 or values.dim() > 1 or not holds_whole_numbers(values):
         return across(found, [dim])
-    return compact(found[call.run()[1].cpu()])
+    return compact(found[call.run()[1].to(HOST)])
 
 
 def nonzero(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """An element's place belongs to its owner."""
     mask = call["self"]
-    return compact(in_full(lookup)(mask)[mask.cpu().bool()])[:, None]
+    return compact(in_full(lookup)(mask)[mask.to(HOST).bool()])[:, None]
 
 
 def repeated_places(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     """The indices with which `repeat_interleave` then reads its input."""
-    return compact(in_full(lookup)(call["repeats"])[result.cpu()])
+    return compact(in_full(lookup)(call["repeats"])[result.to(HOST)])
 
 
 def masked(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     full, mask = in_full(lookup), call["mask"]
-    return compact(call.with_tensors(lambda x: x.cpu() if x is mask else full(x)).run())
+    return compact(call.with_tensors(lambda x: x.to(HOST) if x is mask else full(x)).run())
 
 
 def pack(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
@@ -171,8 +172,8 @@ def bag(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     indices = call["indices"]
     if (found := lookup(indices)) is None:
         return None
-    places, found = torch.arange(len(indices), device="cpu"), found.expand(indices.shape)
-    bags = torch.bucketize(places, call["offsets"].cpu()[: len(result)], right=True) - 1
+    places, found = torch.arange(len(indices), device=HOST), found.expand(indices.shape)
+    bags = torch.bucketize(places, call["offsets"].to(HOST)[: len(result)], right=True) - 1
     by_bag = nobody(result.shape[:1]).index_put_((bags,), found)
     if not torch.equal(by_bag[bags], found):
         raise Mixing

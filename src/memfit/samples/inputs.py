@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from memfit import _torch
+from memfit.device import HOST
 from memfit.samples import owners
 
 Input = Tensor | PackedSequence
@@ -35,7 +36,7 @@ def as_batch(given: Input, dim: int) -> Numbered | None:
     if isinstance(given, PackedSequence):
         numbers = torch.cat([owners.along(0, [n]) for n in given.batch_sizes.tolist()])
         if given.sorted_indices is not None:
-            numbers = given.sorted_indices.cpu().int()[numbers]
+            numbers = given.sorted_indices.to(HOST).int()[numbers]
         numbers = owners.placed(numbers, 0, given.data.dim())
         return Numbered(given.data, int(given.batch_sizes[0]), numbers)
     if given.is_nested or not -given.dim() <= dim < given.dim():

@@ -14,6 +14,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from memfit.device import HOST
+
 NOBODY = -1
 Shape = Sequence[int]
 
@@ -27,11 +29,11 @@ class Mixing(Exception):
 
 
 def along(dim: int, shape: Shape) -> Tensor:
-    return placed(torch.arange(shape[dim], dtype=torch.int32, device="cpu"), dim, len(shape))
+    return placed(torch.arange(shape[dim], dtype=torch.int32, device=HOST), dim, len(shape))
 
 
 def nobody(shape: Shape) -> Tensor:
-    return torch.full(shape, NOBODY, dtype=torch.int32, device="cpu")
+    return torch.full(shape, NOBODY, dtype=torch.int32, device=HOST)
 
 
 def placed(owners: Tensor, first: int, rank: int) -> Tensor:

@@ -25,6 +25,7 @@ from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets.batches import InputFormat
 from memfit.datasets.splits import Ranges
+from memfit.device import HOST
 from memfit.errors import MemfitError, check_version
 from memfit.paths import UnwritableError
 from memfit.text import first_line
@@ -81,7 +82,7 @@ class Checkpoint:
             with zipfile.ZipFile(path) as archive:
                 if damaged := archive.testzip():  # torch does not look at the checksums
                     raise ValueError(f"{damaged} has the wrong checksum")
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+            stored = torch.load(path, map_location=HOST, weights_only=True)
         except Exception as error:
             raise CheckpointError(
                 f"{path} is truncated, corrupt or no checkpoint ({first_line(error)}). Copy "

@@ -19,6 +19,7 @@ from memfit.cli.train.recipe import PRECISIONS, Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset, Split
 from memfit.datasets.batches import SAMPLED, InputFormat, augmented, seed_for
+from memfit.device import HOST
 from memfit.errors import MemfitError
 from memfit.text import first_line, format_shape
 
@@ -162,5 +163,5 @@ def _check_image_size(data: Dataset, shape: tuple[int, ...], recipe: Recipe, ran
     decoded = min(len(data.train), SAMPLED) * math.prod(data.shape)
     floats = min(len(data.train) // ranks.count, batch) * math.prod(shape) * 4
     what = f"Images of {format_shape(shape)}"
-    check_room(2 * decoded, torch.device("cpu"), what, "--image-size")
+    check_room(2 * decoded, HOST, what, "--image-size")
     check_room(floats, ranks.device, what, "--image-size or --batch-size")

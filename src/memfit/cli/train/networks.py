@@ -13,7 +13,7 @@ from memfit.cli.catalog import Subject
 from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset
-from memfit.device import available_bytes
+from memfit.device import HOST, META, available_bytes
 from memfit.text import format_shape
 from memfit.units import format_bytes
 
@@ -48,10 +48,10 @@ class Choice:
         sides = [self.image_size] * 2 if self.image_size else sides
         if self.own:
             shape = (1, channels, *sides)
-            with torch.device("meta"):
+            with META:
                 weights = self.own.build(shape, len(data.classes)).parameters()
             needed = sum(weight.nbytes for weight in weights)
-            check_room(needed, torch.device("cpu"), "The weights", "--depth or --growth-rate")
+            check_room(needed, HOST, "The weights", "--depth or --growth-rate")
             return Subject(self.own.build(shape, len(data.classes)), shape), shape[1:]
         subject = catalog.load(self.name, len(data.classes))
         if subject.vocabulary:

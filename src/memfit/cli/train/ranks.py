@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from memfit.device import HOST, backend_of
 from memfit.errors import MemfitError
 
 Result = TypeVar("Result")
@@ -20,15 +21,15 @@ class Ranks:
         self.is_launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
         launch = dict(os.environ) if self.is_launched else {}
         self.rank, self.count = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
-        self.is_first, is_cpu = self.rank == 0, device.type == "cpu"
-        self.sharing = int(launch.get("LOCAL_WORLD_SIZE", 1)) if is_cpu else 1
+        self.is_first, is_host = self.rank == 0, backend_of(device).is_host
+        self.sharing = int(launch.get("LOCAL_WORLD_SIZE", 1)) if is_host else 1
         """How many processes use this one's memory."""
-        takes_its_own = self.is_launched and not is_cpu and device.index is None
+        takes_its_own = self.is_launched and not is_host and device.index is None
         index = int(launch.get("LOCAL_RANK", 0))
         self.device = torch.device(device.type, index) if takes_its_own else device
 
     def __enter__(self) -> Self:
-        if self.device.type != "cpu" and self.device.index is not None:
+        if not backend_of(self.device).is_host and self.device.index is not None:
             torch.accelerator.set_device_index(self.device)
         if self.is_launched:
             dist.init_process_group(dist.get_default_backend_for_device(self.device))
@@ -60,7 +61,7 @@ class Ranks:
             return own[None]
         rows = [own.to(self.device, copy=True) for _ in range(self.count)]
         dist.all_gather(rows, own.to(self.device))
-        return torch.stack(rows).cpu()
+        return torch.stack(rows).to(HOST)
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.is_launched else ():
