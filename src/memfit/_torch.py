@@ -131,6 +131,10 @@ address_of: Callable[[UntypedStorage], int] = id
 """Tells living storages apart, also the empty ones: each keeps one Python object for life."""
 
 
+def tensor_count(storage: UntypedStorage) -> int:
+    return int(_use_count(storage._cdata)) - 1
+
+
 def has_tensors(storage: UntypedStorage) -> bool:
     """Whether anything but this Python object refers to the storage."""
     return bool(_use_count(storage._cdata) > 1)

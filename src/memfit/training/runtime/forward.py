@@ -33,7 +33,7 @@ from memfit.tape.records import Buffer, Hint, OpRecord
 from memfit.tape.replay import replaying
 from memfit.training.runtime.backward import Recomputer
 from memfit.training.runtime.frame import CallFrame, State
-from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, VersionGuard, unpack
+from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, unpack
 from memfit.training.runtime.substitutes import offer_substitute, take_substitutes
 
 CROWDED = 64
@@ -103,22 +103,21 @@ class ForwardHooks:
         buffer, index = self.tape.find(storage), len(frame.saves)
         if buffer is None or buffer.allocated_at is None:
             return Passthrough(tensor, is_input=buffer is None or buffer.value.is_untouched)
-        if buffer.value.op is not None and not writes.is_marked(tensor):
-            self.require_saving(buffer, storage, writes.UNSEEN)
+        self._check_mark(buffer, tensor)
         modules = frame.plan.modules if frame.plan else ()
         saved = SavedTensor(
             index,
             buffer,
             Layout.of(tensor),
             int(tensor.storage_offset()),
-            VersionGuard.of(tensor),
+            frame.watch.guard_version(tensor, buffer, storage),
             _torch.next_sequence_number(),
             modules[index] if index < len(modules) else self._module_name(),
             weakref.ref(tensor),
             weakref.ref(storage),
         )
         frame.add(saved)
-        frame.watch.add(saved, tensor, storage)
+        frame.watch.add(saved, tensor)
         if buffer.value.must_save:
             self._hold(buffer, storage, encode=True)
         return Handle(saved, self._recomputer)
@@ -226,9 +225,9 @@ class ForwardHooks:
         self.frame.to_encode.pop(buffer, None)
         self.cache.drop(buffer.value.index)
 
-    def _check_mark(self, buffer: Buffer, storage: UntypedStorage) -> None:
-        if buffer.value.op is not None and not writes.storage_is_marked(storage):
-            self.require_saving(buffer, storage, writes.UNSEEN)
+    def _check_mark(self, buffer: Buffer, tensor: Tensor) -> None:
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.require_saving(buffer, tensor.untyped_storage(), writes.UNSEEN)
 
     def _encode_released(self) -> None:
         """Give each waiting buffer that the model has let go of its smallest form."""

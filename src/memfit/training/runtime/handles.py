@@ -10,7 +10,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.errors import OverwrittenError
@@ -22,25 +22,21 @@ from memfit.tape.records import Buffer
 class VersionGuard:
     """Autograd's check of a saved tensor's version, which it leaves out under hooks."""
 
-    __slots__ = ("tensor", "version")
+    __slots__ = ("expected", "final", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor, _torch.version_of(tensor)
+        self.tensor: Tensor | None = tensor
+        """One that shares the version counter. None once nothing is left that could write."""
+        self.expected = self.final = _torch.version_of(tensor)
 
-    @staticmethod
-    def of(tensor: Tensor) -> VersionGuard:
-        """One that holds no memory of its own."""
-        return VersionGuard(
-            tensor if type(tensor) is nn.Parameter else _torch.version_witness(tensor)
-        )
-
-    def check_saved(self, layout: Layout | Tensor) -> None:
-        if _torch.version_of(self.tensor) != self.version:
+    def check(self, layout: Layout | Tensor) -> None:
+        version = self.final if self.tensor is None else _torch.version_of(self.tensor)
+        if version != self.expected:
             size = layout.size if isinstance(layout, Layout) else layout.shape
             raise OverwrittenError(
                 "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: [{layout.dtype} {list(size)}] is at version "
-                f"{_torch.version_of(self.tensor)}; expected version {self.version} instead. "
+                f"inplace operation: [{layout.dtype} {list(size)}] is at version {version}; "
+                f"expected version {self.expected} instead. "
                 "Write to a copy, or write after the backward pass."
             )
 
@@ -113,6 +109,7 @@ class Handle:
         ):
             return
         if saved.is_rebound(tensor):
+            saved.version_guard.tensor = tensor
             self.tensor, saved.need = tensor, "shape"  # the plan has nothing to provide
         elif saved.need != "shape":
             self.tensor, self.if_rebound = tensor, True
@@ -126,10 +123,11 @@ class Passthrough(VersionGuard):
     """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
 
     __slots__ = ("stand_in",)
+    tensor: Tensor
 
     def __init__(self, tensor: Tensor, is_input: bool = False) -> None:
         """`is_input` says that no op of the call has made it or written to it."""
-        self.version = _torch.version_of(tensor)
+        self.expected = _torch.version_of(tensor)
         # Like autograd, hold an input itself, and of a node's own result an alias.
         if (node := tensor.grad_fn) is not None and not (is_input and _is_older(node)):
             tensor = _torch.detached(tensor) if _torch.is_ordinary(tensor) else tensor.detach()
@@ -147,7 +145,7 @@ def _is_older(node: Any) -> bool:
 @_torch.never_compiled
 def unpack(packed: Handle | Passthrough) -> Tensor:
     if isinstance(packed, Handle):
-        packed.saved.version_guard.check_saved(packed.saved.layout)
+        packed.saved.version_guard.check(packed.saved.layout)
         return packed.server.serve(packed)
-    packed.check_saved(packed.tensor)
+    packed.check(packed.tensor)
     return packed.tensor if packed.stand_in is None else packed.stand_in

@@ -6,8 +6,8 @@ Plain PyTorch holds the very tensor that was saved, so backward sees all that ha
     x.data = x.data.sign()      # gelu's backward now reads the signs
     x.detach().numpy()[:] = 0   # or zeros
 
-No op need follow that would show this to the recorder. So the watch holds each saved tensor and its
-storage until nobody else does, and checks them then. That is before the next op allocates.
+No op need follow that would show this to the recorder. So the watch holds each saved tensor, and an
+alias on its storage, until nobody else does. It checks them then, before the next op allocates.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from torch import Tensor, UntypedStorage
 from memfit import _torch
 from memfit.tape.records import Buffer
 from memfit.tape.tape import Tape
-from memfit.training.runtime.handles import Handle, SavedTensor
+from memfit.training.runtime.handles import Handle, SavedTensor, VersionGuard
 
 Key = TypeVar("Key")
-Check = Callable[[Buffer, UntypedStorage], object]
+Check = Callable[[Buffer, Tensor], object]
 RECENT = 32
 """So many are polled at each op. Any others wait their turn, so that the cost stays linear."""
 
@@ -36,29 +36,35 @@ class SavedWatch:
         self._tensors: dict[int, Tensor] = {}
         self._saves: dict[int, list[SavedTensor]] = {}
         """Both by the tensor's `id`."""
-        self._storages: dict[Buffer, UntypedStorage] = {}
+        self._storages: dict[Buffer, tuple[UntypedStorage, dict[VersionGuard, Tensor]]] = {}
+        """Each with the aliases that the watch has made on it."""
         self._polls = 0
 
-    def add(self, saved: SavedTensor, tensor: Tensor, storage: UntypedStorage) -> None:
+    def guard_version(
+        self, tensor: Tensor, buffer: Buffer, storage: UntypedStorage
+    ) -> VersionGuard:
+        with _torch.without_torch_function():
+            guard = VersionGuard(alias := _torch.detached(tensor))
+        self._storages.setdefault(buffer, (storage, {}))[1][guard] = alias
+        return guard
+
+    def add(self, saved: SavedTensor, tensor: Tensor) -> None:
         self._tensors[id(tensor)] = tensor
         self._saves.setdefault(id(tensor), []).append(saved)
-        if saved.buffer.value.op is not None:
-            self._storages[saved.buffer] = storage
 
     def poll(self, check: Check) -> None:
-        """Let go of all that the model has let go of. `check` gets each such storage."""
+        """Let go of all that the model has let go of. `check` sees each such storage first."""
         self._polls += 1
         tensors, storages = self._tensors, self._storages
-        if not (tensors or storages):
-            return
         # The two references are the table's and the argument. A view holds its base, so go on.
         while unused := [key for key in self._due(tensors) if sys.getrefcount(tensors[key]) == 2]:
             for key in unused:
                 for saved in self._saves.pop(key):
                     saved.follow_rebinding()
                 del tensors[key]
-        for buffer in [b for b in self._due(storages) if not _torch.has_tensors(storages[b])]:
-            check(buffer, storages.pop(buffer))
+        for buffer in list(self._due(storages)):
+            if _torch.tensor_count(storages[buffer][0]) == len(storages[buffer][1]):
+                self._release(buffer, check, is_shared=False)
 
     def finish(self, check: Check) -> None:
         """The handles take over the tensors that outlive the call."""
@@ -68,14 +74,21 @@ class SavedWatch:
             for saved in self._saves[key]:
                 if handle := saved.handle():
                     handle.take_over(tensor)
-        for buffer, storage in self._storages.items():
-            check(buffer, storage)
-        self.clear()
+        self.clear(check)
 
-    def clear(self) -> None:
+    def clear(self, check: Check = lambda *_: None) -> None:
+        for buffer in list(self._storages):
+            self._release(buffer, check, is_shared=True)
         self._tensors.clear()
         self._saves.clear()
-        self._storages.clear()
+
+    def _release(self, buffer: Buffer, check: Check, is_shared: bool) -> None:
+        """If others can still write, a guard goes on with a tensor that holds no memory."""
+        for guard, alias in self._storages.pop(buffer)[1].items():
+            check(buffer, alias)
+            if guard.tensor is alias:
+                guard.final = _torch.version_of(alias)
+                guard.tensor = _torch.version_witness(alias) if is_shared else None
 
     def _due(self, table: dict[Key, Any]) -> Iterable[Key]:
         if len(table) >= RECENT and self._polls % (len(table) // RECENT + 1):
