@@ -58,7 +58,7 @@ def test_other_strides_are_measured(measured):
     assert len(measured) == 2
 
 
-def test_the_report_of_a_borrowing_call_is_its_own(measured):
+def test_the_report_of_a_resized_call_is_its_own(measured):
     model = memfit.optimize(workloads.gpt2().model, budget="80MiB")
     plain = workloads.gpt2().model
     for length in (240, 197):
@@ -106,7 +106,7 @@ VARYING = {
 
 @pytest.mark.parametrize("options", [{"budget": "min"}, {"recompute": False}, {"budget": "1GiB"}])
 @pytest.mark.parametrize("case", VARYING)
-def test_a_borrowed_plan_gives_the_same_bits(case, options, measured):
+def test_a_reused_plan_gives_the_same_bits(case, options, measured):
     build, shapes = VARYING[case]
     histories = []
     for wrap in (lambda model: memfit.optimize(model, **options), lambda model: model):
