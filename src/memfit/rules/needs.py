@@ -80,7 +80,7 @@ _TABLE: list[tuple[str, str, int, dict[str, SlotRule]]] = [
     ("avg_pool", "AvgPool2D AvgPool3D", 0, {"self": _shape}),
     ("avg_pool", "AdaptiveAvgPool2D AdaptiveAvgPool3D", 0, {"self": _shape}),
 ]
-_names = dict.fromkeys(("conv", "linear", "batch_norm", "relu", "max_pool", "avg_pool", "dropout"))
+_names = dict.fromkeys([*(row[0] for row in _TABLE), "dropout"])
 _slot_rules: dict[str, dict[str, tuple[str, SlotRule]]] = {
     f"{node}Backward{overload}": {slot: (name, rule) for slot, rule in slots.items()}
     for name, nodes, overload, slots in _TABLE
