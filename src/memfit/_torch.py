@@ -55,7 +55,7 @@ try:
     without_autocast = _C._DisableAutocast
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
     profiler_range = _C._profiler._RecordFunctionFast
-    """Names a stretch in a profiler's trace. It is no op, and costs next to nothing."""
+    """Names a range in a profiler's trace. It is no op, and costs next to nothing."""
     flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
     read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default

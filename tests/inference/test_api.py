@@ -106,9 +106,9 @@ def test_the_error_names_a_budget_that_works():
 
 
 def test_optimizing_stays_within_the_budget(monkeypatch):
-    peaks, rehearse = [], memfit.inference.planner.rehearse
+    peaks, dry_run = [], memfit.inference.scheduler.dry_run
     monkeypatch.setattr(
-        "memfit.inference.planner.rehearse", lambda *a: peaks.append(rehearse(*a)) or peaks[-1]
+        "memfit.inference.scheduler.dry_run", lambda *a: peaks.append(dry_run(*a)) or peaks[-1]
     )
     model = convnet()
     model.register_forward_pre_hook(

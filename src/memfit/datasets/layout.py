@@ -1,4 +1,8 @@
-"""Telling the folders of splits from the folders of classes."""
+"""Telling the folders of splits from the folders of classes.
+
+People name splits freely, so it goes by the words in a name and by the folders beside it.
+`seg_train` is a split next to `seg_test`, and `freight_train` is a class next to `car`.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ _FILLERS = "set|sets|data|dataset|images|imgs|split|dir|folder"
 _LAYOUT = "Lay them out as train/CLASS/*, with val/CLASS/* and test/CLASS/* if you have those"
 
 
-class Layout(NamedTuple):
+class SplitFolders(NamedTuple):
     """The class folders of each split."""
 
     train: list[Path]
@@ -67,7 +71,7 @@ def class_name(folder: Path) -> str:
     return unicodedata.normalize("NFC", folder.name)
 
 
-def layout_of(root: Path, output: Path | None) -> Layout:
+def layout_of(root: Path, output: Path | None) -> SplitFolders:
     """`output` is where the run writes, which is no class even if it is in `root`."""
     inner = [path for path in subfolders(root) if not (output and _leads_to(path, output))]
     if len(inner) == 1 and subfolders(inner[0]):  # an archive's own folder, or `train` alone
@@ -76,14 +80,14 @@ def layout_of(root: Path, output: Path | None) -> Layout:
     trains = [path for path in inner if _is_training_split(path, names)]
     if not trains:  # so "train" may be a class, beside "car" and "ship"
         _check_that_they_are_classes(root, names)
-        return Layout(inner, [], [])
+        return SplitFolders(inner, [], [])
     train = _class_folders(_the_one(trains, "train"), set())
     others = ([p for p in inner if names[p].role == role] for role in ("validation", "test"))
     validation, test = (
         _class_folders(_the_one(paths, usual), set(map(class_name, train))) if paths else []
         for paths, usual in zip(others, ("val", "test"), strict=True)
     )
-    return Layout(train, validation, test)
+    return SplitFolders(train, validation, test)
 
 
 def _leads_to(folder: Path, output: Path) -> bool:

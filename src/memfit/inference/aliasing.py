@@ -1,4 +1,13 @@
-"""Which values may share a storage, and so what an op may overwrite."""
+"""Which values may share a storage, and so what an op may overwrite.
+
+Overwriting an operand saves a tensor, but is right only if no alias of it is read later. So values
+that may share a storage form a group, which is dead once all of them are:
+
+    a = conv(x)
+    b = a.view(-1)    # one group with `a`
+    c = a.relu()      # makes a new tensor, since `b` is read later
+    d = b.neg()       # runs in place
+"""
 
 from __future__ import annotations
 
@@ -7,14 +16,14 @@ from dataclasses import replace
 
 import torch
 
-from memfit.inference.program import Op, Program
+from memfit.inference.program import Program, ProgramOp
 from memfit.inference.variants import in_place_form
 
 
 class Groups:
     """Sets of values that may share a storage. What an op consumes is dead, and shares nothing."""
 
-    def __init__(self, ops: Sequence[Op], kept: Collection[int]) -> None:
+    def __init__(self, ops: Sequence[ProgramOp], kept: Collection[int]) -> None:
         self._parents: dict[int, int] = {}
         for op in ops:
             for value in (*shared_reads(op), *op.results[1:]):
@@ -38,14 +47,14 @@ class Groups:
         """Whether it may lie in a storage that these ops were given."""
         return self.of(value) in self._foreign
 
-    def dies_at(self, index: int, op: Op, position: int) -> bool:
+    def dies_at(self, index: int, op: ProgramOp, position: int) -> bool:
         """Whether nothing reads an operand's storage later, nor this op in another way."""
         value = op.reads[position]
         others = (other for other in op.reads if other != value)
         return self.last_read(value) == index and self.of(value) not in map(self.of, others)
 
 
-def shared_reads(op: Op) -> tuple[int, ...]:
+def shared_reads(op: ProgramOp) -> tuple[int, ...]:
     if op.consumes:
         return ()
     if op.base is not None:
@@ -58,25 +67,25 @@ def settle_writes(program: Program) -> None:
 
     An input that the model writes to is copied first, unless the write is to last.
     """
-    hopeful = [
+    optimistic = [
         replace(op, writes=(), consumes=True, may_alias=False, note="in place")
         if op.writes == (0,) and op.base == 0 and _is_whole(program, op.reads[0])
         else op
         for op in program.ops
     ]
     ops = None
-    while ops != hopeful:  # each op that turns out to be seen joins two groups
-        ops, groups = hopeful, Groups(hopeful, program.outputs)
+    while ops != optimistic:  # each op that turns out to be seen joins two groups
+        ops, groups = optimistic, Groups(optimistic, program.outputs)
         lasting = {groups.of(value) for value in program.lasting}
-        hopeful = [
+        optimistic = [
             original
             if op.consumes and (not groups.dies_at(i, op, 0) or groups.of(op.reads[0]) in lasting)
             else op
             for i, (op, original) in enumerate(zip(ops, program.ops, strict=True))
         ]
-    program.ops = hopeful
+    program.ops = optimistic
     # A consumed input is copied before the op, and so counts as written to.
-    consumed = {groups.of(op.reads[0]) for op in hopeful if op.consumes}
+    consumed = {groups.of(op.reads[0]) for op in optimistic if op.consumes}
     written = groups.written | consumed
     program.written_inputs = [v for v in range(program.inputs) if groups.of(v) in written]
     for value in range(program.weights, program.inputs):
@@ -87,8 +96,8 @@ def settle_writes(program: Program) -> None:
 
 
 def overwriting(
-    program: Program, ops: Sequence[Op], kept: Collection[int], inplace: bool
-) -> Iterator[Op]:
+    program: Program, ops: Sequence[ProgramOp], kept: Collection[int], inplace: bool
+) -> Iterator[ProgramOp]:
     """Ops write over a dead operand where they can, and never over one that was given."""
     groups = Groups(ops, kept)
     for index, op in enumerate(ops):
@@ -107,12 +116,12 @@ def overwriting(
             yield op
 
 
-def renamed(op: Op, names: dict[int, int]) -> Op:
+def renamed(op: ProgramOp, names: dict[int, int]) -> ProgramOp:
     return replace(op, reads=tuple(names.get(value, value) for value in op.reads))
 
 
-def _clone(value: int, copy: int) -> Op:
-    return Op("clone", torch.clone, (value,), (copy,))
+def _clone(value: int, copy: int) -> ProgramOp:
+    return ProgramOp("clone", torch.clone, (value,), (copy,))
 
 
 def _is_whole(program: Program, value: int) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 from memfit.budgets import checked_flag, parse_budget
 from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
-from memfit.inference.planner import Options
+from memfit.inference.scheduler import Options
 
 
 @accepting_a_dict
@@ -37,7 +37,7 @@ def optimize_inference(
         inplace: Whether ops overwrite dead operands, branches run in the best order, and
             concatenations are filled as their parts are made.
         reuse_buffers: Whether ops write into dead buffers.
-        split: Whether stretches run on slices of the batch or bands of the image. That changes
+        split: Whether segments run on slices of the batch or bands of the image. That changes
             results by rounding; without it they are the same bit for bit.
     """
     if isinstance(model, LeanModule):

@@ -1,7 +1,9 @@
-"""Following an image's rows through a program, and the overlap that bands of them need.
+"""Following an image's rows through a program, and the halo that bands of them need.
 
-A band runs the ops unchanged, as a smaller image would. Padding then spoils a margin of rows at
-each edge that is not the image's own, and bands overlap so that those can be thrown away.
+One large image has no batch to slice, so it is cut into bands. A band runs the ops unchanged, as a
+smaller image would. Padding then invalidates a margin of rows at each edge that is not the image's
+own, so a band takes a *halo* of more rows, and their results are thrown away. After two padded 3x3
+convolutions, the band that delivers rows 32 to 63 has read rows 30 to 65.
 """
 
 from __future__ import annotations
@@ -13,13 +15,13 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from memfit.inference.program import Call, Cut, Op, Program
+from memfit.inference.program import BoundOp, Cut, Program, ProgramOp
+from memfit.inference.segment import Band
 from memfit.inference.slices import operand_dims
-from memfit.inference.stretch import Band
-from memfit.ops.neighbors import ROWS, Reach, receptive_field
+from memfit.ops.neighbors import ROWS, ReceptiveField, receptive_field
 
 
-def reach_of(program: Program, op: Op) -> Reach | None:
+def field_of(program: Program, op: ProgramOp) -> ReceptiveField | None:
     if not op.named or not op.reads or not op.results or not program.has_layouts(op):
         return None
     shapes = list(map(program.shape, op.reads))
@@ -34,10 +36,10 @@ def follow_rows(program: Program, frozen: Collection[int]) -> dict[int, Fraction
     for index, op in enumerate(program.ops):
         if not op.results or any(value in frozen for value in op.results):
             continue
-        reach = reach_of(program, op)
+        field = field_of(program, op)
         cut = (
             Cut(ROWS, (ROWS, *[None] * (len(op.reads) - 1)))
-            if reach
+            if field
             else _cut_of(program, op, dims)
         )
         if cut is None or cut.dim is None:
@@ -52,13 +54,13 @@ def follow_rows(program: Program, frozen: Collection[int]) -> dict[int, Fraction
             continue
         rate = known.pop() if known else Fraction(rows, image_rows)
         rates |= {value: rate for value, _ in cut_reads}
-        rates |= dict.fromkeys(op.results, rate * reach.scale / reach.stride if reach else rate)
+        rates |= dict.fromkeys(op.results, rate * field.scale / field.stride if field else rate)
         dims |= dict.fromkeys(op.results, cut.dim)
         program.ops[index] = replace(op, cuts={**op.cuts, "rows": cut})
     return rates
 
 
-def _cut_of(program: Program, op: Op, dims: dict[int, int]) -> Cut | None:
+def _cut_of(program: Program, op: ProgramOp, dims: dict[int, int]) -> Cut | None:
     if op.name in ("expand", "expand_as", "slice") and op.named.get("dim", ROWS) == ROWS:
         return None  # its arguments may hold the number of rows
     shape = program.shape(op.results[0])
@@ -70,18 +72,18 @@ def _cut_of(program: Program, op: Op, dims: dict[int, int]) -> Cut | None:
     return None
 
 
-def for_a_band(program: Program, op: Op) -> Op:
+def for_a_band(program: Program, op: ProgramOp) -> ProgramOp:
     """The op with the image's size taken out of its arguments."""
-    if "scale_factors" not in op.named or not isinstance(op.call, Call):
+    if "scale_factors" not in op.named or not isinstance(op.call, BoundOp):
         return op
     pairs = zip(program.shape(op.results[0]), program.shape(op.reads[0]), strict=True)
     scales = [new / old for new, old in pairs][ROWS:]
     named = op.named | {"output_size": None, "scale_factors": scales}
-    return replace(op, call=Call(op.call.function, named.values(), {}))
+    return replace(op, call=BoundOp(op.call.function, named.values(), {}))
 
 
-class Overlap(NamedTuple):
-    """For one stretch, in units that are a whole number of rows of each of its tensors."""
+class Halo(NamedTuple):
+    """For one segment, in units that are a whole number of rows of each of its tensors."""
 
     unit: Fraction
     """In rows of the image."""
@@ -102,19 +104,19 @@ class Overlap(NamedTuple):
 
 
 class Margins:
-    """Grows a stretch op by op."""
+    """Grows a segment op by op."""
 
     def __init__(
-        self, program: Program, rates: dict[int, Fraction], reaches: dict[int, Reach | None]
+        self, program: Program, rates: dict[int, Fraction], fields: dict[int, ReceptiveField | None]
     ) -> None:
-        """`reaches` goes by an op's first result."""
-        self._program, self._rates, self._reaches = program, rates, reaches
-        self._spoilt: dict[int, tuple[int, int]] = {}
+        """`fields` goes by an op's first result."""
+        self._program, self._rates, self._fields = program, rates, fields
+        self._invalid: dict[int, tuple[int, int]] = {}
         self._rows: dict[int, int] = {}
         self._extents: dict[Fraction, int] = {}
         """By rate, the fewest rows that a tensor has."""
 
-    def add(self, op: Op) -> None:
+    def add(self, op: ProgramOp) -> None:
         cut = op.cuts.get("rows")
         if cut is None or cut.dim is None:
             return
@@ -123,15 +125,15 @@ class Margins:
             rows = self._rows[value] = self._program.shape(value)[dim]
             rate = self._rates[value]
             self._extents[rate] = min(self._extents.get(rate, rows), rows)
-        top, bottom = map(max, zip(*(self._spoilt.get(v, (0, 0)) for v, _ in pairs), strict=True))
-        if reach := self._reaches[op.results[0]]:
-            top, bottom = reach.margins(
+        top, bottom = map(max, zip(*(self._invalid.get(v, (0, 0)) for v, _ in pairs), strict=True))
+        if field := self._fields[op.results[0]]:
+            top, bottom = field.margins(
                 top, bottom, *(self._rows[v[0]] for v in (op.reads, op.results))
             )
-        self._spoilt |= dict.fromkeys(op.results, (top, bottom))
+        self._invalid |= dict.fromkeys(op.results, (top, bottom))
 
-    def overlap(self, outputs: Sequence[int]) -> Overlap | None:
-        cut = [value for value in outputs if value in self._spoilt]
+    def halo(self, outputs: Sequence[int]) -> Halo | None:
+        cut = [value for value in outputs if value in self._invalid]
         if not cut:
             return None
         rates = list(self._extents)
@@ -140,7 +142,9 @@ class Margins:
         )
         units = min(int(rows / (rate * unit)) for rate, rows in self._extents.items())
         above, below = (
-            max(math.ceil(self._spoilt[value][side] / (self._rates[value] * unit)) for value in cut)
+            max(
+                math.ceil(self._invalid[value][side] / (self._rates[value] * unit)) for value in cut
+            )
             for side in (0, 1)
         )
-        return Overlap(unit, units, above, below) if units > 1 else None
+        return Halo(unit, units, above, below) if units > 1 else None

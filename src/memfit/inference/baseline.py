@@ -15,23 +15,23 @@ from torch import Tensor
 
 from memfit.device.counter import StorageCounter
 from memfit.inference.capture import Capture
-from memfit.inference.costs import Costs
+from memfit.inference.costs import CostModel
 from memfit.inference.lifetimes import Lifetimes
 from memfit.inference.program import Program
 from memfit.ops import op_info
 
 
-class Level(NamedTuple):
+class OpMemory(NamedTuple):
     op: str
     activations: int
     workspace: int
 
 
-def plain_levels(
+def plain_memory(
     capture: Capture,
     program: Program,
-    costs: Costs,
-) -> list[Level]:
+    costs: CostModel,
+) -> list[OpMemory]:
     workspaces = {
         _key(op.name, program.shape(op.reads[0]), program.shape(op.results[0])): costs.workspace(
             op, 1.0
@@ -44,7 +44,7 @@ def plain_levels(
     def note(func: Any, given: list[Tensor], made: list[Tensor]) -> None:
         name = op_info(func).name
         key = _key(name, tuple(given[0].shape), tuple(made[0].shape)) if given and made else None
-        levels.append(Level(name, counter.live, int(workspaces.get(key, 0))))
+        levels.append(OpMemory(name, counter.live, int(workspaces.get(key, 0))))
 
     counter = StorageCounter({layout.device for layout in program.layouts if layout}, note)
     try:
@@ -53,7 +53,7 @@ def plain_levels(
         lifetimes = Lifetimes(program.ops, program.outputs)
         during = lifetimes.levels(np.array([program.nbytes(v) for v in lifetimes.values]))[0]
         pairs = zip(program.ops, during, strict=True)
-        return [Level(op.name, int(level), int(costs.workspace(op, 1.0))) for op, level in pairs]
+        return [OpMemory(op.name, int(level), int(costs.workspace(op, 1.0))) for op, level in pairs]
     return levels
 
 

@@ -1,4 +1,10 @@
-"""Giving results a place to be written to: their part of a concatenation, or a dead buffer."""
+"""Giving results a place to be written to: their part of a concatenation, or a dead buffer.
+
+The first saves holding the parts beside the whole, and the second saves an allocation:
+
+    cat([a.relu(), b.relu()])    # each relu writes into its half of the result
+    y = mm(x, w)                 # becomes mm(x, w, out=dead), if holding `dead` is within the peak
+"""
 
 from __future__ import annotations
 
@@ -11,8 +17,8 @@ from torch import Tensor
 
 from memfit.inference.aliasing import Groups
 from memfit.inference.lifetimes import Array
-from memfit.inference.program import Op, Program
-from memfit.inference.stretch import empty_as
+from memfit.inference.program import Program, ProgramOp
+from memfit.inference.segment import empty_as
 from memfit.inference.variants import writing_form
 from memfit.layout import Layout
 
@@ -42,8 +48,11 @@ def _copy(part: Tensor, out: Tensor) -> None:
 
 
 def concatenating_early(
-    program: Program, ops: list[Op], kept: Collection[int], peak: Callable[[list[Op]], float]
-) -> list[Op]:
+    program: Program,
+    ops: list[ProgramOp],
+    kept: Collection[int],
+    peak: Callable[[list[ProgramOp]], float],
+) -> list[ProgramOp]:
     """Each part goes into the result as it is made, unless that raises the peak."""
     groups = Groups(ops, kept)
     cats = [op for op in ops if op.name == "cat" and _is_simple(program, op)]
@@ -56,14 +65,16 @@ def concatenating_early(
     return ops
 
 
-def _is_simple(program: Program, cat: Op) -> bool:
+def _is_simple(program: Program, cat: ProgramOp) -> bool:
     result, parts = program.layouts[cat.results[0]], [program.layouts[v] for v in cat.reads]
     if result is None or len(set(cat.reads)) < len(parts) or not result.nbytes:
         return False
     return all(p and p.dtype == result.dtype and len(p.size) == len(result.size) for p in parts)
 
 
-def _placed(program: Program, ops: list[Op], kept: Collection[int], cat: Op) -> list[Op] | None:
+def _placed(
+    program: Program, ops: list[ProgramOp], kept: Collection[int], cat: ProgramOp
+) -> list[ProgramOp] | None:
     end, layout = ops.index(cat), program.layouts[cat.results[0]]
     assert layout
     readers = Counter([*kept, *(value for op in ops for value in op.reads)])
@@ -77,7 +88,7 @@ def _placed(program: Program, ops: list[Op], kept: Collection[int], cat: Op) -> 
     if set(places) == {end}:
         return None
 
-    result: list[Op] = []
+    result: list[ProgramOp] = []
     whole: tuple[int, ...] = ()
     for index, op in enumerate(ops):
         write = index in places and index != end and writing_form(program, op, any_strides=True)
@@ -103,7 +114,9 @@ def _placed(program: Program, ops: list[Op], kept: Collection[int], cat: Op) -> 
     return result
 
 
-def reusing(program: Program, ops: list[Op], kept: Collection[int], levels: Array) -> list[Op]:
+def reusing(
+    program: Program, ops: list[ProgramOp], kept: Collection[int], levels: Array
+) -> list[ProgramOp]:
     """An op writes into a dead buffer of its size, where holding that does not raise the peak."""
     groups, peak, levels = Groups(ops, kept), levels.max(initial=0), levels.copy()
     consumed = {groups.of(op.reads[op.base or 0]) for op in ops if op.consumes}

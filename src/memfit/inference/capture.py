@@ -17,7 +17,7 @@ from memfit.inference.arguments import Arguments, Rebuilt
 from memfit.inference.attributes import Attribute
 from memfit.inference.export_errors import ExportError, explained, quietly, without_logged_errors
 from memfit.inference.fused import FusedCall, fuse
-from memfit.inference.side_effects import NewState, SideEffects, Witness
+from memfit.inference.side_effects import NewState, SideEffects, SideEffectTracker
 from memfit.inference.snapshot import Snapshot
 from memfit.layout import Layout
 
@@ -35,15 +35,15 @@ class _Flat(nn.Module):
         names = [arguments.parts.names[id(each)] for each in arguments.parts.holders]
         # As functions, since export copies and compares the attributes that it can look into.
         self._rebuild = functools.partial(Rebuilt, arguments.forms)
-        self._witness = functools.partial(Witness, state=state, names=names)
+        self._tracker = functools.partial(SideEffectTracker, state=state, names=names)
         self._note = notes.append
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         call = self._rebuild(tensors)
-        witness = self._witness(self.model, call)
-        with witness.watching():
+        tracker = self._tracker(self.model, call)
+        with tracker.watching():
             leaves, form = _torch.flatten(self.model(*call.args, **call.kwargs))
-            side_effects, kept = witness.side_effects()
+            side_effects, kept = tracker.side_effects()
         symbols = {str(n) for each in tensors for n in each.shape if isinstance(n, torch.SymInt)}
         if any(name in repr(side_effects) for name in symbols if name.isidentifier()):
             raise ValueError("a size that may vary is kept as text")  # as in a cache's key
@@ -63,11 +63,11 @@ class Capture:
         _torch.prepare_fake_mode()
         self.fused: list[FusedCall] = []
         notes: list[tuple[Any, int, SideEffects]] = []
-        twin = _stand_in(model, self.fused)
+        replica = _replica(model, self.fused)
         for attribute, value in arguments.state.items():
             if isinstance(value, Tensor):  # an input now, and no weight
-                attribute.set(twin, None)
-        self._flat, tensors = _Flat(twin, arguments, state, notes), arguments.tensors
+                attribute.set(replica, None)
+        self._flat, tensors = _Flat(replica, arguments, state, notes), arguments.tensors
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in varying]
         try:
             exported = _export(self._flat, tensors, dynamic)
@@ -102,25 +102,25 @@ class Capture:
                 self._flat(fakes)
 
 
-def _stand_in(model: nn.Module, fused: list[FusedCall]) -> nn.Module:
+def _replica(model: nn.Module, fused: list[FusedCall]) -> nn.Module:
     """A copy that shares all tensors. Export swaps weights out, and others may be using them."""
     shared = {id(each): each for each in model.parameters()} | Snapshot(model).tensors
     shared |= {id(each): each for each in model.buffers()}
     try:
-        twin = copy.deepcopy(model, shared)
+        replica = copy.deepcopy(model, shared)
     except Exception:  # it holds a lock, a file or the like
-        twin = _shallow_copy(model)
-    fuse(twin, model, fused)
-    return twin
+        replica = _shallow_copy(model)
+    fuse(replica, model, fused)
+    return replica
 
 
 def _shallow_copy(module: nn.Module) -> nn.Module:
-    twin = object.__new__(type(module))
+    replica = object.__new__(type(module))
     for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+        vars(replica)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
     for name, child in module.named_children():
-        twin.add_module(name, _shallow_copy(child))
-    return twin
+        replica.add_module(name, _shallow_copy(child))
+    return replica
 
 
 def _getter(model: nn.Module, target: str, constants: dict[str, Any]) -> Callable[[], Any]:

@@ -19,19 +19,19 @@ from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import BudgetError
 from memfit.inference.arguments import Arguments
 from memfit.inference.attributes import Attribute, values_of
-from memfit.inference.baseline import Level, plain_levels
+from memfit.inference.baseline import OpMemory, plain_memory
 from memfit.inference.capture import Capture
 from memfit.inference.export_errors import ExportError
 from memfit.inference.overlap import check_apart
-from memfit.inference.planner import Options, Planner, Schedule
+from memfit.inference.scheduler import Options, Schedule, Scheduler
 from memfit.inference.side_effects import NewState
-from memfit.inference.specialize import Sizes, specialize
+from memfit.inference.specialize import SymbolValues, specialize
 from memfit.layout import zeros
 from memfit.units import format_bytes
 
 REMEMBERED = 64
 """How many sizes keep their schedules, and how many exported graphs are kept."""
-RESTLESS_CALLS = 3
+REEXPORTS = 3
 """So many calls in a row that export again for the model's own state get a warning."""
 _NO_TENSORS = frozenset([OrderedDict, dict, set, tuple, bool, int, float, str, type(None)])
 """The types of most modules' attributes. This spares each call a look at every one of them."""
@@ -41,27 +41,27 @@ class Case:
     """All calls with the same arguments but for their data."""
 
     def __init__(
-        self, capture: Capture, sizes: Sizes, tensors: list[Tensor], options: Options
+        self, capture: Capture, sizes: SymbolValues, tensors: list[Tensor], options: Options
     ) -> None:
         self.capture, self._options = capture, options
         batch = next((len(tensor) for tensor in tensors if tensor.dim()), 1)
         program = specialize(capture, sizes, batch)
         devices = [layout.device for layout in program.layouts if layout]
         self.device = next((each for each in devices if not backend_of(each).is_host), HOST)
-        self.planner = Planner(program, options, self.device)
+        self.scheduler = Scheduler(program, options, self.device)
         self.limit: int | None = None
         self._least: Schedule | None = None
         self.schedule = self._decide(self.inputs(tensors))
 
     def inputs(self, tensors: list[Tensor]) -> list[Any]:
         inputs = [*(weight() for weight in self.capture.weights), *tensors]
-        program = self.planner.program
+        program = self.scheduler.program
         check_apart(inputs, self.capture.names, program.written_inputs, program.weights)
         return inputs
 
     @functools.cached_property
-    def plain(self) -> list[Level]:
-        return plain_levels(self.capture, self.planner.program, self.planner.costs)
+    def plain(self) -> list[OpMemory]:
+        return plain_memory(self.capture, self.scheduler.program, self.scheduler.costs)
 
     @property
     def plain_bytes(self) -> int:
@@ -71,13 +71,12 @@ class Case:
     def minimum_bytes(self) -> int:
         """That of a schedule which no budget has called for is measured on zeros."""
         if self._least is None:
-            layouts = self.planner.program.layouts[
-                self.planner.program.weights : self.planner.program.inputs
-            ]
+            program = self.scheduler.program
+            layouts = program.layouts[program.weights : program.inputs]
             blanks = [each.view(zeros(each.span, each.device)) for each in layouts if each]
             with torch.no_grad():
                 self._least = on_a_fresh_thread(
-                    lambda: self.planner.least(self.inputs(blanks)), [self.device]
+                    lambda: self.scheduler.least(self.inputs(blanks)), [self.device]
                 )
         return max(self._least.peak, LEAST_BYTES)
 
@@ -95,7 +94,7 @@ class Case:
     def refusal(self) -> BudgetError:
         least = self.minimum_bytes
         return BudgetError(
-            f"No schedule for a batch of {self.planner.program.batch} fits a budget of "
+            f"No schedule for a batch of {self.scheduler.program.batch} fits a budget of "
             f"{format_bytes(self.limit or 0)}. The least that does is {format_bytes(least)} "
             f"(budget={least}), and no_grad needs about {format_bytes(self.plain_bytes)}. Raise "
             f"the budget{'' if self._options.split else ', allow split'}, or use a smaller batch.",
@@ -105,15 +104,16 @@ class Case:
     def _decide(self, inputs: list[Any]) -> Schedule:
         budget = self._options.budget
         if budget is None:
-            return self.planner.default(inputs)
-        least = self._least = self.planner.least(inputs)  # first, to learn of workspaces at no risk
+            return self.scheduler.default(inputs)
+        # The smallest comes first, to learn of workspaces at no risk.
+        least = self._least = self.scheduler.least(inputs)
         if budget == "min":
             return least
         if budget == "auto":
             self.limit = int(AUTO_SHARE * available_bytes(self.device))
         else:
             self.limit = int(budget * self.plain_bytes) if isinstance(budget, float) else budget
-        found = self.planner.within(inputs, self.limit) if least.peak <= self.limit else None
+        found = self.scheduler.within(inputs, self.limit) if least.peak <= self.limit else None
         return found or least
 
 
@@ -126,7 +126,7 @@ class Cases:
         self._state: tuple[Attribute, ...] = ()
         """The attributes that the forward pass has been seen to set."""
         self._last_forms: tuple[Any, ...] = (None, None, ())
-        self._restless_calls = 0
+        self._reexports = 0
         self.made = 0
 
     def case_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Case, Arguments]:
@@ -142,7 +142,7 @@ class Cases:
         family = arguments.family, self._state, _weights_key(self._model, self._state)
         key = family, arguments.sizes, torch.get_num_threads()
         case = self._cases.get(key)
-        self._warn_if_restless(arguments, is_new=case is None)
+        self._warn_of_reexports(arguments, is_new=case is None)
         if case is None or case.is_outdated:
             # The caller's thread may have a profiler or a mode on, which must not see this.
             devices = [tensor.device for tensor in arguments.tensors]
@@ -153,12 +153,12 @@ class Cases:
         self._cases.move_to_end(key)
         return case
 
-    def _warn_if_restless(self, arguments: Arguments, is_new: bool) -> None:
+    def _warn_of_reexports(self, arguments: Arguments, is_new: bool) -> None:
         last, self._last_forms = self._last_forms, arguments.forms
         changed = [str(each[0]) for each in arguments.forms[2] if each not in last[2]]
-        is_restless = is_new and changed and last[:2] == arguments.forms[:2]
-        self._restless_calls = self._restless_calls + 1 if is_restless else 0
-        if self._restless_calls == RESTLESS_CALLS:
+        is_reexport = is_new and changed and last[:2] == arguments.forms[:2]
+        self._reexports = self._reexports + 1 if is_reexport else 0
+        if self._reexports == REEXPORTS:
             warnings.warn(
                 f"memfit: The forward pass changes {', '.join(changed)} at each call, so the model "
                 "is exported again each time, which is slow. Keep that state in a tensor.",
@@ -169,14 +169,14 @@ class Cases:
         tensors = arguments.tensors
         relatives = [(sizes, each) for other, sizes, each in self._captures if other == family]
         for _, capture in relatives:
-            if (sizes := Sizes(capture, tensors)).suit_the_graph():
+            if (sizes := SymbolValues(capture, tensors)).satisfy_guards():
                 return Case(capture, sizes, tensors, self._options)
 
         seen = [sizes for sizes, _ in relatives]
         varying = [_varying(t.shape, [each[i][0] for each in seen]) for i, t in enumerate(tensors)]
         for dims in (varying, [set[int]() for _ in tensors]):
             capture = Capture(self._model, arguments, self._state, dims)
-            if (sizes := Sizes(capture, tensors)).suit_the_graph():
+            if (sizes := SymbolValues(capture, tensors)).satisfy_guards():
                 self._captures = [
                     *self._captures[1 - REMEMBERED :],
                     (family, arguments.sizes, capture),

@@ -1,7 +1,7 @@
 """What an op costs when it does a share of its work.
 
 Seconds come from nominal rates and not from the clock, so a schedule and its peak repeat.
-Workspaces start as guesses, and each rehearsal replaces some by measurements.
+Workspaces start as guesses, and each dry run replaces some by measurements.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import torch
 from memfit import _torch
 from memfit.device import backend_of
 from memfit.inference.fused import FusedCall
-from memfit.inference.program import Op, Program
+from memfit.inference.program import Program, ProgramOp
 from memfit.ops import kinds
 
 
@@ -33,7 +33,7 @@ PRODUCT_CALLS = 6
 """Setting up a convolution or a product takes as long as so many other calls."""
 
 
-class Costs:
+class CostModel:
     def __init__(self, program: Program, device: torch.device) -> None:
         self._program, self._backend = program, backend_of(device)
         self._measured: defaultdict[int, dict[float, int]] = defaultdict(dict)
@@ -44,7 +44,7 @@ class Costs:
             speeds = cores * ONE_CORE.flops, *(math.sqrt(cores) * rate for rate in ONE_CORE[2:])
             self.rates = Rates(ONE_CORE.call_seconds, *speeds)
 
-    def seconds(self, op: Op) -> tuple[float, float]:
+    def seconds(self, op: ProgramOp) -> tuple[float, float]:
         """What each run takes whatever its size, and what the whole of its work takes besides."""
         rates, flops = self.rates, self._flops(op)
         if op.base is not None and not op.consumes:
@@ -57,7 +57,7 @@ class Costs:
         fixed = calls * rates.call_seconds + weights / rates.weight_bytes
         return fixed, flops / rates.flops + touched / rates.bytes
 
-    def workspace(self, op: Op, share: float) -> float:
+    def workspace(self, op: ProgramOp, share: float) -> float:
         known = self._measured.get(op.origin, {})
         if share in known:
             return known[share]
@@ -72,15 +72,15 @@ class Costs:
         for (origin, share), nbytes in workspaces.items():
             self._measured[origin][share] = nbytes
 
-    def _data_bytes(self, op: Op) -> int:
+    def _data_bytes(self, op: ProgramOp) -> int:
         return sum(self._program.nbytes(v) for v in op.reads if v >= self._program.weights)
 
-    def _weight_bytes(self, op: Op) -> int:
+    def _weight_bytes(self, op: ProgramOp) -> int:
         if isinstance(op.call, FusedCall):
             return sum(weight.nbytes for weight in op.call.module.parameters())
         return sum(self._program.nbytes(v) for v in op.reads if v < self._program.weights)
 
-    def _flops(self, op: Op) -> float:
+    def _flops(self, op: ProgramOp) -> float:
         program = self._program
         if not op.reads or not all(map(program.shape, (op.reads[0], op.results[0]))):
             return 0
@@ -97,7 +97,7 @@ class Costs:
             return 4 * made * math.prod(program.shape(op.reads[1])[-2:-1])
         return 0
 
-    def _guess(self, op: Op, share: float) -> float:
+    def _guess(self, op: ProgramOp, share: float) -> float:
         program = self._program
         if op.origin < 0 or not op.reads or not program.layouts[op.results[0]]:
             return 0

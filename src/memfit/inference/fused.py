@@ -47,9 +47,9 @@ class FusedCall:
 
 def fuse(copy: nn.Module, original: nn.Module, calls: list[FusedCall]) -> None:
     """Have the modules of `copy` add to `calls`, and trace as an op that gives the index."""
-    for twin, module in zip(copy.modules(), original.modules(), strict=True):
+    for replica, module in zip(copy.modules(), original.modules(), strict=True):
         if _may_fuse(module):
-            vars(twin)["forward"] = functools.partial(_forward, twin, module, calls)
+            vars(replica)["forward"] = functools.partial(_forward, replica, module, calls)
 
 
 def _may_fuse(module: nn.Module) -> bool:
@@ -72,26 +72,26 @@ def _may_fuse(module: nn.Module) -> bool:
 
 
 def _forward(
-    twin: nn.Module, module: nn.Module, calls: list[FusedCall], *args: Any, **kwargs: Any
+    replica: nn.Module, module: nn.Module, calls: list[FusedCall], *args: Any, **kwargs: Any
 ) -> Any:
-    forward = type(twin).forward
-    given = inspect.signature(forward).bind(twin, *args, **kwargs).arguments
+    forward = type(replica).forward
+    given = inspect.signature(forward).bind(replica, *args, **kwargs).arguments
     del given["self"]
     tensors = {name: arg for name, arg in given.items() if isinstance(arg, Tensor)}
     first = next(iter(tensors.values()))
-    is_attention = isinstance(twin, nn.MultiheadAttention)
+    is_attention = isinstance(replica, nn.MultiheadAttention)
     if (
         first.dim() != 3
         or torch.is_autocast_enabled(first.device.type)
         or (is_attention and not (given["query"] is given["key"] is given["value"]))
-        or (isinstance(twin, nn.TransformerEncoder) and "src_key_padding_mask" not in tensors)
+        or (isinstance(replica, nn.TransformerEncoder) and "src_key_padding_mask" not in tensors)
     ):
-        return forward(twin, *args, **kwargs)
+        return forward(replica, *args, **kwargs)
     options = {name: arg for name, arg in given.items() if name not in tensors}
     calls.append(FusedCall(module, tuple(tensors), options))
     heads = 0
-    if isinstance(twin, nn.MultiheadAttention) and given.get("need_weights", True):
-        heads = -1 if given.get("average_attn_weights", True) else twin.num_heads
+    if isinstance(replica, nn.MultiheadAttention) and given.get("need_weights", True):
+        heads = -1 if given.get("average_attn_weights", True) else replica.num_heads
     output, *weights = _placeholder()(list(tensors.values()), len(calls) - 1, heads)
     return (output, weights[0] if weights else None) if is_attention else output
 

@@ -13,9 +13,9 @@ from memfit import _torch
 from memfit.errors import MemfitError, check_version
 from memfit.inference.arguments import Arguments
 from memfit.inference.cases import Case, Cases
-from memfit.inference.planner import Options
 from memfit.inference.routine import Routine
-from memfit.inference.stretch import Stretch
+from memfit.inference.scheduler import Options
+from memfit.inference.segment import Segment
 from memfit.reports import Report, Row
 
 PICKLE_VERSION = 1
@@ -87,9 +87,9 @@ def _check(lean: LeanModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 
 def _rows(case: Case, routine: Routine, within: tuple[str, ...]) -> Iterator[Row]:
-    program = case.planner.program
+    program = case.scheduler.program
     for op in routine.ops:
-        if isinstance(op.call, Stretch):
+        if isinstance(op.call, Segment):
             yield from _rows(case, op.call.body, (*within, op.note))
         elif op.origin >= 0 and (op.base is None or op.consumes):
             module = op.modules[-1][0].removeprefix("model.") if op.modules else ""

@@ -1,4 +1,11 @@
-"""When each storage of a list of ops is alive, and the bytes that follow from that."""
+"""When each storage of a list of ops is alive, and the bytes that follow from that.
+
+The search asks this for many sizes of slice, so it is a few array operations. With 4 bytes each:
+
+    a = f(x)       # 4 during this op
+    b = g(a)       # 8
+    c = b.relu_()  # 4, since `a` is dead and `c` takes over the storage of `b`
+"""
 
 from __future__ import annotations
 
@@ -8,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.inference.program import Op
+from memfit.inference.program import ProgramOp
 
 Array = NDArray[Any]
 
@@ -16,7 +23,7 @@ Array = NDArray[Any]
 class Lifetimes:
     """An entry for each storage that the ops make. One that is overwritten starts a new entry."""
 
-    def __init__(self, ops: Sequence[Op], kept: Collection[int]) -> None:
+    def __init__(self, ops: Sequence[ProgramOp], kept: Collection[int]) -> None:
         self.entry_of: dict[int, int] = {}
         rows: list[list[int]] = []
         for index, op in enumerate(ops):

@@ -1,4 +1,9 @@
-"""Running branches in the order that keeps the peak low."""
+"""Running branches in the order that keeps the peak low.
+
+In `small(x) + large(x)` the result of `small` waits while `large` reaches its peak, so the other
+order is better. The search is greedy: it permutes the branches of the joins around the peak, keeps
+the first order that lowers it, and starts again.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +14,23 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from memfit.inference.lifetimes import Array
-from memfit.inference.program import Op
+from memfit.inference.program import ProgramOp
 
 TRIES = 400
 """The most orders that are simulated."""
 
 
 def reordered(
-    ops: list[Op],
+    ops: list[ProgramOp],
     kept: Collection[int],
-    fixed: Callable[[Op], bool],
-    levels: Callable[[list[Op]], tuple[Array, list[Op]]],
-) -> list[Op]:
+    fixed: Callable[[ProgramOp], bool],
+    levels: Callable[[list[ProgramOp]], tuple[Array, list[ProgramOp]]],
+) -> list[ProgramOp]:
     """`levels` gives the bytes at each op that would run, and those ops. `fixed` ones stay."""
     readers = Counter([*kept, *(value for op in ops for value in set(op.reads))])
     makers = {value: op for op in ops for value in op.results}
 
-    def branch(value: int) -> Iterator[Op]:
+    def branch(value: int) -> Iterator[ProgramOp]:
         """The ops that work for this value's one reader alone."""
         pending = [value]
         while pending:
@@ -61,8 +66,8 @@ def _heights(levels: Array) -> tuple[float, int]:
 
 
 def _orders(
-    ops: Sequence[Op], join: Op, branches: list[set[Op]], highest: int
-) -> Iterator[list[Op]]:
+    ops: Sequence[ProgramOp], join: ProgramOp, branches: list[set[ProgramOp]], highest: int
+) -> Iterator[list[ProgramOp]]:
     """With the branches just before their join, if the peak lies among them."""
     moved = set().union(*branches)
     first, end = next(i for i, op in enumerate(ops) if op in moved), ops.index(join)

@@ -16,7 +16,7 @@ from memfit.layout import Layout
 from memfit.ops.info import OpInfo, defaults_of, op_info
 
 Direction = Literal["batch", "rows"]
-"""What a stretch of ops is cut along."""
+"""What a segment of ops is cut along."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Operand:
     position: int
 
 
-class Call:
+class BoundOp:
     """A function with all its arguments but the operands."""
 
     def __init__(self, function: Any, args: Iterable[Any], kwargs: Mapping[str, Any]) -> None:
@@ -77,7 +77,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Op:
+class ProgramOp:
     name: str
     """Without the underscore of an in-place op."""
     call: Callable[..., Any]
@@ -107,18 +107,22 @@ class Op:
     @property
     def info(self) -> OpInfo | None:
         """If it calls an ATen op."""
-        return self.call.info if isinstance(self.call, Call) else None
+        return self.call.info if isinstance(self.call, BoundOp) else None
 
     @property
     def named(self) -> dict[str, Any]:
-        return self.call.named if isinstance(self.call, Call) else {}
+        return self.call.named if isinstance(self.call, BoundOp) else {}
+
+
+Op = ProgramOp
+"""As the profiler imports it."""
 
 
 @dataclass
 class Program:
     layouts: list[Layout | None]
     """For each value. None if it is no ordinary tensor, or if its size depends on the data."""
-    ops: list[Op]
+    ops: list[ProgramOp]
     inputs: int
     """The first values are given: the weights, and then the call's tensors."""
     weights: int
@@ -132,7 +136,7 @@ class Program:
         self.layouts.append(layout)
         return len(self.layouts) - 1
 
-    def has_layouts(self, op: Op) -> bool:
+    def has_layouts(self, op: ProgramOp) -> bool:
         return all(self.layouts[value] for value in op.reads + op.results)
 
     def shape(self, value: int) -> tuple[int, ...]:

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from memfit.inference.program import Op
+from memfit.inference.program import ProgramOp
 
 
 class Observer:
     abridges = False
-    """Whether a stretch runs only a few of its parts. The rest of its results is then zero."""
+    """Whether a segment runs only a few of its parts. The rest of its results is then zero."""
 
-    def starts(self, op: Op) -> None:
+    def starts(self, op: ProgramOp) -> None:
         pass
 
-    def ends(self, op: Op) -> None:
+    def ends(self, op: ProgramOp) -> None:
         pass
 
 
@@ -36,7 +36,9 @@ def observed_by(watcher: Observer) -> Iterator[None]:
 class Routine:
     """Holds nothing between calls, so threads may share it."""
 
-    def __init__(self, ops: Sequence[Op], inputs: Sequence[int], outputs: Sequence[int]) -> None:
+    def __init__(
+        self, ops: Sequence[ProgramOp], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> None:
         self.ops, self._inputs, self._outputs = ops, inputs, outputs
         last = {value: i for i, op in enumerate(ops) for value in op.reads + op.results}
         self._frees: list[list[int]] = [[] for _ in ops]

@@ -1,8 +1,12 @@
-"""Choosing the stretches: a shortest path in time, over the steps that stay within a limit.
+"""Choosing the segments: a shortest path in time, over the steps that stay within a limit.
 
-A step goes from one boundary to a later one, whole, in slices or in bands. A long stretch may also
+A step goes from one boundary to a later one, whole, in slices or in bands. A long segment may also
 run in large slices with a path of its own inside each, since early layers want small slices for
-their activations, and late ones large slices for their weights.
+their activations, and late ones large slices for their weights:
+
+    SegmentSpec(0, 90, samples=16, inner=(SegmentSpec(0, 20, samples=2),))
+
+runs 90 ops on 16 samples at a time, and within those the first 20 ops on 2.
 """
 
 from __future__ import annotations
@@ -14,21 +18,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memfit.inference.costs import Costs
+from memfit.inference.costs import CostModel
 from memfit.inference.lifetimes import Array, Lifetimes
-from memfit.inference.lowering import Split
-from memfit.inference.outline import Outline
-from memfit.inference.program import Op, Program
+from memfit.inference.lowering import SegmentSpec
+from memfit.inference.program import Program, ProgramOp
+from memfit.inference.segment_table import SegmentTable
 
 BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 NESTED = 3
-"""How many of the longest stretches may have a path of their own."""
+"""How many of the longest segments may have a path of their own."""
 _BAND_SHARES = 2.0 ** np.arange(-7, 1)
 
 
 class Path(NamedTuple):
     seconds: float
-    splits: tuple[Split, ...]
+    splits: tuple[SegmentSpec, ...]
 
 
 class _Steps(NamedTuple):
@@ -41,15 +45,20 @@ class _Steps(NamedTuple):
 
 class Search:
     def __init__(
-        self, program: Program, outline: Outline, running: list[Op], costs: Costs, slowest: float
+        self,
+        program: Program,
+        table: SegmentTable,
+        running: list[ProgramOp],
+        costs: CostModel,
+        slowest: float,
     ) -> None:
-        """`running` is the outline's ops as they run in place, one for one."""
-        self._program, self._outline, self._costs, self._ops = program, outline, costs, running
-        self._bounds, self._lifetimes = outline.boundaries, Lifetimes(running, program.outputs)
+        """`running` is the table's ops as they run in place, one for one."""
+        self._program, self._table, self._costs, self._ops = program, table, costs, running
+        self._bounds, self._lifetimes = table.boundaries, Lifetimes(running, program.outputs)
         self._sizes = np.array([program.nbytes(value) for value in self._lifetimes.values], float)
-        self._in_batch, self._in_rows = outline.is_cut("batch"), outline.is_cut("rows")
-        self._fixed, self._work = np.array([costs.seconds(op) for op in outline.ops]).T
-        self._sliceable = outline.allowed("batch")
+        self._in_batch, self._in_rows = table.is_cut("batch"), table.is_cut("rows")
+        self._fixed, self._work = np.array([costs.seconds(op) for op in table.ops]).T
+        self._sliceable = table.allowed("batch")
         self.plain_seconds = float(self._fixed.sum() + self._work.sum())
         self._slowest = slowest * self.plain_seconds
         self._workspaces = functools.cache(self._workspaces_at)
@@ -66,7 +75,7 @@ class Search:
             if inner and inner.splits:
                 count = math.ceil(self._program.batch / samples)
                 ops = int(self._bounds[start]), int(self._bounds[end])
-                split = Split(*ops, samples, inner=inner.splits)
+                split = SegmentSpec(*ops, samples, inner=inner.splits)
                 extra.append((start, end, Path(count * inner.seconds, (split,))))
         path = self._shortest(self._top, 0, len(self._bounds) - 1, limit, extra)
         return path if path and path.seconds <= self._slowest * (1 + 1e-9) else None
@@ -94,7 +103,7 @@ class Search:
             totals[end] = arrivals[came_from[end]]
         if totals[last] == np.inf:
             return None
-        splits: tuple[Split, ...] = ()
+        splits: tuple[SegmentSpec, ...] = ()
         end = last
         while end > first:
             start = came_from[end]
@@ -103,15 +112,15 @@ class Search:
             if (start, end) in nested:
                 splits = nested[start, end] + splits
             elif size:
-                overlap = self._outline.overlaps[start, end] if size < 0 else None
-                splits = (Split(*ops, max(size, 0), max(-size, 0), overlap), *splits)
+                halo = self._table.halos[start, end] if size < 0 else None
+                splits = (SegmentSpec(*ops, max(size, 0), max(-size, 0), halo), *splits)
             end = start
         return Path(float(totals[last]), splits)
 
     def _nested(self) -> Iterator[tuple[int, int, int, float, _Steps]]:
         batch, spans = self._program.batch, np.argwhere(self._sliceable).tolist()
         held = self._levels(0, self._shares(batch))[1][self._bounds, None]
-        held = held + self._outline.result_bytes(self._shares(batch))
+        held = held + self._table.result_bytes(self._shares(batch))
         for _ in range(NESTED):
             if not spans:
                 return
@@ -126,7 +135,7 @@ class Search:
         shares, bounds, rates = self._shares(samples), self._bounds, self._costs.rates
         during, before = self._levels(bounds[origin], shares)
         during = during + self._workspaces(samples, 1.0)
-        results = self._outline.result_bytes(shares)
+        results = self._table.result_bytes(shares)
         held, copying = before[bounds, None] + results, 2 * results / rates.bytes
 
         whole = np.full(results.shape, np.inf)
@@ -145,8 +154,8 @@ class Search:
 
     def _in_bands(self, count: int) -> tuple[Array, Array]:
         share = np.ones(self._sliceable.shape)
-        for place, overlap in self._outline.overlaps.items():
-            share[place] = overlap.share(count) if count <= overlap.units else 1.0
+        for place, halo in self._table.halos.items():
+            share[place] = halo.share(count) if count <= halo.units else 1.0
         # A peak is convex in the share, so the line between two known ones is above it.
         known = np.stack([self._inner_peaks(1, each) for each in _BAND_SHARES])
         upper = np.searchsorted(_BAND_SHARES, share).clip(1)
@@ -167,10 +176,10 @@ class Search:
 
     def _workspaces_at(self, samples: int, rows: float) -> Array:
         shares = self._shares(samples, rows).tolist()
-        return np.array(list(map(self._costs.workspace, self._outline.ops, shares)), float)
+        return np.array(list(map(self._costs.workspace, self._table.ops, shares)), float)
 
     def _inner_peaks_at(self, samples: int, rows: float) -> Array:
-        """What one part of each stretch takes."""
+        """What one part of each segment takes."""
         bounds, shares = self._bounds, self._shares(samples, rows)
         peaks = np.zeros((len(bounds), len(bounds)))
         for row, start in enumerate(bounds[:-1]):

@@ -1,7 +1,9 @@
 """What a forward pass changes in Python: attributes of the model, and lists and dicts it is given.
 
 A graph holds none of that. So the attributes become arguments, the new tensors become outputs, and
-each call ends by putting them where the model's own Python would have.
+each call ends by putting them where the model's own Python would have:
+
+    self.last = x.mean()    # the graph also returns the mean, and `SideEffects.apply` sets `last`
 """
 
 from __future__ import annotations
@@ -65,7 +67,7 @@ class SideEffects:
             attribute.set(model, ABSENT if new is None else built(new, tensors, holders))
 
 
-class Witness:
+class SideEffectTracker:
     """Watches one traced call of a copy of the model."""
 
     def __init__(

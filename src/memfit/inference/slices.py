@@ -1,4 +1,12 @@
-"""Following the batch through a program, to find where its samples stay apart."""
+"""Following the batch through a program, to find where its samples stay apart.
+
+Only there may ops run on a slice of it. Views move the batch about and merge it with other
+dimensions, so each value gets an `Axis`. With a batch of 8:
+
+    x                  (8, 5, 16)    Axis(0)
+    .transpose(0, 1)   (5, 8, 16)    Axis(1)
+    .reshape(40, 16)   (40, 16)      Axis(0, outer=5): interleaved, so no segment may end here
+"""
 
 from __future__ import annotations
 
@@ -10,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from memfit.inference.fused import FusedCall
-from memfit.inference.program import Call, Cut, Op, Operand, Program
+from memfit.inference.program import BoundOp, Cut, Operand, Program, ProgramOp
 from memfit.ops import cuts, kinds
 
 
@@ -21,7 +29,7 @@ class Axis(NamedTuple):
     outer: int = 1
 
 
-def operand_dims(program: Program, op: Op, dim: int) -> cuts.Needs:
+def operand_dims(program: Program, op: ProgramOp, dim: int) -> cuts.Needs:
     """How the operands must be cut for a part of the results along `dim`, if they can be."""
     if op.writes or op.is_ordered or not program.has_layouts(op):
         return None
@@ -44,7 +52,7 @@ def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
         if op.name not in kinds.NEW:
             from_inputs.update(op.results)
         if op.name in kinds.RESHAPES_AS and program.layouts[op.results[0]]:
-            call = Call(
+            call = BoundOp(
                 torch.ops.aten.reshape.default, (Operand(0), program.shape(op.results[0])), {}
             )
             op = replace(op, name="reshape", call=call, reads=op.reads[:1])
@@ -55,7 +63,7 @@ def follow_batch(program: Program, frozen: Collection[int]) -> set[int]:
     return {value for value, axis in axes.items() if axis.outer > 1}
 
 
-def _cut_of(program: Program, op: Op, axes: dict[int, Axis]) -> tuple[Axis, Cut] | None:
+def _cut_of(program: Program, op: ProgramOp, axes: dict[int, Axis]) -> tuple[Axis, Cut] | None:
     if not program.has_layouts(op):
         return None
     result, batch = program.shape(op.results[0]), program.batch
@@ -92,12 +100,12 @@ def _after_reshape(runs: int, shape: tuple[int, ...], batch: int) -> Axis | None
     return None
 
 
-def for_a_slice(program: Program, op: Op) -> Op:
+def for_a_slice(program: Program, op: ProgramOp) -> ProgramOp:
     """The op with the batch's size taken out of its arguments."""
     dim, shape = op.cuts["batch"].dim, program.shape(op.results[0])
     sizes = [-1 if each == dim else size for each, size in enumerate(shape)]
     if op.name in kinds.EXPORTED_RESHAPES:
-        return replace(op, call=Call(torch.ops.aten.reshape.default, (Operand(0), sizes), {}))
+        return replace(op, call=BoundOp(torch.ops.aten.reshape.default, (Operand(0), sizes), {}))
     if op.name == "expand":
-        return replace(op, call=Call(torch.ops.aten.expand.default, (Operand(0), sizes), {}))
+        return replace(op, call=BoundOp(torch.ops.aten.expand.default, (Operand(0), sizes), {}))
     return op

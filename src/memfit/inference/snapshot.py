@@ -1,4 +1,12 @@
-"""Finding what a traced forward pass has changed in Python objects, and putting it back."""
+"""Finding what a traced forward pass has changed in Python objects, and putting it back.
+
+A snapshot has a shallow copy of each container that can be reached from its root:
+
+    snapshot = Snapshot(model)
+    model.block.cache.append(x)
+    snapshot.changes()    # the contents of model.block.cache
+    snapshot.restore()
+"""
 
 from __future__ import annotations
 

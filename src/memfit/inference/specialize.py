@@ -1,4 +1,8 @@
-"""From an exported graph with symbolic sizes to a program for inputs of one size."""
+"""From an exported graph with symbolic sizes to a program for inputs of one size.
+
+Export is slow, so one graph serves all sizes that satisfy its guards. With a batch `s0` of 8,
+`x.view(s0 * 5, 16)` becomes `x.view(40, 16)`, and the nodes that worked out the size are dropped.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from memfit import _torch
 from memfit.inference import fused
 from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.capture import Capture
-from memfit.inference.program import Call, Op, Operand, Program, operands_in
+from memfit.inference.program import BoundOp, Operand, Program, ProgramOp, operands_in
 from memfit.layout import Layout
 from memfit.ops import WRITES, draws, kinds, op_info
 from memfit.ops.info import may_alias
@@ -22,7 +26,7 @@ from memfit.ops.info import may_alias
 _UNKNOWN = object()
 
 
-class Sizes:
+class SymbolValues:
     """What the symbols of a graph stand for, given these inputs."""
 
     def __init__(self, capture: Capture, tensors: Sequence[Tensor]) -> None:
@@ -38,7 +42,7 @@ class Sizes:
                     self._known.setdefault(size.node.expr, actual)
         self._evaluate = functools.cache(self._substitute)
 
-    def suit_the_graph(self) -> bool:
+    def satisfy_guards(self) -> bool:
         """Whether the model's Python would take the path that it took when it was traced."""
         for fake, tensor in zip(self._fakes, self._tensors, strict=True):
             layout = self.layout_of(fake)
@@ -71,7 +75,7 @@ class Sizes:
         return int(result) if result.is_Integer else float(result)
 
 
-def specialize(capture: Capture, sizes: Sizes, batch: int) -> Program:
+def specialize(capture: Capture, sizes: SymbolValues, batch: int) -> Program:
     nodes = list(capture.graph_module.graph.nodes)
     given = [node for node in nodes if node.op == "placeholder"]
     layouts = [sizes.layout_of(node.meta.get("val")) for node in given]
@@ -84,7 +88,7 @@ def specialize(capture: Capture, sizes: Sizes, batch: int) -> Program:
 
 
 class _Reader:
-    def __init__(self, capture: Capture, sizes: Sizes, program: Program) -> None:
+    def __init__(self, capture: Capture, sizes: SymbolValues, program: Program) -> None:
         self._capture, self._sizes, self._program = capture, sizes, program
         self.meanings: dict[fx.Node, Any] = {}
         """A constant, or `Operand`s that hold the numbers of values."""
@@ -111,7 +115,7 @@ class _Reader:
         if isinstance(output, Operand):
             return output.position
         value = self._program.add(None)
-        self._program.ops.append(Op("constant", lambda: output, (), (value,)))
+        self._program.ops.append(ProgramOp("constant", lambda: output, (), (value,)))
         return value
 
     def _op(self, node: fx.Node, fake: Any) -> Any:
@@ -127,7 +131,7 @@ class _Reader:
             return Operand(len(reads) - 1)
 
         args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
-        call = Call(node.target, args, kwargs)
+        call = BoundOp(node.target, args, kwargs)
         name, writes, is_ordered, aliases = _traits(call)
         if name in kinds.TRACING_CHECKS or (name == "_assert_scalar" and not reads and args[0]):
             return None
@@ -142,7 +146,7 @@ class _Reader:
         base = next((p for p, each in enumerate(storages) if own is not None and each is own), None)
         runnable = self._capture.fused[args[1]] if name == fused.NAME else call  # type: ignore[index]
         self._program.ops.append(
-            Op(
+            ProgramOp(
                 name,
                 runnable,
                 tuple(reads),
@@ -172,7 +176,7 @@ def _storage_of(fake: Any) -> object:
     return fake.untyped_storage() if is_strided else None
 
 
-def _traits(call: Call) -> tuple[str, tuple[int, ...], bool, bool]:
+def _traits(call: BoundOp) -> tuple[str, tuple[int, ...], bool, bool]:
     """An op's name, the operands that it writes to, whether it is ordered, and if it may alias."""
     function, operands = call.function, tuple(operands_in((call.args, call.kwargs)))
     if not hasattr(function, "tags"):  # Python's arithmetic, or an op that takes subgraphs

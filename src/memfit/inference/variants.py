@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memfit.device import backend_of
-from memfit.inference.program import Call, Op, Operand, Program
+from memfit.inference.program import BoundOp, Operand, Program, ProgramOp
 from memfit.layout import Layout
 from memfit.ops.overloads import EXACT, in_place_overload, out_overload
 
@@ -17,44 +17,46 @@ aten = torch.ops.aten
 
 
 def in_place_form(
-    program: Program, op: Op, free: Collection[int]
+    program: Program, op: ProgramOp, free: Collection[int]
 ) -> tuple[Callable[..., Any], int] | None:
     """A call that overwrites one of the `free` operands, and which one."""
     result = _plain_result(program, op)
     fitting = [position for position in free if program.layouts[op.reads[position]] == result]
-    if result is None or not fitting or not isinstance(op.call, Call):
+    if result is None or not fitting or not isinstance(op.call, BoundOp):
         return None
     args = op.call.args
     is_eval_norm = op.name == "batch_norm" and not op.named["training"]
     if is_eval_norm and backend_of(result.device).batch_norm_runs_in_place:
-        return (Call(_batch_norm_in_place, args[:-1], {}), 0) if 0 in fitting else None
+        return (BoundOp(_batch_norm_in_place, args[:-1], {}), 0) if 0 in fitting else None
     if not op.info or not op.info.is_pointwise:
         return None
     if (form := in_place_overload(op.info)) and 0 in fitting and args[0] == Operand(0):
-        return Call(form, args, op.call.kwargs), 0
+        return BoundOp(form, args, op.call.kwargs), 0
     if into := writing_form(program, op):
         return (lambda *operands: into(*operands, out=operands[fitting[0]])), fitting[0]
     return None
 
 
-def writing_form(program: Program, op: Op, any_strides: bool = False) -> Callable[..., Any] | None:
+def writing_form(
+    program: Program, op: ProgramOp, any_strides: bool = False
+) -> Callable[..., Any] | None:
     """A call that takes `out`, if the kernel truly writes there and does not just copy."""
-    if _plain_result(program, op) is None or not isinstance(op.call, Call):
+    if _plain_result(program, op) is None or not isinstance(op.call, BoundOp):
         return None
     if any_strides and (op.name not in EXACT or op.named.get("alpha", 1) != 1):
         return None
     args, kwargs = op.call.args, op.call.kwargs
     if op.name == "relu":
-        return Call(aten.clamp_min.out, (*args, 0), {})
+        return BoundOp(aten.clamp_min.out, (*args, 0), {})
     if op.name == "linear":
         x = program.layouts[op.reads[0]]
         is_fused = op.named["bias"] is not None and x and x == Layout.contiguous(x.size, *x[2:4])
-        return Call(_linear_into, args, kwargs) if is_fused else None
+        return BoundOp(_linear_into, args, kwargs) if is_fused else None
     form = op.info and out_overload(op.info)
-    return Call(form, args, kwargs) if form else None
+    return BoundOp(form, args, kwargs) if form else None
 
 
-def _plain_result(program: Program, op: Op) -> Layout | None:
+def _plain_result(program: Program, op: ProgramOp) -> Layout | None:
     """That of an op with one new result, which casts nothing."""
     if op.returns_many or op.writes or op.is_ordered or (op.base is not None and not op.consumes):
         return None

@@ -2,7 +2,11 @@
 
 A slot rule says of one slot of one autograd node that backward reads only its shape, or only which
 side of a limit each element is on. A value rule knows from the op that made a tensor that an exact
-code can hold it, whoever saves it.
+code can hold it, whoever saves it:
+
+    relu(x)            # slot rule: one bit an element of the result
+    x @ frozen         # slot rule: only the shape of `x`
+    max_pool2d(x, 2)   # value rule: one byte for each index
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Max-pool indices as positions in their windows: one or two bytes in place of eight."""
+"""Max-pool indices as positions in their windows: one or two bytes in place of eight.
+
+torch saves an index into the input's plane, although a window has only a few places. In a plane
+that is 8 wide, the 2x2 window at index 18 covers 18, 19, 26 and 27, so 26 is stored as 2.
+"""
 
 from __future__ import annotations
 

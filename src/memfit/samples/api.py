@@ -9,8 +9,8 @@ from torch import nn
 
 from memfit import _torch
 from memfit.samples.errors import SampleError
-from memfit.samples.options import Options
-from memfit.samples.passes import Pass
+from memfit.samples.mode import PerSampleMode
+from memfit.samples.options import SampleOptions
 from memfit.samples.results import Samples
 
 
@@ -37,18 +37,18 @@ def per_sample(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"per_sample takes an nn.Module, not {type(model).__name__}.")
-    options = Options.checked(wanted, reduction, subsample, batch_dim, clip, budget, method)
+    options = SampleOptions.checked(wanted, reduction, subsample, batch_dim, clip, budget, method)
     return _block(model, options)
 
 
 @contextmanager
-def _block(model: nn.Module, options: Options) -> Iterator[Samples]:
+def _block(model: nn.Module, options: SampleOptions) -> Iterator[Samples]:
     parameters = _trainable(model)
     names = {id(parameter): name for name, parameter in parameters.items()}
     every = model.named_parameters(remove_duplicate=False)
     aliases = {name: names[id(each)] for name, each in every if id(each) in names}
     samples = Samples(options.wanted, aliases)
-    with Pass(model, parameters, options, samples._fill).running():
+    with PerSampleMode(model, parameters, options, samples._fill).running():
         yield samples
     if samples._results is None:
         raise SampleError(

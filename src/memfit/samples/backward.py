@@ -1,4 +1,12 @@
-"""Follows gradients from where samples meet a parameter, down to that parameter."""
+"""Follows gradients from where samples meet a parameter, down to that parameter.
+
+Autograd's ops run as usual, and each result gets a recipe for any sample's share of it. That serves
+any layer, and weights that are tied or computed. For `y = x @ (2 * w)`:
+
+    grad_y             has owners: row `i` is sample `i`'s
+    x.T @ grad_y       adds the samples up: a `Product`, whose share `i` is an outer product
+    2 * that           is `Derived`: the same op on each share
+"""
 
 from __future__ import annotations
 
@@ -13,12 +21,12 @@ from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples import flow, layers
 from memfit.samples.batch import Batch
-from memfit.samples.calls import Call, tensors_in
+from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.convolutions import Convolution
 from memfit.samples.derived import Derived, Strided
 from memfit.samples.errors import SampleError
 from memfit.samples.owners import Mixing, varying
-from memfit.samples.shares import Even, Owned, Shares, Sum
+from memfit.samples.shares import Owned, Shares, Sum, Uniform
 
 LARGE = 2**27
 """From so many multiplications, a weight's gradient is the sum of its samples'."""
@@ -35,7 +43,7 @@ _LAYERS: dict[tuple[str, int], type[layers.Layer]] = {
     ("sum", 0): layers.Total,
     ("mm", 0): layers.Product,
     ("bmm", 0): layers.Product,
-    ("embedding_dense_backward", 0): layers.Lookup,
+    ("embedding_dense_backward", 0): layers.Embedding,
     ("convolution_backward", 1): Convolution,
     ("convolution_backward", 2): layers.ChannelBias,
 } | {(f"{name}_backward", place): layers.Norm for name in _NORMS for place in (1, 2)}
@@ -57,10 +65,10 @@ class Backward:
                 return Owned(gradient.detach(), mark, self.batch)
         return mark
 
-    def follows(self, call: Call) -> bool:
+    def follows(self, call: OpCall) -> bool:
         return not call.info.reads_shape_only and any(x in self.marks for x in call.tensors)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: OpCall) -> Any:
         if call.name == "_cudnn_rnn_backward":
             raise SampleError(_CUDNN_RNN)
         if call["scale_grad_by_freq"]:
@@ -86,7 +94,7 @@ class Backward:
             self._mark_base(base, old_base, target)
         return output
 
-    def _output_of(self, call: Call) -> Any:
+    def _output_of(self, call: OpCall) -> Any:
         """A large convolution's weight gradient is not computed twice."""
         if call.name != "convolution_backward" or not call["output_mask"][1]:
             return call.run()
@@ -98,9 +106,9 @@ class Backward:
         to_bias = call["grad_output"].sum([0, *range(2, weight.dim())]) if for_bias else None
         return to_input, torch.zeros_like(weight), to_bias
 
-    def _marks_for(self, call: Call, results: list[Any]) -> list[Tensor | Shares | None]:
+    def _marks_for(self, call: OpCall, results: list[Any]) -> list[Tensor | Shares | None]:
         gradients = [x if _is_gradient(x) else None for x in results]
-        if not any(x is not None for x in gradients) or self._adds_a_stranger(call):
+        if not any(x is not None for x in gradients) or self._adds_untracked(call):
             return [None] * len(results)
         if all(not isinstance(self.marks.get(x), Shares) for x in call.tensors):
             try:
@@ -116,7 +124,7 @@ class Backward:
         ]
 
     def _mark_for(
-        self, call: Call, operands: dict[int, Shares], result: Tensor, place: int
+        self, call: OpCall, operands: dict[int, Shares], result: Tensor, place: int
     ) -> Tensor | Shares:
         first, *others = operands.values()
         if call.name == "as_strided":
@@ -133,10 +141,10 @@ class Backward:
                 return owners
         return Derived(call, operands, result, place).settled()
 
-    def _adds_a_stranger(self, call: Call) -> bool:
+    def _adds_untracked(self, call: OpCall) -> bool:
         """A gradient that was not followed makes the sum unknown. Zeros stand for an unused one."""
-        strangers = (x for x in call.tensors if x not in self.marks)
-        return call.name in ("add", "sub", "cat", "stack") and any(map(is_nonzero, strangers))
+        untracked = (x for x in call.tensors if x not in self.marks)
+        return call.name in ("add", "sub", "cat", "stack") and any(map(is_nonzero, untracked))
 
     def _forget_aliases(self, target: Tensor) -> None:
         for alias in [x for x in self.marks if _torch.is_ordinary(x)]:
@@ -153,12 +161,12 @@ class Backward:
             old = Owned(base.clone(), old, self.batch)
         if isinstance(new, Tensor):
             new = Owned(view.clone(), new, self.batch)
-        sources = [(base, old), (view, new or Even(torch.zeros_like(view), self.batch))]
+        sources = [(base, old), (view, new or Uniform(torch.zeros_like(view), self.batch))]
         self.marks[base] = Strided(base, [(x, shares) for x, shares in sources if shares]).settled()
 
 
 def _kept_owners(
-    call: Call, owners: Tensor, dims: list[int], result: Tensor, place: int
+    call: OpCall, owners: Tensor, dims: list[int], result: Tensor, place: int
 ) -> Tensor | None:
     """For the other results of ops that have a `Layer`."""
     if call.name == "native_batch_norm_backward" and dims == [1]:  # instance norm

@@ -11,7 +11,7 @@ from memfit.ops import kinds, op_info
 from memfit.ops.info import defaults_of
 
 
-class Call:
+class OpCall:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.func, self.info = func, op_info(func)
         self.name = self.info.base_name
@@ -37,20 +37,20 @@ class Call:
         target = self.args[0] if is_in_place else self.kwargs.get("out")
         return target if isinstance(target, Tensor) else None
 
-    def with_tensors(self, replace: Callable[[Tensor], Any]) -> Call:
+    def with_tensors(self, replace: Callable[[Tensor], Any]) -> OpCall:
         def replaced(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return [replace(x) if isinstance(x, Tensor) else x for x in value]
             return replace(value) if isinstance(value, Tensor) else value
 
         kwargs = {name: replaced(value) for name, value in self.kwargs.items()}
-        return Call(self.func, tuple(map(replaced, self.args)), kwargs)
+        return OpCall(self.func, tuple(map(replaced, self.args)), kwargs)
 
-    def with_arguments(self, **named: Any) -> Call:
+    def with_arguments(self, **named: Any) -> OpCall:
         args = [
             named.pop(name, arg) for name, arg in zip(self.info.positions, self.args, strict=False)
         ]
-        return Call(self.func, tuple(args), self.kwargs | named)
+        return OpCall(self.func, tuple(args), self.kwargs | named)
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from memfit.errors import BudgetError
 from memfit.samples import measures
 from memfit.samples.batch import Batch
-from memfit.samples.options import Options
+from memfit.samples.options import SampleOptions
 from memfit.samples.shares import Shares, Stack
 from memfit.units import format_bytes
 
 
 class Collector:
-    def __init__(self, parameters: dict[str, nn.Parameter], options: Options, size: int) -> None:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], options: SampleOptions, size: int
+    ) -> None:
         self._parameters, self._options = parameters, options
         chosen, clips = options.chosen(size), options.clip is not None
         # Clipping needs the norms of all samples, whichever are reported.

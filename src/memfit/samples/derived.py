@@ -10,7 +10,7 @@ from torch import Tensor
 from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples.batch import Pick
-from memfit.samples.calls import Call, Place, read_through_storage
+from memfit.samples.calls import OpCall, Place, read_through_storage
 from memfit.samples.outers import Outer
 from memfit.samples.shares import Owned, Shares
 
@@ -20,7 +20,9 @@ _KEEPS_NORMS = kinds.COPIES | kinds.RESHAPES | kinds.MOVES
 class Derived(Shares):
     """Backward ops are linear, so this holds for any op. Subclasses know quicker ways."""
 
-    def __init__(self, call: Call, operands: dict[int, Shares], result: Tensor, place: int) -> None:
+    def __init__(
+        self, call: OpCall, operands: dict[int, Shares], result: Tensor, place: int
+    ) -> None:
         """`operands` go by the ids of the call's tensors. `place` is among the op's results."""
         super().__init__(result, next(iter(operands.values())).batch)
         self.operands = list(operands.values())
@@ -83,7 +85,7 @@ class Derived(Shares):
             return self._run(*stacks, call=call.with_arguments(dim=dim))
         return None
 
-    def _run(self, *values: Tensor, call: Call | None = None) -> Tensor:
+    def _run(self, *values: Tensor, call: OpCall | None = None) -> Tensor:
         self._check()
         call, by_id = call or self.call, dict(zip(map(id, self.operands), values, strict=True))
         if call.name in kinds.RESHAPES:  # the strides may be other ones

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples import indexing
-from memfit.samples.calls import Call
-from memfit.samples.guesses import UNMARKED, Guess, State, Trace
+from memfit.samples.calls import OpCall
+from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.marks import Mark, Owners
 from memfit.samples.owners import NOBODY, are_several, varying
 
@@ -25,28 +25,30 @@ Axis = int | str
 """A dimension of the result, counted from its end, or a name for one that the op sums over."""
 
 
-def shows_a_batch(sure: Mark | None, trace: Trace) -> bool:
+def shows_a_batch(sure: Mark | None, entry: GuessedMark) -> bool:
     """From the marks of a result."""
-    if not isinstance(sure, Owners) or not isinstance(trace.mark, Owners) or trace.rows is None:
+    if not isinstance(sure, Owners) or not isinstance(entry.mark, Owners) or entry.rows is None:
         return False
-    return are_several(sure.numbers.where(sure.numbers == trace.rows, NOBODY))
+    return are_several(sure.numbers.where(sure.numbers == entry.rows, NOBODY))
 
 
-def shows_sharing(call: Call, states: dict[int, State], guess: Guess, size: int) -> bool:
+def shows_sharing(call: OpCall, states: dict[int, TensorState], guess: Guess, size: int) -> bool:
     """From the states of the operands."""
     if _is_looked_up(call, states, guess, size):
         return True
     operands = [_Operand(x, axes, states.get(id(x), UNMARKED)) for x, axes in _lined_up(call)]
-    guessed = [each for each in operands if each.rows_of(guess) is not None]
-    others = [each for each in operands if each.rows_of(guess) is None]
+    guessed = [each for each in operands if each.state.rows_of(guess) is not None]
+    others = [each for each in operands if each.state.rows_of(guess) is None]
     samples = [each for each in others if isinstance(each.state.sure, Owners)]
     weights = [each for each in others if each.is_weight]
     batch_axes = {axis for each in samples for axis in each.batch_axes}
     for operand in guessed:
-        row_axes = operand.axes_along(operand.rows_of(guess))
+        row_axes = operand.axes_along(operand.state.rows_of(guess))
         is_fixed_matrix = call.name in kinds.PRODUCTS and not operand.tensor.requires_grad
         has_lower_rank = any(each.tensor.dim() > len(guess.shape) for each in samples)
-        if row_axes & batch_axes or (guess.is_twin and not is_fixed_matrix and not has_lower_rank):
+        if row_axes & batch_axes or (
+            guess.is_like_input and not is_fixed_matrix and not has_lower_rank
+        ):
             continue
         if not row_axes:
             # One row was taken, and the samples lie along the next dimension: an RNN's state.
@@ -62,14 +64,14 @@ def shows_sharing(call: Call, states: dict[int, State], guess: Guess, size: int)
     return False
 
 
-def _is_looked_up(call: Call, states: dict[int, State], guess: Guess, size: int) -> bool:
+def _is_looked_up(call: OpCall, states: dict[int, TensorState], guess: Guess, size: int) -> bool:
     """As in `class_weights[labels]`."""
     if call.name not in kinds.INDEXING or len(guess.shape) != 1:
         return False
     table, index, *_ = call.tensors
     of_table, of_index = (states.get(id(x), UNMARKED) for x in (table, index))
-    is_table = table.dim() == 1 and table.is_floating_point() and guess in of_table.traces
-    if not is_table or of_table.sure or guess in of_index.traces or index.dtype == torch.bool:
+    is_table = table.dim() == 1 and table.is_floating_point() and guess in of_table.guessed
+    if not is_table or of_table.sure or guess in of_index.guessed or index.dtype == torch.bool:
         return False
     is_label = isinstance(of_index.mark(), Owners)
     return is_label and (of_index.sure is not None or not indexing.is_permutation(index, size))
@@ -79,7 +81,7 @@ class _Operand(NamedTuple):
     tensor: Tensor
     axes: Sequence[Axis]
     """Of its dimensions."""
-    state: State
+    state: TensorState
 
     @property
     def is_weight(self) -> bool:
@@ -94,9 +96,6 @@ class _Operand(NamedTuple):
         sure = self.state.sure
         return self.axes_along(sure.numbers if isinstance(sure, Owners) else None)
 
-    def rows_of(self, guess: Guess) -> Tensor | None:
-        return self.state.traces[guess].rows if guess in self.state.traces else None
-
     def axes_along(self, owners: Tensor | None) -> set[Axis]:
         return set() if owners is None else {self.axes[dim] for dim in varying(owners)}
 
@@ -108,14 +107,14 @@ class _Operand(NamedTuple):
 
     def owns(self, axis: Axis) -> bool:
         """Not if it has the axis from other guessed rows, or was only copied along it."""
-        is_borrowed = any(axis in self.axes_along(x.rows) for x in self.state.traces.values())
+        is_borrowed = any(axis in self.axes_along(x.rows) for x in self.state.guessed.values())
         if is_borrowed or not self.has_values_along(axis):
             return False
         first = self.tensor.narrow(self.axes.index(axis), 0, 1).expand_as(self.tensor)
         return self.is_parameter or not torch.equal(first, self.tensor)
 
 
-def _lined_up(call: Call) -> list[tuple[Tensor, Sequence[Axis]]]:
+def _lined_up(call: OpCall) -> list[tuple[Tensor, Sequence[Axis]]]:
     """The operands, each with the axes of its dimensions."""
     last: list[list[Axis]]
     if call.name in kinds.PRODUCTS:
@@ -140,6 +139,6 @@ def _lined_up(call: Call) -> list[tuple[Tensor, Sequence[Axis]]]:
     ]
 
 
-def _broadcasts(call: Call) -> bool:
+def _broadcasts(call: OpCall) -> bool:
     is_named = call.name in ("cat", "stack") or call.name in kinds.LAYER_NORMS
     return call.is_aligned or is_named or bool(kinds.LOSSES.fullmatch(call.name))

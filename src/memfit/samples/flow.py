@@ -1,6 +1,11 @@
 """The owners of an op's result, from those of its operands.
 
-A rule raises `Mixing` where samples meet, and gives None where the result is nobody's.
+A rule raises `Mixing` where samples meet, and gives None where the result is nobody's. If `x` has
+three samples in its rows, its owners are `[[0], [1], [2]]`:
+
+    x @ weight    # [[0], [1], [2]]
+    x.T           # [[0, 1, 2]]
+    x.sum(0)      # raises `Mixing`
 """
 
 from __future__ import annotations
@@ -15,15 +20,15 @@ from torch import Tensor
 from memfit.ops import kinds
 from memfit.ops.cuts import named_dims
 from memfit.samples import indexing, owners
-from memfit.samples.calls import Call, Place, read_through_storage, tensors_in
+from memfit.samples.calls import OpCall, Place, read_through_storage, tensors_in
 from memfit.samples.indexing import Lookup
 from memfit.samples.owners import NOBODY, Mixing, across, merged, placed
 
-Rule = Callable[[Call, Lookup, Tensor], Tensor | None]
+Rule = Callable[[OpCall, Lookup, Tensor], Tensor | None]
 """Takes the call, a way to look up an operand's owners, and one of the results."""
 
 
-def owners_of(call: Call, lookup: Lookup, results: list[Tensor], is_backward: bool) -> list[Any]:
+def owners_of(call: OpCall, lookup: Lookup, results: list[Tensor], is_backward: bool) -> list[Any]:
     """For each result. In backward nothing is guessed, since a slow way always exists there."""
     if call.info.reads_shape_only:
         return [None] * len(results)
@@ -49,7 +54,7 @@ def after_write(
     return owners.compact(found) if found.max() != NOBODY else None
 
 
-def _rule_for(call: Call, is_backward: bool) -> Rule | None:
+def _rule_for(call: OpCall, is_backward: bool) -> Rule | None:
     if call.is_aligned:
         return _broadcast
     if rule := _EXACT.get(call.name):
@@ -76,7 +81,7 @@ def _fitted(found: Tensor | None, result: Tensor) -> Tensor | None:
     return _with_rank(found, result.dim())
 
 
-def _views(call: Call, lookup: Lookup, results: list[Tensor]) -> list[Any]:
+def _views(call: OpCall, lookup: Lookup, results: list[Tensor]) -> list[Any]:
     source = call.tensors[0]
     if (found := lookup(source)) is None or not source.numel():
         return [None] * len(results)
@@ -95,17 +100,17 @@ def _views(call: Call, lookup: Lookup, results: list[Tensor]) -> list[Any]:
     return [owners.compact(each) if each.numel() else None for each in tensors_in(views)]
 
 
-def _broadcast(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _broadcast(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     if call.name == "copy":
         return lookup(call["src"])
     return merged(lookup(each) for each in call.tensors if each is not call.kwargs.get("out"))
 
 
-def _named_dims(call: Call, rank: int) -> list[int]:
+def _named_dims(call: OpCall, rank: int) -> list[int]:
     return named_dims(call["dim"] if call.has("dim") else call["dims"], rank)
 
 
-def _along(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _along(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """For an op that mixes the dimensions it names. It may drop them, or add one."""
     parts = []
     if call.name == "scatter_add":
@@ -122,7 +127,7 @@ def _along(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged(parts)
 
 
-def _moving(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _moving(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """For an op that only moves elements, and so can move their owners too."""
     try:
         return _along(call, lookup, result)
@@ -130,11 +135,11 @@ def _moving(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
         return _moved(call, lookup, result)
 
 
-def _moved(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _moved(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     return owners.compact(call.with_tensors(indexing.in_full(lookup)).run())
 
 
-def _repeat(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _repeat(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     found = _with_rank(lookup(call["self"]), result.dim())
     counts = zip(found.shape, call["repeats"], strict=True)
     return found.repeat([count if size > 1 else 1 for size, count in counts])
@@ -144,7 +149,7 @@ def _with_rank(found: Any, rank: int) -> Tensor:
     return found if found.dim() == rank else placed(found, rank - found.dim(), rank)
 
 
-def _pad(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _pad(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     found: Any = lookup(call["self"])
     pads = [pad * (found.shape[-1 - place // 2] > 1) for place, pad in enumerate(call["pad"])]
     return F.pad(found, pads, value=NOBODY)
@@ -153,7 +158,7 @@ def _pad(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
 def _leading(count: int) -> Rule:
     """For an op that keeps so many dimensions apart, and mixes the rest."""
 
-    def rule(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+    def rule(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
         parts = []
         for found in map(lookup, call.tensors):
             if found is not None:
@@ -165,7 +170,7 @@ def _leading(count: int) -> Rule:
     return rule
 
 
-def _guess(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _guess(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """An unknown op is taken to keep the first dimension apart, or all if it keeps the shape."""
     owned = [each for each in call.tensors if lookup(each) is not None]
     if kinds.MATRIX_FUNCTIONS.search(call.name):
@@ -175,7 +180,7 @@ def _guess(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return _leading(1)(call, lookup, result)
 
 
-def _loss(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _loss(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """A term reads one row of the input and the target, and any of the classes' weights."""
     parts = [lookup(each) for each in call.tensors]
     if re.search("nll|multi", call.name):
@@ -191,7 +196,7 @@ def _loss(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return terms if terms is None or result.dim() else _of_all(terms, is_total=True)
 
 
-def _ctc(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _ctc(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Its scores have time first, and its targets may be joined into one row."""
     if (scores := lookup(call["log_probs"])) is None:
         return None
@@ -203,11 +208,11 @@ def _of_all(found: Tensor | None, is_total: bool = False) -> Tensor | None:
     return None if found is None else across(found, range(found.dim()), is_total).reshape(())
 
 
-def _pooled(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _pooled(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged(_of_all(lookup(each)) for each in call.tensors)
 
 
-def _search(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _search(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Each element is compared with a whole table, or with its own row of one."""
     sought = call["elements"] if call.has("elements") else call["self"]
     parts = []
@@ -221,13 +226,13 @@ def _search(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged(parts)
 
 
-def _attention(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _attention(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """A mask may have fewer dimensions than the queries."""
     ranked = (_with_rank(x, result.dim()) for x in map(lookup, call.tensors) if x is not None)
     return merged(across(found, [-2, -1]) for found in ranked)
 
 
-def _product(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _product(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     *added, left, right = map(lookup, call.tensors[: 2 + ("add" in call.name)])
     is_matrix = call.name in kinds.MATRIX_PRODUCTS
     try:
@@ -243,17 +248,17 @@ def _product(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged([*added, rows, columns])
 
 
-def _outer(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _outer(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     added, rows, columns = map(lookup, call.tensors[:3])
     return merged([added, None if rows is None else rows[:, None], columns])
 
 
-def _distances(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _distances(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     rows, columns = (None if x is None else across(x, [-1]) for x in map(lookup, call.tensors))
     return merged([rows, None if columns is None else columns.mT])
 
 
-def _convolution(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _convolution(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Samples may also lie in groups of channels, as where each has a kernel of its own."""
 
     def by_group(found: Tensor) -> Tensor:
@@ -271,13 +276,13 @@ def _convolution(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged([image, kernel, None if bias is None else placed(bias, 1, result.dim())])
 
 
-def _layer_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _layer_norm(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     found = merged(map(lookup, call.tensors))
     dims = range(-len(call["normalized_shape"]), 0)
     return None if found is None else across(_with_rank(found, result.dim()), dims)
 
 
-def _batch_norm(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def _batch_norm(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Instance norm comes here too, with the samples among the channels."""
     found = lookup(call["input"])
     if found is None or not call.info.takes_batch_statistics(call.args, call.kwargs):

@@ -1,4 +1,11 @@
-"""Follows samples through the forward pass."""
+"""Follows samples through the forward pass, and keeps each tensor's marks.
+
+Mixing is only noted here. It is refused once a gradient arrives, since a metric may mix freely:
+
+    h = layer(x)      # `Owners`: row `i` is sample `i`'s
+    m = h.std(0)      # `Mixed`, and harmless if it is only logged
+    h[:, 0] = m[0]    # a write through a view, so `h` is mixed as well
+"""
 
 from __future__ import annotations
 
@@ -12,14 +19,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples import evidence, flow, indexing, marking
-from memfit.samples.calls import Call, tensors_in
+from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
-from memfit.samples.guesses import UNMARKED, Guess, State, Trace
+from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.leaks import Leaks
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.owners import Mixing, are_several, filled, placed
 
-States = dict[int, State]
+States = dict[int, TensorState]
 """By the ids of an op's operands."""
 
 
@@ -30,12 +37,12 @@ class Forward:
         self._leaks = Leaks()
         self._size, self._module_name = size, module_name
 
-    def state_of(self, tensor: Tensor) -> State | None:
-        state: State = self._states.get(tensor, UNMARKED)
+    def state_of(self, tensor: Tensor) -> TensorState | None:
+        state: TensorState = self._states.get(tensor, UNMARKED)
         state = state.settled().with_leak(self._leaks.in_memory_of(tensor))
-        return state if state.sure or state.traces else None
+        return state if state.sure or state.guessed else None
 
-    def mixed(self) -> list[tuple[Tensor, State]]:
+    def mixed(self) -> list[tuple[Tensor, TensorState]]:
         """The living tensors with a graph that must not get a gradient."""
         states = [(x, state) for x, state in self._states.items() if x.requires_grad]
         refused = Kind.ANY, Kind.NORM, Kind.PAIRS
@@ -44,16 +51,18 @@ class Forward:
     def own(self, tensor: Tensor, numbers: Tensor) -> None:
         """For the model's first input, which is a batch for certain."""
         state = self.state_of(tensor) or UNMARKED
-        for guess, trace in state.traces.items():
-            if trace.rows is not None and trace.rows.shape == numbers.shape:
+        for guess, entry in state.guessed.items():
+            if entry.rows is not None and entry.rows.shape == numbers.shape:
                 guess.is_right = True
         if not state.settled().sure:
-            self._states[tensor] = State(Owners(numbers), state.traces)
+            self._states[tensor] = TensorState(Owners(numbers), state.guessed)
 
     def suppose(self, tensor: Tensor, numbers: Tensor, guess: Guess) -> None:
         """Unless the tensor is being followed already."""
         if tensor not in self._states:
-            self._states[tensor] = State(None, {guess: Trace(Owners(numbers), numbers, "An input")})
+            self._states[tensor] = TensorState(
+                None, {guess: GuessedMark(Owners(numbers), numbers, "An input")}
+            )
 
     def end_totals(self, tensor: Tensor) -> None:
         """For a result of the model that is too large to be its loss."""
@@ -61,12 +70,12 @@ class Forward:
         def ended(mark: Mark | None) -> Mark | None:
             if isinstance(mark, Owners):
                 return Mixed(mark.scaled_at) if mark.scaled_at else mark
-            return mark.spoiled() if mark and mark.kind is Kind.TOTAL else mark
+            return mark.fully_mixed() if mark and mark.kind is Kind.TOTAL else mark
 
         if state := self.state_of(tensor):
             self._states[tensor] = state.changed(ended)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: OpCall) -> Any:
         states = {id(x): state for x in call.tensors if (state := self.state_of(x))}
         if index := self._leaks.index_of(call):
             states = _with_index(call, states, index)
@@ -98,19 +107,19 @@ class Forward:
             self._set(result, state)
         return output
 
-    def _set(self, tensor: Tensor, state: State) -> None:
-        if state.sure or state.traces:
+    def _set(self, tensor: Tensor, state: TensorState) -> None:
+        if state.sure or state.guessed:
             self._states[tensor] = state
         else:
             self._states.pop(tensor, None)
 
-    def _without_refuted_guesses(self, call: Call, states: States) -> States:
+    def _without_refuted_guesses(self, call: OpCall, states: States) -> States:
         for guess in _guesses_in(states):
             if evidence.shows_sharing(call, states, guess, self._size):
                 guess.is_right = False
         return {key: state.settled() for key, state in states.items()}
 
-    def _states_for(self, call: Call, states: States, results: list[Tensor]) -> list[State]:
+    def _states_for(self, call: OpCall, states: States, results: list[Tensor]) -> list[TensorState]:
         if not results:
             return []
         where = self._where(call)
@@ -119,18 +128,20 @@ class Forward:
             marks = {key: mark for key, x in states.items() if (mark := x.supposing(guess))}
             return marking.marks_for(call, marks, results, self._size, where)
 
-        found = [State(mark, {}) for mark in marks_for(None)]
+        found = [TensorState(mark, {}) for mark in marks_for(None)]
         for guess in _guesses_in(states):
             rows = _rows_for(call, states, guess, results)
             for state, mark, each in zip(found, marks_for(guess), rows, strict=True):
                 if mark is not None:
                     is_lost = isinstance(mark, Mixed) and each is not None and not are_several(each)
-                    state.traces[guess] = trace = Trace(mark, None if is_lost else each, where)
-                    if evidence.shows_a_batch(state.sure, trace):
+                    state.guessed[guess] = entry = GuessedMark(
+                        mark, None if is_lost else each, where
+                    )
+                    if evidence.shows_a_batch(state.sure, entry):
                         guess.is_right = True
         return found
 
-    def _write_through(self, base: Tensor, view: Tensor, new: State) -> None:
+    def _write_through(self, base: Tensor, view: Tensor, new: TensorState) -> None:
         old, was = self.state_of(base) or UNMARKED, self.state_of(view) or UNMARKED
         new = new.settled()
 
@@ -139,7 +150,7 @@ class Forward:
             mixed = [mark for mark in (whole, after) if isinstance(mark, Mixed)]
             if mixed:
                 worst = min(mixed, key=lambda mark: mark.kind)
-                return worst.spoiled() if worst.kind is Kind.PAIRS else worst
+                return worst.fully_mixed() if worst.kind is Kind.PAIRS else worst
             if not isinstance(after, Owners) or (
                 isinstance(before, Owners) and torch.equal(before.numbers, after.numbers)
             ):
@@ -149,14 +160,14 @@ class Forward:
             numbers = None if numbers is None else filled(numbers, self._size)
             return None if numbers is None else after._replace(numbers=numbers)
 
-        traces = {}
-        for guess, trace in (old.traces | new.traces).items():
-            whole, part = (x.traces[guess].rows if guess in x.traces else None for x in (old, new))
+        guessed = {}
+        for guess, entry in (old.guessed | new.guessed).items():
+            whole, part = old.rows_of(guess), new.rows_of(guess)
             rows = whole if part is None else flow.after_write(base, whole, view, part)
-            traces[guess] = Trace(written(guess), rows, trace.where)
-        self._set(base, State(written(None), traces))
+            guessed[guess] = GuessedMark(written(guess), rows, entry.where)
+        self._set(base, TensorState(written(None), guessed))
 
-    def _check_batch_norm(self, call: Call, states: States) -> None:
+    def _check_batch_norm(self, call: OpCall, states: States) -> None:
         """Before it updates its statistics."""
         state = states.get(id(call["input"]))
         if state and isinstance(mark := state.mark(), Owners):
@@ -168,28 +179,28 @@ class Forward:
                     f"{BATCH_NORM_ADVICE}"
                 ) from None
 
-    def _where(self, call: Call) -> str:
+    def _where(self, call: OpCall) -> str:
         return f"The op {call.name.strip('_')} in {self._module_name() or 'the loss'}"
 
 
 def _guesses_in(states: States) -> list[Guess]:
-    return list({guess: None for state in states.values() for guess in state.traces})
+    return list({guess: None for state in states.values() for guess in state.guessed})
 
 
-def _with_index(call: Call, states: States, index: State) -> States:
+def _with_index(call: OpCall, states: States, index: TensorState) -> States:
     """For `select`. A label owns its row of a table, and a rank may not pick a sample."""
     source, mark = call["self"], index.mark()
     if not states and isinstance(mark, Owners):
         numbers = placed(mark.numbers, 0, source.dim())
-        traces = {g: Trace(Owners(numbers), None, x.where) for g, x in index.traces.items()}
-        return {id(source): State(Owners(numbers) if index.sure else None, traces)}
+        guessed = {g: GuessedMark(Owners(numbers), None, x.where) for g, x in index.guessed.items()}
+        return {id(source): TensorState(Owners(numbers) if index.sure else None, guessed)}
     own = states.get(id(source), UNMARKED).mark()
     if is_kind(mark, Kind.ANY) and isinstance(own, Owners) and own.numbers.size(call["dim"]) > 1:
         return {id(source): states[id(source)].with_leak(index.mixed_part())}
     return states
 
 
-def _without_permutations(call: Call, states: States, size: int) -> States:
+def _without_permutations(call: OpCall, states: States, size: int) -> States:
     """An index that puts the samples in another order has their number, but belongs to none."""
 
     def owners(tensor: Tensor) -> Tensor | None:
@@ -199,17 +210,17 @@ def _without_permutations(call: Call, states: States, size: int) -> States:
     states = dict(states)
     for index in indexing.moving_samples(call, owners):
         state = states.get(id(index), UNMARKED)
-        if state.traces and indexing.is_permutation(index, size):
-            states[id(index)] = State(state.sure, state.mixed_part().traces)
+        if state.guessed and indexing.is_permutation(index, size):
+            states[id(index)] = TensorState(state.sure, state.mixed_part().guessed)
     return states
 
 
 def _rows_for(
-    call: Call, states: States, guess: Guess, results: list[Tensor]
+    call: OpCall, states: States, guess: Guess, results: list[Tensor]
 ) -> list[Tensor | None]:
     """Where an op mixes the guessed rows, those of one operand may still make an axis."""
-    traces = {key: state.traces[guess] for key, state in states.items() if guess in state.traces}
-    rows = {key: trace.rows for key, trace in traces.items() if trace.rows is not None}
+    guessed = {key: state.guessed[guess] for key, state in states.items() if guess in state.guessed}
+    rows = {key: entry.rows for key, entry in guessed.items() if entry.rows is not None}
     alone = [{key: each} for key, each in rows.items()] if len(rows) > 1 else []
     for some in [rows, *alone] if rows else []:
         try:

@@ -1,6 +1,7 @@
 """Tensors that may hold samples, or may have the batch's size by chance, as a mask can.
 
 Until its use shows which, a tensor that is made from one has a mark for each of the two cases.
+With 8 samples of 8 tokens, a tensor of shape (8, 8) may be their labels or a causal mask.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ class Guess:
     """That a tensor's rows are the samples'."""
 
     shape: tuple[int, ...]
-    is_twin: bool = False
+    is_like_input: bool = False
     """Whether it has the shape and the dtype of the model's first input."""
     is_right: bool | None = None
 
@@ -33,7 +34,7 @@ class Guess:
         )
 
 
-class Trace(NamedTuple):
+class GuessedMark(NamedTuple):
     """What a guess means for one tensor."""
 
     mark: Mark | None
@@ -44,44 +45,47 @@ class Trace(NamedTuple):
     """The op that made the tensor."""
 
 
-class State(NamedTuple):
+class TensorState(NamedTuple):
     sure: Mark | None
     """If no open guess is right."""
-    traces: dict[Guess, Trace]
+    guessed: dict[Guess, GuessedMark]
 
-    def settled(self) -> State:
+    def settled(self) -> TensorState:
         """Without the guesses that have been decided."""
-        if all(guess.is_right is None for guess in self.traces):
+        if all(guess.is_right is None for guess in self.guessed):
             return self
-        sure, traces = self.sure, {g: x for g, x in self.traces.items() if g.is_right is None}
-        for right in (trace for guess, trace in self.traces.items() if guess.is_right):
+        sure, guessed = self.sure, {g: x for g, x in self.guessed.items() if g.is_right is None}
+        for right in (entry for guess, entry in self.guessed.items() if guess.is_right):
             sure = right.mark if sure is self.sure else joined(sure, right.mark, right.where)
-            for guess, trace in traces.items():
-                traces[guess] = trace._replace(mark=joined(trace.mark, right.mark, right.where))
-        return State(sure, traces)
+            for guess, entry in guessed.items():
+                guessed[guess] = entry._replace(mark=joined(entry.mark, right.mark, right.where))
+        return TensorState(sure, guessed)
 
     def supposing(self, guess: Guess | None) -> Mark | None:
-        return self.traces[guess].mark if guess in self.traces else self.sure
+        return self.guessed[guess].mark if guess in self.guessed else self.sure
 
-    def changed(self, change: Callable[[Mark | None], Mark | None]) -> State:
-        traces = {guess: x._replace(mark=change(x.mark)) for guess, x in self.traces.items()}
-        return State(change(self.sure), traces)
+    def rows_of(self, guess: Guess) -> Tensor | None:
+        return self.guessed[guess].rows if guess in self.guessed else None
 
-    def mixed_part(self) -> State:
+    def changed(self, change: Callable[[Mark | None], Mark | None]) -> TensorState:
+        guessed = {guess: x._replace(mark=change(x.mark)) for guess, x in self.guessed.items()}
+        return TensorState(change(self.sure), guessed)
+
+    def mixed_part(self) -> TensorState:
         """What also holds for a tensor of another shape that has some of these values."""
-        mixed = (each for each in self.traces.items() if isinstance(each[1].mark, Mixed))
-        traces = {guess: trace._replace(rows=None) for guess, trace in mixed}
-        return State(self.sure if isinstance(self.sure, Mixed) else None, traces)
+        mixed = (each for each in self.guessed.items() if isinstance(each[1].mark, Mixed))
+        guessed = {guess: entry._replace(rows=None) for guess, entry in mixed}
+        return TensorState(self.sure if isinstance(self.sure, Mixed) else None, guessed)
 
-    def with_leak(self, leak: State | None) -> State:
+    def with_leak(self, leak: TensorState | None) -> TensorState:
         """`leak` is the mixed part of values that got in unseen."""
         if leak is None:
             return self
-        leak, traces = leak.settled(), {}
-        for guess, trace in (leak.traces | self.traces).items():
-            mark = joined(self.supposing(guess), leak.supposing(guess), trace.where)
-            traces[guess] = trace._replace(mark=mark)
-        return State(joined(self.sure, leak.sure, ""), traces)
+        leak, guessed = leak.settled(), {}
+        for guess, entry in (leak.guessed | self.guessed).items():
+            mark = joined(self.supposing(guess), leak.supposing(guess), entry.where)
+            guessed[guess] = entry._replace(mark=mark)
+        return TensorState(joined(self.sure, leak.sure, ""), guessed)
 
     def mark(self) -> Mark | None:
         """An open guess counts as right, since that errs towards refusing."""
@@ -94,13 +98,13 @@ class State(NamedTuple):
 
     def _verdict(self) -> tuple[Mark | None, Guess | None]:
         """Also the guess without which the tensor would not be mixed."""
-        mark, traces = self.settled()
+        mark, guessed = self.settled()
         if is_kind(mark, Kind.ANY):
             return mark, None
-        for guess, trace in traces.items():
-            if is_kind(mark := joined(mark, trace.mark, trace.where), Kind.ANY):
+        for guess, entry in guessed.items():
+            if is_kind(mark := joined(mark, entry.mark, entry.where), Kind.ANY):
                 return mark, guess
         return mark, None
 
 
-UNMARKED = State(None, {})
+UNMARKED = TensorState(None, {})

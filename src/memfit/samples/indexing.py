@@ -1,6 +1,9 @@
 """The owners of what is looked up or written by index.
 
-Indices are read only where they pick among samples, since that waits for the device.
+Indices are read only where they pick among samples, since that waits for the device:
+
+    table[tokens]    # has the owners of `tokens`, whatever their values
+    x[order]         # has the owners of `x`, in that order
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from torch import Tensor
 
 from memfit.device import HOST
 from memfit.ops import kinds
-from memfit.samples.calls import Call, holds_whole_numbers, tensors_in
+from memfit.samples.calls import OpCall, holds_whole_numbers, tensors_in
 from memfit.samples.owners import NOBODY, Mixing, across, compact, merged, nobody, placed
 
 Lookup = Callable[[Tensor], Tensor | None]
@@ -24,7 +27,7 @@ def in_full(lookup: Lookup) -> Callable[[Tensor], Tensor]:
     return lambda x: (nobody(()) if (found := lookup(x)) is None else found).expand(x.shape)
 
 
-def _indices(call: Call) -> list[Tensor | None]:
+def _indices(call: OpCall) -> list[Tensor | None]:
     """As `Tensor.__getitem__` takes them."""
     if call.has("index"):
         return [None] * (call["dim"] % max(call.tensors[0].dim(), 1)) + [call["index"]]
@@ -32,7 +35,7 @@ def _indices(call: Call) -> list[Tensor | None]:
     return [given] if isinstance(given, Tensor) else list(given)
 
 
-def indices_in(call: Call) -> list[Tensor]:
+def indices_in(call: OpCall) -> list[Tensor]:
     """Of an op that reads or writes by index, also by mask."""
     if call.name in kinds.EMBEDDING_BAGS:
         return [call["offsets"]]
@@ -41,7 +44,7 @@ def indices_in(call: Call) -> list[Tensor]:
     return tensors_in(call["index"] if call.has("index") else call["indices"])
 
 
-def moving_samples(call: Call, lookup: Lookup) -> list[Tensor]:
+def moving_samples(call: OpCall, lookup: Lookup) -> list[Tensor]:
     """The indices that pick among the samples' rows, or say where those are written."""
     if not (indices := indices_in(call)) or call.name in kinds.EMBEDDING_BAGS:
         return []
@@ -75,7 +78,7 @@ def _is_mask(index: Tensor) -> bool:
     return index.dtype in (torch.bool, torch.uint8)
 
 
-def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def read(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     source, indices = call.tensors[0], _indices(call)
     dims: list[int] = []
     skipped = 0
@@ -104,7 +107,7 @@ def read(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged(parts)
 
 
-def write(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def write(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     values = call["source"] if call.has("source") else call["values"]
     old, new = lookup(call["self"]), lookup(values)
     if new is None and old is None and any(lookup(x) is not None for x in indices_in(call)):
@@ -122,7 +125,7 @@ def write(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return compact(written.where(written != NOBODY, old))
 
 
-def gather(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def gather(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     found, index, dim = lookup(call["self"]), call["index"], call["dim"]
     if found is None:
         return lookup(index)
@@ -134,7 +137,7 @@ def gather(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return merged([compact(found.expand(sizes).gather(dim, index.to(HOST))), lookup(index)])
 
 
-def sort(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def sort(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """Whole numbers, such as lengths, are sorted to put the samples in order."""
     values, dim = call["self"], call["dim"]
     if (found := lookup(values)) is None or not found.dim():
@@ -144,23 +147,23 @@ def sort(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return compact(found[call.run()[1].to(HOST)])
 
 
-def nonzero(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def nonzero(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """An element's place belongs to its owner."""
     mask = call["self"]
     return compact(in_full(lookup)(mask)[mask.to(HOST).bool()])[:, None]
 
 
-def repeated_places(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def repeated_places(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     """The indices with which `repeat_interleave` then reads its input."""
     return compact(in_full(lookup)(call["repeats"])[result.to(HOST)])
 
 
-def masked(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def masked(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     full, mask = in_full(lookup), call["mask"]
     return compact(call.with_tensors(lambda x: x.to(HOST) if x is mask else full(x)).run())
 
 
-def pack(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def pack(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     padded = call["input"]
     if (found := lookup(padded)) is None:
         return None
@@ -168,7 +171,7 @@ def pack(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
     return compact(call.with_arguments(input=rows).run()[0])
 
 
-def bag(call: Call, lookup: Lookup, result: Tensor) -> Tensor | None:
+def bag(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
     indices = call["indices"]
     if (found := lookup(indices)) is None:
         return None

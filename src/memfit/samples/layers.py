@@ -153,7 +153,7 @@ class Product(Layer):
         return (one, other) if self._is_left else (other, one)
 
 
-class Lookup(Layer):
+class Embedding(Layer):
     """An embedding: a linear layer on one-hot rows."""
 
     def applies(self) -> bool:

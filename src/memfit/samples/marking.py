@@ -1,7 +1,11 @@
 """The marks of an op's results, from those of its operands.
 
 Samples may meet only in a *total*, and only linear ops may follow. Anything else would let one
-sample change another's gradient.
+sample change another's gradient:
+
+    total = losses.sum()    # Kind.TOTAL
+    total / 8               # still a total
+    total.sqrt()            # Kind.ANY, which is refused if it gets a gradient
 """
 
 from __future__ import annotations
@@ -11,7 +15,7 @@ from torch import Tensor, nn
 
 from memfit.ops import kinds
 from memfit.samples import flow, indexing
-from memfit.samples.calls import Call, holds_whole_numbers
+from memfit.samples.calls import OpCall, holds_whole_numbers
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, has_many_owners, is_kind
 from memfit.samples.owners import NOBODY, Mixing, filled
 
@@ -19,7 +23,7 @@ _SELECTORS = "condition", "mask", "index"
 
 
 def marks_for(
-    call: Call, marks: dict[int, Mark], results: list[Tensor], size: int, where: str
+    call: OpCall, marks: dict[int, Mark], results: list[Tensor], size: int, where: str
 ) -> list[Mark | None]:
     """`marks` go by the operands' ids, `size` is the batch's, and `where` names the op."""
     if ignored := _unread(call, marks):
@@ -34,7 +38,7 @@ def marks_for(
             scaled_at = scaled_at or mark.scaled_at
         elif mark.kind is Kind.COUNT:
             if call.name not in ("mul", "div", "where") or not _is_linear(call, rest):
-                return [mark.spoiled()] * len(results)
+                return [mark.fully_mixed()] * len(results)
             scaled_at = mark.where
     if len(marks) == 1 and all(is_kind(mark, Kind.PAIRS) for mark in marks.values()):
         return _of_pairs(call, marks, results)
@@ -54,11 +58,13 @@ def marks_for(
     return [None if numbers is None else Owners(numbers, scaled_at) for numbers in found]
 
 
-def owners_of(call: Call, numbers: dict[int, Tensor], results: list[Tensor]) -> list[Tensor | None]:
+def owners_of(
+    call: OpCall, numbers: dict[int, Tensor], results: list[Tensor]
+) -> list[Tensor | None]:
     return flow.owners_of(call, lambda x: numbers.get(id(x)), results, is_backward=False)
 
 
-def _unread(call: Call, marks: dict[int, Mark]) -> set[int]:
+def _unread(call: OpCall, marks: dict[int, Mark]) -> set[int]:
     """The operands whose values don't get into the result."""
     if call.name == "_pack_padded_sequence":
         return {id(call["lengths"])}
@@ -69,20 +75,20 @@ def _unread(call: Call, marks: dict[int, Mark]) -> set[int]:
     return set() if orders and isinstance(call.tensors[0], nn.Parameter) else orders
 
 
-def _of_counts(count: Mark, call: Call) -> Mark:
+def _of_counts(count: Mark, call: OpCall) -> Mark:
     assert isinstance(count, Mixed)
     has_weights = any(x.requires_grad for x in call.tensors)
-    return count.spoiled() if has_weights or indexing.indices_in(call) else count
+    return count.fully_mixed() if has_weights or indexing.indices_in(call) else count
 
 
-def _of_sorted_places(call: Call, owned: dict[int, Owners], numbers: Tensor, where: str) -> Mark:
+def _of_sorted_places(call: OpCall, owned: dict[int, Owners], numbers: Tensor, where: str) -> Mark:
     before = owned[id(call["self"])].numbers
     is_across = before.dim() > 0 and before.shape[call["dim"]] > 1
     return Mixed(where, Kind.ORDER) if is_across else Owners(numbers)
 
 
 def _newly_mixed(
-    call: Call, owned: dict[int, Owners], result: Tensor, are_terms_apart: bool, where: str
+    call: OpCall, owned: dict[int, Owners], result: Tensor, are_terms_apart: bool, where: str
 ) -> Mixed:
     if call.name in kinds.ADDITIONS:  # a loss that is added up sample by sample
         is_total = all(mark.numbers.numel() == 1 for mark in owned.values())
@@ -105,7 +111,7 @@ def _newly_mixed(
     return Mixed(where, Kind.ORDER if is_order else Kind.ANY)
 
 
-def _paired(call: Call, owned: dict[int, Owners], result: Tensor, where: str) -> Mixed:
+def _paired(call: OpCall, owned: dict[int, Owners], result: Tensor, where: str) -> Mixed:
     try:
         one, other = (owners_of(call, {k: x.numbers}, [result])[0] for k, x in owned.items())
     except Mixing:
@@ -115,20 +121,20 @@ def _paired(call: Call, owned: dict[int, Owners], result: Tensor, where: str) ->
     return Mixed(where, Kind.PAIRS, alone=one.where(one == other, NOBODY))
 
 
-def _of_pairs(call: Call, marks: dict[int, Mark], results: list[Tensor]) -> list[Mark | None]:
+def _of_pairs(call: OpCall, marks: dict[int, Mark], results: list[Tensor]) -> list[Mark | None]:
     ((key, pairs),) = marks.items()
     assert isinstance(pairs, Mixed)
     assert pairs.alone is not None
     only_moves = call.info.is_view or call.name in ("index", "diagonal_copy")
     if not only_moves and not call.is_aligned:
-        return [pairs.spoiled()] * len(results)
+        return [pairs.fully_mixed()] * len(results)
     return [
         None if x is None else Owners(x) if x.min() != NOBODY else pairs._replace(alone=x)
         for x in owners_of(call, {key: pairs.alone}, results)
     ]
 
 
-def _still_mixed(call: Call, marks: dict[int, Mark], result: Tensor) -> Mixed:
+def _still_mixed(call: OpCall, marks: dict[int, Mark], result: Tensor) -> Mixed:
     if call.name in kinds.ADDITIONS:
         learned = {id(x): marks[id(x)] for x in call.tensors if x.requires_grad and id(x) in marks}
         if learned and all(is_kind(mark, Kind.TOTAL) for mark in learned.values()):
@@ -145,10 +151,10 @@ def _still_mixed(call: Call, marks: dict[int, Mark], result: Tensor) -> Mixed:
         return Mixed(worst.where, Kind.TOTAL if is_power else Kind.ANY)
     else:
         stays = not has_many_owners(marks.values()) and _is_linear(call, marks)
-    return worst if stays else worst.spoiled()
+    return worst if stays else worst.fully_mixed()
 
 
-def _is_linear(call: Call, marks: dict[int, Mark]) -> bool:
+def _is_linear(call: OpCall, marks: dict[int, Mark]) -> bool:
     """In the operands that have these marks, taken together."""
     if call.name in kinds.SCALINGS:
         factors = [x for x in call.tensors if id(x) in marks]

@@ -44,7 +44,7 @@ class Mixed(NamedTuple):
     alone: Tensor | None = None
     """Of pairs: the owners where a sample is paired with itself, and nobody elsewhere."""
 
-    def spoiled(self) -> Mixed:
+    def fully_mixed(self) -> Mixed:
         return Mixed(self.where)
 
     def error(self, advice: str = MIXING_ADVICE) -> SampleError:
@@ -73,7 +73,7 @@ def joined(one: Mark | None, other: Mark | None, where: str) -> Mark | None:
         return None if numbers is None else Owners(numbers, one.scaled_at or other.scaled_at)
     worst = min((x for x in (one, other) if isinstance(x, Mixed)), key=lambda mark: mark.kind)
     goes_back = worst.kind is Kind.TOTAL and has_many_owners([one, other])
-    return worst.spoiled() if goes_back else worst
+    return worst.fully_mixed() if goes_back else worst
 
 
 def has_many_owners(marks: Iterable[Mark]) -> bool:

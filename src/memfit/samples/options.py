@@ -12,7 +12,7 @@ from memfit.samples.results import QUANTITIES
 
 
 @dataclass(frozen=True)
-class Options:
+class SampleOptions:
     wanted: frozenset[str]
     reduction: str
     subsample: list[int] | None
@@ -30,7 +30,7 @@ class Options:
         clip: Any,
         budget: Any,
         method: Any,
-    ) -> Options:
+    ) -> SampleOptions:
         for quantity in wanted:
             _check_choice("The quantity ", quantity, QUANTITIES)
         if not wanted and clip is None:
@@ -43,7 +43,7 @@ class Options:
             raise TypeError(f"clip={clip!r} must be a number: the largest norm of a sample.")
         if clip is not None and not float(clip) > 0:
             raise ValueError(f"clip={clip} must be above 0.")
-        return Options(
+        return SampleOptions(
             frozenset(wanted),
             reduction,
             None if subsample is None else _indices(subsample),

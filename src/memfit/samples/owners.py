@@ -2,7 +2,10 @@
 
 A tensor's *owners* are sample numbers on the CPU. They have its rank, and size 1 in each dimension
 along which they don't change. So they stay small, and still follow a batch that is merged with
-other dimensions, shuffled or packed.
+other dimensions, shuffled or packed. For two samples:
+
+    x of shape (2, 3, 16)    owners of shape (2, 1, 1): 0, 1
+    x.view(6, 16)            owners of shape (6, 1): 0, 0, 0, 1, 1, 1
 """
 
 from __future__ import annotations

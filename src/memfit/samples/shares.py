@@ -1,4 +1,9 @@
-"""A gradient as the sum of its samples' shares, which are worked out only when asked for."""
+"""A gradient as the sum of its samples' shares, which are worked out only when asked for.
+
+All shares of a 1000x1000 weight take a million numbers a sample, and the input and the gradient
+that they are made from take two thousand. So `Shares` holds the operands, gives a few samples at a
+time, and turns into a `Stack` only where that is the smaller.
+"""
 
 from __future__ import annotations
 
@@ -131,7 +136,7 @@ class Owned(Shares):
         return (self.tensor * factors).masked_fill_(factors == 0, 0)  # also another sample's NaN
 
 
-class Even(Shares):
+class Uniform(Shares):
     """The same for all samples, as from a penalty that is added to the loss."""
 
     def __init__(self, tensor: Tensor, batch: Batch) -> None:

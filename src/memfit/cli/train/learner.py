@@ -79,7 +79,7 @@ class Learner:
         self.scaler.update()
         self.optimizer.zero_grad()
 
-    def rehearse(self, size: int) -> None:
+    def dry_run(self, size: int) -> None:
         """A step that changes nothing. It finds faults before any file is written.
 
         DDP orders its buckets after one step. So a resumed run adds up as an unbroken one does.

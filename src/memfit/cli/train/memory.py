@@ -43,7 +43,7 @@ def fit(learner: Learner, recipe: Recipe) -> int:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "memfit: No plan fits")
-            learner.rehearse(learner.usable(size))
+            learner.dry_run(learner.usable(size))
     except BudgetError as error:
         raise MemfitError(
             f"No plan fits a budget of {format_bytes(budget)} at batch size {size}. The least that "

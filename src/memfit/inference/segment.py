@@ -1,4 +1,10 @@
-"""Running a stretch of ops part by part: on slices of the batch, or on bands of rows."""
+"""Running a *segment* of ops part by part: on slices of the batch, or on bands of rows.
+
+Only its results are ever whole, so all that lies between takes the memory of one part:
+
+    for part in parts:
+        y[part] = body(x[part])
+"""
 
 from __future__ import annotations
 
@@ -76,7 +82,7 @@ def empty_as(layout: Layout, shape: Sequence[int]) -> Tensor:
 
 
 @dataclass
-class Stretch:
+class Segment:
     body: Routine
     """Takes the operands, and then the part."""
     results: list[Result]
@@ -84,17 +90,17 @@ class Stretch:
     """Without any, it runs on slices."""
     samples: int
     batch: int | None
-    """None within another stretch, whose slice is then the last operand."""
+    """None within another segment, whose slice is then the last operand."""
 
     def __call__(self, *operands: Any) -> list[Any]:
         parts: Sequence[Slice | Band] = self.bands or self._slices(operands)
         watcher = observer.get()
-        is_abridged = watcher is not None and watcher.abridges
-        if is_abridged:
+        skips_parts = watcher is not None and watcher.abridges
+        if skips_parts:
             parts = [parts[0], *{part.size: part for part in parts[1:]}.values()]
         wholes: list[Any] = [None] * len(self.results)
         for part in parts:
-            self._gather(part, self.body((*operands, part)), wholes, is_abridged)
+            self._gather(part, self.body((*operands, part)), wholes, skips_parts)
         return wholes
 
     def _slices(self, operands: Sequence[Any]) -> list[Slice]:

@@ -1,4 +1,10 @@
-"""Where the ops of a program may be split, with everything as arrays over a few boundaries."""
+"""Which runs of a program's ops may be a segment, as matrices over a few boundaries.
+
+`allowed("batch")[i, j]` says whether the ops from boundary `i` to `j` can run on slices. They can't
+if one needs whole what another makes in parts, as a mean over the batch does, or if one writes to a
+tensor from before `i`. A long program gets boundaries only where few bytes cross, or where a
+segment has to stop, so that the search stays quick.
+"""
 
 from __future__ import annotations
 
@@ -10,26 +16,26 @@ from typing import get_args
 import numpy as np
 
 from memfit.inference.aliasing import Groups
-from memfit.inference.bands import Margins, Overlap, reach_of
+from memfit.inference.bands import Halo, Margins, field_of
 from memfit.inference.lifetimes import Array
-from memfit.inference.program import Direction, Op, Program
+from memfit.inference.program import Direction, Program, ProgramOp
 from memfit.ops import kinds
 
 BOUNDARIES = 48
 """So many are spread over a long program, and as many more put where splitting has to stop."""
 
 
-class Outline:
-    """A matrix has an entry for the stretch from each boundary to each later one."""
+class SegmentTable:
+    """A matrix has an entry for the segment from each boundary to each later one."""
 
     def __init__(
         self,
         program: Program,
-        ops: Sequence[Op],
-        awkward: Collection[int],
+        ops: Sequence[ProgramOp],
+        interleaved: Collection[int],
         rates: dict[int, Fraction],
     ) -> None:
-        """No slice can be taken of the `awkward` values, so they must lie within a stretch."""
+        """No slice can be taken of the `interleaved` values, so they must lie within a segment."""
         self._program, self.ops, self._rates = program, ops, rates
         self._made = {value: index for index, op in enumerate(ops) for value in op.results}
         last = {value: index for index, op in enumerate(ops) for value in op.reads}
@@ -41,7 +47,7 @@ class Outline:
 
         self._latest = self._latest_starts()
         self._earliest = {each: self._earliest_starts(each) for each in get_args(Direction)}
-        self._blocked = self._crossing(np.isin(self._values, list(awkward))) > 0
+        self._blocked = self._crossing(np.isin(self._values, list(interleaved))) > 0
         self.boundaries = self._boundaries()
 
     def is_cut(self, direction: Direction) -> Array:
@@ -59,24 +65,24 @@ class Outline:
         return allowed & (self.result_bytes(self.is_cut(direction)) > 0)
 
     def result_bytes(self, shares: Array) -> Array:
-        """Of what a stretch leaves for later ops, if each op makes this share of its results."""
+        """Of what a segment leaves for later ops, if each op makes this share of its results."""
         sizes, bounds = self._bytes * shares[self._born], self.boundaries
         crossing = (self._born[:, None] < bounds) & (self._last[:, None] >= bounds)
         return np.matmul(self._born >= bounds[:, None], crossing * sizes[:, None])  # type: ignore[no-any-return]
 
     @functools.cached_property
-    def overlaps(self) -> dict[tuple[int, int], Overlap]:
+    def halos(self) -> dict[tuple[int, int], Halo]:
         bounds, allowed, found = self.boundaries.tolist(), self.allowed("rows"), {}
-        reaches = {op.results[0]: reach_of(self._program, op) for op in self.ops}
+        fields = {op.results[0]: field_of(self._program, op) for op in self.ops}
         for row, start in enumerate(bounds):
-            margins, done = Margins(self._program, self._rates, reaches), start
+            margins, done = Margins(self._program, self._rates, fields), start
             for column in np.flatnonzero(allowed[row]).tolist():
                 end = bounds[column]
                 for op in self.ops[done:end]:
                     margins.add(op)
                 done, leaves = end, (self._born >= start) & (self._born < end) & (self._last >= end)
-                if overlap := margins.overlap(self._values[leaves].tolist()):
-                    found[row, column] = overlap
+                if halo := margins.halo(self._values[leaves].tolist()):
+                    found[row, column] = halo
         return found
 
     def _earliest_starts(self, direction: Direction) -> Array:

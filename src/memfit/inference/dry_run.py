@@ -1,4 +1,8 @@
-"""Measuring a routine's memory, on a few of the parts of each stretch."""
+"""Measuring a routine's memory, on a few of the parts of each segment.
+
+Parts of one size take the same memory, so of 100 samples in slices of 8 only three slices run: the
+first, which allocates the results, one more of 8, and the last of 4.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +13,26 @@ from typing import Any
 import torch
 
 from memfit.device.gauge import Gauge
-from memfit.inference.program import Op
+from memfit.inference.program import ProgramOp
 from memfit.inference.routine import Observer, Routine, observed_by
 
 
 class _Marker(Observer):
     def __init__(self, gauge: Gauge, abridges: bool) -> None:
         self._gauge, self.abridges = gauge, abridges
-        self.ended: list[Op | None] = []
+        self.ended: list[ProgramOp | None] = []
         """For each mark, the op that ends there."""
 
-    def starts(self, op: Op) -> None:
+    def starts(self, op: ProgramOp) -> None:
         self._gauge.mark()
         self.ended.append(None)
 
-    def ends(self, op: Op) -> None:
+    def ends(self, op: ProgramOp) -> None:
         self._gauge.mark()
         self.ended.append(op)
 
 
-def rehearse(
+def dry_run(
     routine: Routine, inputs: Sequence[Any], device: torch.device
 ) -> tuple[int, dict[tuple[int, float], int]]:
     """The peak, and the workspaces by each op's origin and share."""

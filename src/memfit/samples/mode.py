@@ -14,16 +14,16 @@ from torch.autograd.graph import get_gradient_edge
 from memfit import _torch
 from memfit.samples import inputs
 from memfit.samples.backward import Backward, is_nonzero
-from memfit.samples.calls import Call, tensors_in
+from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.collector import Collector
 from memfit.samples.errors import SampleError
+from memfit.samples.external import ExternalTensors
 from memfit.samples.forward import Forward
 from memfit.samples.guesses import Guess
-from memfit.samples.junctions import Gradients, Junctions
 from memfit.samples.modules import Modules
-from memfit.samples.options import Options
-from memfit.samples.outsiders import Outsiders
-from memfit.samples.shares import Even
+from memfit.samples.options import SampleOptions
+from memfit.samples.parameter_edges import Gradients, ParameterEdges
+from memfit.samples.shares import Uniform
 
 _ONE_PASS = (
     "A with block takes one batch and one backward pass. Add the losses up first, open a block for "
@@ -31,18 +31,18 @@ _ONE_PASS = (
 )
 
 
-class Pass(_torch.DispatchMode):
+class PerSampleMode(_torch.DispatchMode):
     def __init__(
         self,
         model: nn.Module,
         parameters: dict[str, nn.Parameter],
-        options: Options,
+        options: SampleOptions,
         on_results: Callable[[dict[str, Any]], None],
     ) -> None:
         super().__init__()
         self._parameters, self._options = parameters, options
         self._modules = Modules(model, self._take_inputs, self._take_outputs)
-        self._outsiders = Outsiders(model)
+        self._external = ExternalTensors(model)
         self._leaves: dict[Any, str] = {}
         self._collector: Collector | None = None
         self._reached: dict[str, bool] = {}
@@ -80,28 +80,28 @@ class Pass(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._is_done:
             return func(*args, **kwargs or {})
-        call = Call(func, args, kwargs or {})
+        call = OpCall(func, args, kwargs or {})
         if not self._collector:
-            self._outsiders.note_early(call, tensors_in(output := call.run()))
+            self._external.note_early(call, tensors_in(output := call.run()))
             return output
         if is_backward := _torch.backward_pass_id() >= 0:
             self._queue()
         if is_backward and self._backward.follows(call):
-            with _aside():
+            with _unobserved():
                 return self._backward.run(call)
         # Recomputed checkpoints come this way too, and start by detaching their inputs.
         if not is_backward or torch.is_grad_enabled() or call.name == "detach":
             return self._run_forward(call, is_backward)
         return call.run()
 
-    def _run_forward(self, call: Call, is_recomputed: bool) -> Any:
+    def _run_forward(self, call: OpCall, is_recomputed: bool) -> Any:
         is_in_loss = not is_recomputed and not self._modules.has_batch
-        for tensor in () if is_recomputed else self._outsiders.newly_read(call, is_in_loss):
+        for tensor in () if is_recomputed else self._external.newly_read(call, is_in_loss):
             self._suppose(tensor)
         if torch.is_grad_enabled() or not _torch.in_forward_mode():
             self._note(call.tensors)
         output = self._forward.run(call)
-        self._outsiders.note(call, tensors_in(output), is_in_loss)
+        self._external.note(call, tensors_in(output), is_in_loss)
         return output
 
     def _suppose(self, given: inputs.Input, beside: Tensor | None = None) -> None:
@@ -112,8 +112,11 @@ class Pass(_torch.DispatchMode):
             dims.append(1)  # time or layers come first
         for found in filter(None, (inputs.as_batch(given, dim) for dim in dims)):
             if found.size == size > 1 and (x := found.tensor).numel():
-                is_twin = beside is not None and (x.shape, x.dtype) == (beside.shape, beside.dtype)
-                guess = Guess(tuple(x.shape), is_twin)
+                is_like_input = beside is not None and (x.shape, x.dtype) == (
+                    beside.shape,
+                    beside.dtype,
+                )
+                guess = Guess(tuple(x.shape), is_like_input)
                 return self._forward.suppose(x, found.numbers, guess)
 
     def _take_inputs(self, arguments: Any, is_model: bool) -> bool:
@@ -129,14 +132,14 @@ class Pass(_torch.DispatchMode):
             self._collector = Collector(self._parameters, self._options, first.size)
             self._forward = Forward(first.size, self._modules.innermost)
             self._backward = Backward(self._collector.batch, self._withhold)
-            self._junctions = Junctions(self._leaves, self._backward, self._undo.push)
+            self._edges = ParameterEdges(self._leaves, self._backward, self._undo.push)
         known = self._collector.batch.size
         if is_sure and first.size != known and not self._forward.state_of(first.tensor):
             raise SampleError(f"The model got {known} samples, and then {first.size}. {_ONE_PASS}")
         if is_sure and first.size == known > 1 and first.tensor.numel():
             self._forward.own(first.tensor, first.numbers)
         for each in given + hidden:
-            if not self._outsiders.is_held(each):
+            if not self._external.is_held(each):
                 self._suppose(each, beside=first.tensor)
         return True
 
@@ -154,7 +157,7 @@ class Pass(_torch.DispatchMode):
             if tensor.requires_grad:
                 for each in _torch.base_of(tensor), tensor:
                     if each is not None and (state := self._forward.state_of(each)):
-                        self._junctions.note(each, state)
+                        self._edges.note(each, state)
 
     def _withhold(self, weight: Tensor) -> bool:
         """Not if someone may look at its gradient before the end."""
@@ -180,11 +183,11 @@ class Pass(_torch.DispatchMode):
             raise SampleError("Per-sample gradients have no graph. Leave out create_graph=True.")
         self._queue()
         self._reached[name], batch = self._parameters[name].grad is not None, self._collector.batch
-        with _aside():
+        with _unobserved():
             shares = self._backward.shares_of(gradient)
             self._backward.marks.pop(gradient, None)
             if batch.size == 1:
-                shares = Even(gradient.to_dense(), batch)
+                shares = Uniform(gradient.to_dense(), batch)
             if shares:
                 self._collector.add(name, shares.settled())
             elif batch.size and is_nonzero(gradient):
@@ -204,14 +207,14 @@ class Pass(_torch.DispatchMode):
     def _check_roots(self) -> None:
         """No op reads a tensor whose `backward` is given a gradient, so nothing has noted it."""
         for tensor, state in self._forward.mixed():
-            if tensor.grad_fn is _torch.running_node() and not self._junctions.knows(tensor):
+            if tensor.grad_fn is _torch.running_node() and not self._edges.knows(tensor):
                 raise state.error()
 
     def _finish(self) -> None:
         self._is_queued = False
         if not self._reached or not self._collector:  # a pass for the inputs' gradients alone
             return
-        with _aside():
+        with _unobserved():
             results, gradients = self._collector.finish(self._withheld)
             self._add_to_gradients(gradients)
         self._is_done = True
@@ -234,6 +237,6 @@ class Pass(_torch.DispatchMode):
 
 
 @contextmanager
-def _aside() -> Iterator[None]:
+def _unobserved() -> Iterator[None]:
     with _torch.without_dispatch_modes(), _torch.without_autocast(), torch.no_grad():
         yield

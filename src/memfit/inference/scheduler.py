@@ -1,4 +1,9 @@
-"""The schedule for inputs of one size: search, rehearse, and search again with what was learnt."""
+"""The schedule for inputs of one size: search, measure in a dry run, and search again.
+
+The search only has guesses of the kernels' workspaces, and each dry run corrects some. If a routine
+for a budget of 100 MB measures 110 MB, the next search knows why, and aims at 91 MB besides. No
+schedule is used whose measured peak is over the budget.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +18,14 @@ from memfit.budgets import BUDGETED_SLOWDOWN, Budget
 from memfit.device import backend_of
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
-from memfit.inference.costs import Costs
+from memfit.inference.costs import CostModel
+from memfit.inference.dry_run import dry_run
 from memfit.inference.lowering import Lowering
 from memfit.inference.order import reordered
-from memfit.inference.outline import Outline
-from memfit.inference.program import Op, Program
-from memfit.inference.rehearsal import rehearse
+from memfit.inference.program import Program, ProgramOp
 from memfit.inference.routine import Routine
 from memfit.inference.search import Search
+from memfit.inference.segment_table import SegmentTable
 from memfit.inference.slices import follow_batch
 from memfit.ops import kinds
 
@@ -44,7 +49,7 @@ class Schedule(NamedTuple):
     slowdown: float
 
 
-class Planner:
+class Scheduler:
     def __init__(self, program: Program, options: Options, device: torch.device) -> None:
         self.program, self._options, self._device = program, options, device
         settle_writes(program)
@@ -53,13 +58,13 @@ class Planner:
         values = range(len(program.layouts))
         self._written = {value for value in values if groups.of(value) in groups.written}
         frozen = self._written | {value for value in values if groups.of(value) in strided}
-        self._awkward = follow_batch(program, frozen) if options.split else set()
+        self._interleaved = follow_batch(program, frozen) if options.split else set()
         self._rates = follow_rows(program, frozen) if options.split else {}
-        self.costs = Costs(program, device)
+        self.costs = CostModel(program, device)
         self._lowering = Lowering(
             program, self.costs, self._rates, options.inplace, options.reuse_buffers
         )
-        self._outlines: dict[tuple[Op, ...], Outline] = {}
+        self._tables: dict[tuple[ProgramOp, ...], SegmentTable] = {}
 
     def default(self, inputs: Sequence[Any]) -> Schedule:
         return self._smallest(inputs, DEFAULT_SLOWDOWN)
@@ -81,12 +86,12 @@ class Planner:
         """The model's own ops are among those tried, unless splitting is sure to beat them."""
         can_split, ops = any(op.cuts for op in self.program.ops), self.program.ops
         bare = replace(self._lowering, inplace=False, reuse_buffers=False)
-        tries = [] if can_split else [self._rehearsed(bare.routine(ops, ()), inputs)]
+        tries = [] if can_split else [self._measured(bare.routine(ops, ()), inputs)]
         for _ in range(1 + can_split):
             tries += filter(None, [self._attempt(inputs, slowest, None)])
         whole = bare.levels(ops, self.program.outputs)[0].max(initial=0)
         if can_split and min(each.peak for each in tries) > SURELY_LESS * whole:
-            tries.insert(0, self._rehearsed(bare.routine(ops, ()), inputs))
+            tries.insert(0, self._measured(bare.routine(ops, ()), inputs))
         return min(reversed(tries), key=lambda schedule: schedule.peak)
 
     def _attempt(
@@ -99,29 +104,31 @@ class Planner:
             levels = functools.partial(self._lowering.levels, kept=kept)
             ops = reordered(ops, kept, self._is_fixed, levels)
         if not any(op.cuts for op in ops):
-            return self._rehearsed(self._lowering.routine(ops, ()), inputs)
-        search = Search(program, self._outline(ops), self._one_for_one(ops), self.costs, slowest)
+            return self._measured(self._lowering.routine(ops, ()), inputs)
+        search = Search(program, self._table(ops), self._one_for_one(ops), self.costs, slowest)
         if (path := search.fastest(limit or search.least_limit())) is None:
             return None
-        schedule = self._rehearsed(self._lowering.routine(ops, path.splits), inputs)
+        schedule = self._measured(self._lowering.routine(ops, path.splits), inputs)
         return schedule._replace(slowdown=path.seconds / search.plain_seconds)
 
-    def _rehearsed(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
+    def _measured(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
         changing = self._written.intersection(self.program.lasting)
         safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
         with backend_of(self._device).fork_rng(
             self._device, any(op.is_ordered for op in self.program.ops)
         ):
-            peak, workspaces = rehearse(routine, safe, self._device)
+            peak, workspaces = dry_run(routine, safe, self._device)
         self.costs.learn(workspaces)
         return Schedule(routine, peak, 1.0)
 
-    def _outline(self, ops: list[Op]) -> Outline:
-        if tuple(ops) not in self._outlines:
-            self._outlines[tuple(ops)] = Outline(self.program, ops, self._awkward, self._rates)
-        return self._outlines[tuple(ops)]
+    def _table(self, ops: list[ProgramOp]) -> SegmentTable:
+        if tuple(ops) not in self._tables:
+            self._tables[tuple(ops)] = SegmentTable(
+                self.program, ops, self._interleaved, self._rates
+            )
+        return self._tables[tuple(ops)]
 
-    def _one_for_one(self, ops: list[Op]) -> list[Op]:
+    def _one_for_one(self, ops: list[ProgramOp]) -> list[ProgramOp]:
         """The ops as they run in place. One that has to copy its operand first is taken as new."""
         running = {op.results: op for op in self._lowering.levels(ops, self.program.outputs)[1]}
         found = [(op, running[op.results]) for op in ops]
@@ -130,5 +137,5 @@ class Planner:
             for op, its in found
         ]
 
-    def _is_fixed(self, op: Op) -> bool:
+    def _is_fixed(self, op: ProgramOp) -> bool:
         return op.is_ordered or not self._written.isdisjoint(op.reads + op.results)

@@ -1,6 +1,8 @@
 """Finds the nodes of autograd's graph at which samples meet parameters, and marks their gradients.
 
 Such a node has a result with owners, and an edge that leads to a parameter through no such result.
+In `relu(x @ w.T)` that is the node of the product. Only its gradient for `w.T` is followed on, so
+the rest of backward runs with no bookkeeping.
 """
 
 from __future__ import annotations
@@ -16,10 +18,10 @@ from torch import Tensor
 from memfit import _torch
 from memfit.samples.backward import Backward, is_nonzero
 from memfit.samples.errors import SampleError
-from memfit.samples.guesses import State
+from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.owners import NOBODY
-from memfit.samples.shares import Even
+from memfit.samples.shares import Uniform
 
 Gradients = tuple[Tensor | None, ...]
 _ADDITIONS = "AddBackward0", "SubBackward0"
@@ -27,7 +29,7 @@ _ADDITIONS = "AddBackward0", "SubBackward0"
 
 @dataclass
 class _Note:
-    states: dict[int, State] = field(default_factory=dict)
+    states: dict[int, TensorState] = field(default_factory=dict)
     """By the place of the result."""
     leads_to_parameter: bool | None = None
     is_hooked: bool = False
@@ -49,7 +51,7 @@ class _Note:
         return is_root or is_kind(mark, Kind.ANY, Kind.PAIRS)
 
 
-class Junctions:
+class ParameterEdges:
     def __init__(
         self, leaves: Collection[Any], backward: Backward, keep: Callable[[Any], object]
     ) -> None:
@@ -59,7 +61,7 @@ class Junctions:
         self._penalized: set[int] = set()
         """The samples to whose term of the loss a scalar from the weights was added."""
 
-    def note(self, tensor: Tensor, state: State) -> None:
+    def note(self, tensor: Tensor, state: TensorState) -> None:
         """Call it when a tensor is used, since only then is its node sure to be there."""
         if (node := tensor.grad_fn) is None:
             return
@@ -75,7 +77,7 @@ class Junctions:
         if note.is_hooked:
             return
         # While a guess is open, so is the question of which edges are shared.
-        is_doubtful = bool(state.traces) or note.refuses(state.sure)
+        is_doubtful = bool(state.guessed) or note.refuses(state.sure)
         if is_doubtful or (is_new and any(map(self._is_shared, node.next_functions))):
             note.is_hooked = True
             self._keep(node.register_prehook(functools.partial(self._enter, note)))
@@ -128,10 +130,10 @@ class Junctions:
         marks = [note.mark(place) for place in range(len(gradients))]
         edges = _torch.running_node().next_functions
         note.shared = [*map(self._is_shared, edges)] if any(marks) else []
-        is_junction = any(note.shared)
+        meets_parameter = any(note.shared)
         with _torch.without_dispatch_modes():
             for place, (gradient, mark) in enumerate(zip(gradients, marks, strict=True)):
-                is_weighted = is_junction and isinstance(mark, Mixed) and not note.adds_scalars
+                is_weighted = meets_parameter and isinstance(mark, Mixed) and not note.adds_scalars
                 if gradient is None or not (is_weighted or note.refuses(mark)):
                     continue
                 if isinstance(mark, Mixed) and mark.alone is not None and not is_weighted:
@@ -141,7 +143,7 @@ class Junctions:
                 if is_read:
                     raise note.states[place].error()
             # With grad mode on, its ops are a forward pass for a later backward pass.
-            if not is_junction or torch.is_grad_enabled():
+            if not meets_parameter or torch.is_grad_enabled():
                 return None
             is_penalty = note.is_term and len(self._penalized) == 1
             pairs = zip(gradients, marks, strict=True)
@@ -155,7 +157,7 @@ class Junctions:
             return gradient
         alias, marks = gradient.detach(), self._backward.marks
         if isinstance(mark, Mixed) or is_penalty:
-            marks[alias] = Even(gradient, self._backward.batch)
+            marks[alias] = Uniform(gradient, self._backward.batch)
             return alias
         unowned = mark.numbers == NOBODY
         if unowned.any() and is_nonzero(gradient * unowned.to(gradient.device)):
