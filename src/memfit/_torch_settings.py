@@ -21,6 +21,8 @@ class Switch(NamedTuple):
     put: Callable[[Any], object]
     get_own: Callable[[], Any] | None = None
     """What to put back afterwards, if `get` may show a value that is only inherited."""
+    on_host: bool = True
+    """Whether any kernel for the CPU reads it."""
 
 
 def _flag(name: str, setter: str = "") -> list[Switch]:
@@ -31,6 +33,10 @@ def _flag(name: str, setter: str = "") -> list[Switch]:
 
 def _flags(names: str) -> list[Switch]:
     return [switch for name in names.split() for switch in _flag(name)]
+
+
+def _off_host(*switches: Switch) -> list[Switch]:
+    return [switch._replace(on_host=False) for switch in switches]
 
 
 def _spread(switch: Switch) -> Switch:
@@ -54,7 +60,9 @@ def _precision(backend: str, op: str, *parents: Switch) -> Switch:
                 parent.put("none")
             return get()
 
-    return Switch(get, partial(_C._set_fp32_precision_setter, backend, op), get_own)
+    return Switch(
+        get, partial(_C._set_fp32_precision_setter, backend, op), get_own, backend != "cuda"
+    )
 
 
 @contextmanager
@@ -112,21 +120,26 @@ FOR_PRODUCTS = [
     _GENERIC,
     *_BY_BACKEND.values(),
     *_MATMUL,
-    *_flags("blas_preferred_backend"),
-    *map(_spread, _flag("cublas_allow_fp16_reduced_precision_reduction")),
-    *map(_spread, _flag("cublas_allow_bf16_reduced_precision_reduction")),
-    *_flags("cublas_allow_fp16_accumulation cpu_allow_fp16_reduced_precision_reduction"),
-    *_flags("mkldnn_deterministic cublaslt_prefer_grouped_gemm"),
-    *map(_optional_count, _flag("sm_carveout_experimental")),
+    *_flags("cpu_allow_fp16_reduced_precision_reduction mkldnn_deterministic"),
+    *_off_host(
+        *_flags("blas_preferred_backend cublas_allow_fp16_accumulation"),
+        *_flags("cublaslt_prefer_grouped_gemm"),
+        *map(_spread, _flag("cublas_allow_fp16_reduced_precision_reduction")),
+        *map(_spread, _flag("cublas_allow_bf16_reduced_precision_reduction")),
+        *map(_optional_count, _flag("sm_carveout_experimental")),
+    ),
 ]
 FOR_CONVOLUTIONS = [
     *_CONV,
-    *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark cudnn_depthwise_kernel"),
-    *_flags("miopen_immediate nnpack_enabled"),
-    *(
-        [Switch(_C._cuda_get_cudnn_benchmark_limit, _C._cuda_set_cudnn_benchmark_limit)]
-        if hasattr(_C, "_cuda_get_cudnn_benchmark_limit") and torch.version.cuda
-        else []
+    *_flags("nnpack_enabled"),
+    *_off_host(
+        *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark cudnn_depthwise_kernel"),
+        *_flags("miopen_immediate"),
+        *(
+            [Switch(_C._cuda_get_cudnn_benchmark_limit, _C._cuda_set_cudnn_benchmark_limit)]
+            if hasattr(_C, "_cuda_get_cudnn_benchmark_limit") and torch.version.cuda
+            else []
+        ),
     ),
 ]
 FOR_OTHER_OPS = [

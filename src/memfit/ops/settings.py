@@ -25,6 +25,10 @@ class Group:
     def __init__(self, *members: switches.Switch) -> None:
         self.members, self.getters = members, [switch.get for switch in members]
 
+    @functools.cached_property
+    def on_host(self) -> Group:
+        return Group(*(switch for switch in self.members if switch.on_host))
+
 
 Snapshot = tuple[Any, ...]
 """A group, and a tuple of its values."""

@@ -238,7 +238,8 @@ class Recorder(_torch.DispatchMode):
             remaining = iter(refs)
             op.args = tuple([_with_refs(arg, remaining) for arg in invocation.args])
             op.kwargs = {key: _with_refs(arg, remaining) for key, arg in invocation.kwargs.items()}
-            op.settings = settings.current(info.switches)
+            on_host = all(backend_of(tensor.device).is_host for tensor in results)
+            op.settings = settings.current(info.switches.on_host if on_host else info.switches)
         if results and op.grad_enabled:
             self._last_result = weakref.ref(results[0])
         self.listener.after_op(op)
