@@ -8,6 +8,7 @@ here, and an entry in `BACKENDS`:
 
 from __future__ import annotations
 
+import functools
 import sys
 from contextlib import AbstractContextManager
 
@@ -117,3 +118,8 @@ def available_bytes(device: torch.device) -> int:
 
 def autocast_is_enabled() -> bool:
     return any(map(torch.is_autocast_enabled, BACKENDS))
+
+
+@functools.cache
+def host_is_intel() -> bool:
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")

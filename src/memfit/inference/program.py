@@ -114,10 +114,6 @@ class ProgramOp:
         return self.call.named if isinstance(self.call, BoundOp) else {}
 
 
-Op = ProgramOp
-"""As the profiler imports it."""
-
-
 @dataclass
 class Program:
     layouts: list[Layout | None]

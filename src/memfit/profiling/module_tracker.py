@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from memfit import _torch
-from memfit.inference.program import Op
+from memfit.inference.program import ProgramOp
 from memfit.inference.routine import Observer, observed_by
 from memfit.training.module_names import ModuleNames
 
@@ -47,7 +47,7 @@ class ModuleTracker(Observer):
         ):
             yield
 
-    def starts(self, op: Op) -> None:
+    def starts(self, op: ProgramOp) -> None:
         """Optimized inference calls no modules, but knows which each op came from."""
         outer = [call for call in self.calls if call[1] > 0]
         prefix = f"{outer[-1][0]}." if outer and outer[-1][0] else ""

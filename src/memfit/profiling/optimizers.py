@@ -13,9 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from memfit import _torch
-from memfit.device import allocated_bytes
+from memfit.device import META, allocated_bytes
 from memfit.device.counter import StorageCounter
-from memfit.device.meta import SHAPE_ONLY_DEVICE
 from memfit.errors import MemfitError
 from memfit.nested import tensors_in
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
@@ -33,7 +32,7 @@ def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> Opti
     # On the meta device this takes no memory, but only torch's own code is known to be safe there.
     if type(optimizer).__module__.startswith("torch.optim") and not sparse:
         with contextlib.suppress(Exception):
-            return _dry_run(optimizer, SHAPE_ONLY_DEVICE, sparse)
+            return _dry_run(optimizer, META, sparse)
     try:
         return _dry_run(optimizer, None, sparse)
     except Exception as error:

@@ -22,8 +22,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit.device import HOST, backend_of
-from memfit.device.meta import has_data
+from memfit.device import HOST, META, backend_of
 from memfit.errors import MemfitError
 from memfit.ops import WRITES, op_info
 from memfit.profiling.module_tracker import ModuleTracker
@@ -140,7 +139,7 @@ class Sandbox:
 
     def _protect_tensor(self, tensor: Tensor) -> None:
         device = tensor.device
-        if has_data(device) and not backend_of(device).is_host and device not in self._devices:
+        if device != META and not backend_of(device).is_host and device not in self._devices:
             self._devices.append(device)
             module = torch.get_device_module(device)
             self._undo.callback(module.set_rng_state, module.get_rng_state(device), device)
@@ -187,7 +186,7 @@ def _reset_to(registry: Any, content: Any) -> None:
 def _refuse_if_unfinished(tensor: Tensor, name: str) -> None:
     if nn.parameter.is_lazy(tensor):
         raise MemfitError(f"{name} has no size yet, and a step would set it. Call the model once.")
-    if not has_data(tensor.device):
+    if tensor.device == META:
         raise MemfitError(f"{name} is on the meta device. Move the model to a real one.")
     if type(tensor).__name__ == "DTensor":
         raise MemfitError(f"{name} is sharded. Ask about the model before it is sharded.")

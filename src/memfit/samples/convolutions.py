@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from memfit.device import backend_of
+from memfit.device.backends import host_is_intel
 from memfit.samples import outers
 from memfit.samples.batch import Pick
 from memfit.samples.layers import Layer
@@ -21,11 +21,6 @@ ONEDNN_BLOCK, ONEDNN_PLACES = 16, 128
 """oneDNN's grouped kernel is the quicker on whole blocks of channels, in images of this size."""
 MKL_CHANNELS = 128
 """From so many on, MKL's product beats it, but only on Intel's processors."""
-
-
-@functools.cache
-def _is_intel() -> bool:
-    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 class Convolution(Layer):
@@ -80,7 +75,7 @@ class Convolution(Layer):
         is_large = math.prod(self._sides()[0].shape[2:]) >= ONEDNN_PLACES
         is_onednn = backend_of(self.device).convolves_with_onednn and self.dtype is torch.float32
         if is_onednn and torch.backends.mkldnn.is_available() and is_large:
-            is_wide = channels >= MKL_CHANNELS and _is_intel()
+            is_wide = channels >= MKL_CHANNELS and host_is_intel()
             return is_wide or (channels >= FEWEST_CHANNELS and channels % ONEDNN_BLOCK > 0)
         return channels >= FEWEST_CHANNELS
 
