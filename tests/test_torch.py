@@ -44,7 +44,7 @@ def test_storage_dies_with_its_last_tensor():
 
 def test_witness_counts_writes_and_holds_no_memory():
     tensor = torch.ones(4, requires_grad=True) * 2
-    witness, storage = _torch.version_witness(tensor), weakref.ref(tensor.untyped_storage())
+    witness, storage = _torch.version_counter_of(tensor), weakref.ref(tensor.untyped_storage())
     tensor[1:].add_(1)
     del tensor
     assert _torch.version_of(witness) == 1

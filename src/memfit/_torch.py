@@ -214,7 +214,7 @@ detached: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, 
 """`detach` for an ordinary tensor, unseen by modes."""
 
 
-def version_witness(tensor: Tensor) -> Tensor:
+def version_counter_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares this one's version counter and holds none of its memory."""
     with without_torch_function():
         witness = detached(tensor)

@@ -35,7 +35,7 @@ def follow(problem, groups, whole, coded):
                 assert action.subject in whole
                 coded.add(action.subject)
                 peak = note(node.waiting)
-            elif action.kind in (schedule.DECODE, schedule.LEND):
+            elif action.kind in (schedule.DECODE, schedule.DECODE_FOR_NODE):
                 assert action.subject in coded
                 assert values[action.subject].code.exact == (action.kind == schedule.DECODE)
                 (whole if action.kind == schedule.DECODE else lent).add(action.subject)

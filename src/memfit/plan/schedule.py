@@ -22,11 +22,11 @@ from __future__ import annotations
 from memfit._numba import compiled, compiled_helper
 from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Scratch, Tables
 
-APPROACH, REPLAY, ENCODE, DECODE, LEND, RUN = range(6)
+APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN = range(6)
 """Kinds of event.
 
 APPROACH is the gap before a node, in which autograd adds up gradients. REPLAY runs a forward op and
-RUN a backward node. DECODE turns an exact code back into its value. LEND decodes an inexact one,
+RUN a backward node. DECODE turns an exact code back into its value. DECODE_FOR_NODE decodes an inexact one,
 for the next RUN alone: no replay may read it.
 """
 IMPOSSIBLE, TOO_LONG = -1, -2
@@ -132,14 +132,14 @@ def trace(
             for edge in range(position, end):
                 v = edges[edge]
                 state, value = states[v], values[v]
-                lend = running and state.code_born >= 0 and not value.exact
-                if state.born >= 0 and not lend:
+                for_node_only = running and state.code_born >= 0 and not value.exact
+                if state.born >= 0 and not for_node_only:
                     continue
-                kind = LEND if lend else DECODE
+                kind = DECODE_FOR_NODE if for_node_only else DECODE
                 _append(events, count, kind, v, node.waiting + value.code_workspace)
                 seconds += value.decode_seconds
                 state.code_last = count
-                if lend:
+                if for_node_only:
                     events[count].gained += value.bytes
                     lent += value.bytes
                 else:

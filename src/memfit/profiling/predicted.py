@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memfit.ops import op_info
-from memfit.plan.schedule import APPROACH, DECODE, ENCODE, LEND, REPLAY, RUN
+from memfit.plan.schedule import APPROACH, DECODE, ENCODE, DECODE_FOR_NODE, REPLAY, RUN
 from memfit.plan.timeline import FORWARD, levels
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
 from memfit.training.planning.planner import Decision
 
-_CODING = {ENCODE: "encode", DECODE: "decode", LEND: "decode"}
+_CODING = {ENCODE: "encode", DECODE: "decode", DECODE_FOR_NODE: "decode"}
 
 
 def predicted_timeline(

@@ -109,7 +109,7 @@ class ActivationCache:
                         served[value] = whole[value]
             elif kind == schedule.DECODE:
                 whole[subject] = self.decode(subject)
-            elif kind == schedule.LEND:
+            elif kind == schedule.DECODE_FOR_NODE:
                 served[subject] = self.decode(subject)
             elif kind == schedule.ENCODE and not self._encode(subject, codec_for(subject)):
                 raise UncodableError(subject)

@@ -88,7 +88,7 @@ class SavedWatch:
             check(buffer, alias)
             if guard.tensor is alias:
                 guard.final = _torch.version_of(alias)
-                guard.tensor = _torch.version_witness(alias) if is_shared else None
+                guard.tensor = _torch.version_counter_of(alias) if is_shared else None
 
     def _due(self, table: dict[Key, Any]) -> Iterable[Key]:
         if len(table) >= RECENT and self._polls % (len(table) // RECENT + 1):
