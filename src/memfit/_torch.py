@@ -217,9 +217,9 @@ detached: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, 
 def version_counter_of(tensor: Tensor) -> Tensor:
     """An empty tensor that shares this one's version counter and holds none of its memory."""
     with without_torch_function():
-        witness = detached(tensor)
-        witness.data = _nothing(tensor.device)
-    return witness
+        empty = detached(tensor)
+        empty.data = _nothing(tensor.device)
+    return empty
 
 
 def sharing_versions() -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import checked_flag
+from memfit.device import META
 from memfit.nn import branches
 from memfit.nn.callers import PlainCaller
 from memfit.nn.context_snapshot import ContextSnapshot, stop_caching_casts

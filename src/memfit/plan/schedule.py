@@ -26,8 +26,8 @@ APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN = range(6)
 """Kinds of event.
 
 APPROACH is the gap before a node, in which autograd adds up gradients. REPLAY runs a forward op and
-RUN a backward node. DECODE turns an exact code back into its value. DECODE_FOR_NODE decodes an inexact one,
-for the next RUN alone: no replay may read it.
+RUN a backward node. DECODE turns an exact code back into its value. DECODE_FOR_NODE decodes an
+inexact one, for the next RUN alone: no replay may read it.
 """
 IMPOSSIBLE, TOO_LONG = -1, -2
 """What `trace` returns for a count if a value that must be saved is missing, or out of room."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memfit.ops import op_info
-from memfit.plan.schedule import APPROACH, DECODE, ENCODE, DECODE_FOR_NODE, REPLAY, RUN
+from memfit.plan.schedule import APPROACH, DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
 from memfit.plan.timeline import FORWARD, levels
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall

@@ -1,4 +1,10 @@
-"""Running a random op so that it can be run again with the same numbers."""
+"""Running a random op so that it can be run again with the same numbers.
+
+The tape keeps a copy of the generator from before the op. A replay must not move the real one:
+
+    bernoulli_(p, generator)    is replayed on a copy of that copy
+    native_dropout(x, p)        takes no generator, so the default one is set back for a moment
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Running a recorded op again."""
+"""Running a recorded op again.
+
+The record has a `TensorRef` for each tensor, and the caller says which tensor stands for it now:
+
+    (y,) = replaying(replay, op, lambda ref: ref.layout.view(storages[ref.value], ref.offset))
+
+The op runs under its recorded grad mode, backend settings and random state, so the bits repeat.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Following FSDP2, which gathers a unit's weights for its forward pass and again for its backward.
 
 An op that reads those weights can be replayed only during that unit's backward. So whatever leaves
-a unit is pinned, and no replay ever reaches across its edge.
+a unit must be saved, and no replay ever reaches across its edge.
 """
 
 from __future__ import annotations

@@ -17,7 +17,6 @@ from torch import Tensor
 from memfit import _torch
 from memfit.device import HOST
 from memfit.layout import Layout
-from memfit.tape.op_guard import OpGuard
 from memfit.tape.tape import Tape
 from memfit.training.analysis import problems
 from memfit.training.analysis.bench import Bench
@@ -53,7 +52,6 @@ class Analysis:
         self.outline = outline_of(tape)
         self.structure = structure_of(frame)
         self.modules = tuple(saved.module for saved in frame.saves)
-        self._precedents: dict[tuple[str, ...], dict[int, OpGuard]] = {}
 
         self.survivors = {b.value.index: problems.size_of(b) for b in frame.survivors}
         self.roots = {_value_of(frame, root) for root in graph.roots}

@@ -1,4 +1,11 @@
-"""What each op, backward node and codec of a call costs, measured alone on scratch tensors."""
+"""What each op, backward node and codec of a call costs, measured alone on scratch tensors.
+
+No formula predicts a kernel's workspace, and the real tensors have been dropped. So each is run on
+made-up ones of the same layouts, once for all that are alike:
+
+    op(addmm)               seconds, and the bytes that it takes beyond its result
+    node(AddmmBackward0)    the same, and which of its gradients are new tensors or views
+"""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
 def plain_problem(
     frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...]
 ) -> plan.Problem:
-    """The same step without memfit: whatever is saved is pinned, and nothing else is kept."""
+    """The same step without memfit: whatever is saved is kept, and nothing else is."""
     saved = {value for node in nodes for value in node.needs}
     values = tuple(
         plan.Value(size_of(value) if value.index in saved else 0, planned.released)
@@ -56,9 +56,9 @@ def plain_problem(
 def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
     """The problem when the caller holds these values, of these sizes, all through backward."""
     values, ballast = list(problem.values), 0
-    pinned = set(held).difference(*(op.outputs for op in problem.ops))
+    must_save = set(held).difference(*(op.outputs for op in problem.ops))
     for index, nbytes in held.items():
-        if values[index].survives or (index in pinned and values[index].nbytes):
+        if values[index].survives or (index in must_save and values[index].nbytes):
             values[index] = replace(values[index], held=True)
         else:
             ballast += nbytes

@@ -1,4 +1,8 @@
-"""Estimates for a call that has reused the plan of other sizes, scaled from those measurements."""
+"""Estimates for a call that has reused the plan of other sizes, scaled from those measurements.
+
+Only `report` needs this. A call with 480 rows under the plan for 512 has the true size for each
+value, and about 480/512 of the measured workspaces and activation gradients.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""Which node asks for which saved tensors, and merging the nodes that ask for none."""
+"""Which node asks for which saved tensors, and merging the nodes that ask for none.
+
+The search takes time for each node, and many need no data. So those are folded into the next one:
+
+    autograd       sum, view, add, gelu(h), addmm(x)
+    the planner    gelu needs `h`, after the peak of the first three; addmm needs `x`
+"""
 
 from __future__ import annotations
 

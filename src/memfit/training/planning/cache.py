@@ -1,4 +1,10 @@
-"""The plans of one optimized model or function: finding them again, and making new ones."""
+"""The plans of one optimized model or function: finding them again, and making new ones.
+
+There are two keys, because a call's kind is certain only once it has run:
+
+    before a call    its `Inputs`    a guess at the entry whose plan it should follow
+    after it         its tape        the entry that it really belongs to, analyzed if it is new
+"""
 
 from __future__ import annotations
 
