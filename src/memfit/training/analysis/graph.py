@@ -1,8 +1,8 @@
 """The part of autograd's graph that one call has built, in the order in which it will run.
 
 A plan frees each tensor at its last use, so the order matters. Of the nodes whose gradients are all
-there, the engine runs the one that was made last. For `loss = f(x) + g(x)` that gives add, g, f, and
-only then whatever made `x`.
+there, the engine runs the one that was made last. For `loss = f(x) + g(x)` that gives add, g, f,
+and only then whatever made `x`.
 """
 
 from __future__ import annotations
