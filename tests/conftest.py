@@ -12,11 +12,13 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--everything", action="store_true", help="run the sweeps in full")
+    parser.addoption("--everything", action="store_true", help="run slow tests, and sweeps in full")
     parser.addoption("--device", default="cpu", help="where tests make their tensors, such as cuda")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("everything"):
+        pytest.skip("`make sweep` runs it")
     if item.config.getoption("device") != "cpu" and (mark := item.get_closest_marker("cpu_only")):
         pytest.skip(*mark.args)
 

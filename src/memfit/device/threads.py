@@ -14,15 +14,15 @@ import torch
 from memfit.device.backends import HOST, backend_of
 
 Result = TypeVar("Result")
+Jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
 
 
 class Worker:
     """One more thread. `ThreadPoolExecutor` refuses all work once the main thread has ended."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._jobs = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="memfit", daemon=True)
+        self._jobs: Jobs = queue.SimpleQueue()
+        self._thread = threading.Thread(None, _serve, "memfit", [self._jobs], daemon=True)
 
     def __enter__(self) -> Self:
         return self
@@ -42,14 +42,16 @@ class Worker:
         finally:
             del future  # an error's traceback would hold it, and it the error
 
-    def _serve(self) -> None:
-        torch.get_num_threads()  # a thread takes up torch's thread count when it first asks
-        while job := self._jobs.get():
-            try:
-                job[0].set_result(job[1]())
-            except BaseException as error:
-                job[0].set_exception(error)
-            del job
+
+def _serve(jobs: Jobs) -> None:
+    """No method, since a thread that is never started would keep its worker in a cycle."""
+    torch.get_num_threads()  # a thread takes up torch's thread count when it first asks
+    while job := jobs.get():
+        try:
+            job[0].set_result(job[1]())
+        except BaseException as error:
+            job[0].set_exception(error)
+        del job
 
 
 def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device] = ()) -> Result:

@@ -286,8 +286,7 @@ class Recorder(_torch.DispatchMode):
         tape, listener = self.tape, self.listener
         for tensor in fresh:
             storage = tensor.untyped_storage()
-            buffer = tape.add_buffer(storage, len(tape.ops))
-            tape.set_value(buffer, origin, must_save)
+            buffer = tape.add_buffer(storage, len(tape.ops), origin, must_save)
             if origin is not None:
                 _torch.make_copy_on_write(tensor)
             listener.on_value(buffer, storage)

@@ -56,14 +56,21 @@ class Tape:
         """A storage's record. One that no op on the tape has made is a source."""
         buffer = self.find(storage)
         if buffer is None:
-            buffer = self.add_buffer(storage, None)
-            self.set_value(buffer, None, "it is older than the call").is_untouched = True
+            buffer = self.add_buffer(storage, None, None, "it is older than the call")
+            buffer.value.is_untouched = True
         return buffer
 
-    def add_buffer(self, storage: UntypedStorage, allocated_at: int | None) -> Buffer:
+    def add_buffer(
+        self,
+        storage: UntypedStorage,
+        allocated_at: int | None,
+        op: int | None,
+        must_save: str | None,
+    ) -> Buffer:
         buffer = Buffer(storage.nbytes(), storage.device, allocated_at, None, len(self.ops))
-        self.follow(buffer, storage)
+        self.set_value(buffer, op, must_save)
         self.buffers.append(buffer)
+        self.follow(buffer, storage)  # last, so that an interrupt leaves no half-made one to find
         return buffer
 
     def follow(self, buffer: Buffer, storage: UntypedStorage) -> None:

@@ -32,6 +32,7 @@ SMALL = {
     "llama-lora": lambda: workloads.llama_lora(batch=1, length=128),
     "lstm": lambda: workloads.lstm(batch=128, steps=32),
 }
+SLOW = {"gpt2", "input-gradient", "mobilenet-v2"}
 
 
 def measured_steps(name, options=None):
@@ -49,7 +50,9 @@ def measured_steps(name, options=None):
     return work.model, peaks, snapshot(history)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SMALL]
+)
 def test_real_models(name):
     _, (_, plain), expected = measured_steps(name)
     for options, limit in [({"budget": 0.6}, 0.61), ({"recompute": False}, 1.0)]:

@@ -51,7 +51,7 @@ def recompute_on_demand(frame: CallFrame, handle: Handle) -> UntypedStorage:
     # Autograd frees each handle as its node runs. Until then the forward pass holds these.
     for storage in rebuilt.values():
         if not frame.tape.find(storage):
-            frame.tape.set_value(frame.tape.add_buffer(storage, len(frame.tape.ops)), None, PASSING)
+            frame.tape.add_buffer(storage, len(frame.tape.ops), None, PASSING)
     found |= rebuilt
     for each in handles:
         each.ready = found.get(each.saved.buffer.value.index)
