@@ -11,7 +11,7 @@ from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
 from memfit.training.runtime.frame import CallFrame
 
-PER_OP, PER_TENSOR, PER_SAVE, PER_REPLAY = 6, 2, 9, 4
+PER_OP, PER_TENSOR, PER_SAVE, PER_REPLAY = 8, 2, 12, 5
 COLD_BYTES, COLD_FACTOR = 2**21, 3
 """A kernel that writes so much on the CPU empties its caches, and slows what follows so much."""
 
