@@ -27,7 +27,7 @@ test-pinned: $(VENV)/.installed-dev
 	$(PYTEST)
 
 sweep: $(VENV)/.installed-dev
-	$(PYTEST) --everything -m "sweep or slow"
+	$(PYTEST) --everything
 
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix-only .

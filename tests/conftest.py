@@ -3,7 +3,7 @@ import gc
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from memfit.training.analysis.bench import Bench
 
@@ -14,6 +14,12 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run slow tests, and sweeps in full")
     parser.addoption("--device", default="cpu", help="where tests make their tensors, such as cuda")
+
+
+def pytest_configure(config):
+    """For property tests whose examples take seconds each."""
+    count = 25 if config.getoption("everything") else 6
+    settings.register_profile("costly", max_examples=count, suppress_health_check=list(HealthCheck))
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +43,11 @@ def pytest_terminal_summary(terminalreporter):
             verdicts[report.head_line.partition("[")[0]].update(counts, cases=1)
     for test, counts in verdicts.items():
         terminalreporter.write_line(f"{test}: {dict(counts)}")
+
+
+@pytest.fixture
+def everything(request):
+    return request.config.getoption("everything")
 
 
 @pytest.fixture(autouse=True, scope="session")

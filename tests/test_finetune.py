@@ -14,6 +14,7 @@ def finetune(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_finetune_learns_with_the_plain_runs_losses(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

@@ -13,7 +13,7 @@ LOOPS = [
     ("with_trainer", {}),
     ("with_lightning", {}),
     ("with_accelerate", {}),
-    ("with_diffusers", {}),
+    pytest.param("with_diffusers", {}, marks=pytest.mark.slow),
     ("mixed_precision", {"dtype": torch.float16}),
     ("mixed_precision", {"dtype": torch.bfloat16}),
     ("gradient_penalty", {}),

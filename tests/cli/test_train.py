@@ -155,6 +155,7 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_end(
         assert_same_run(tmp_path / str(fatal), tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_process_that_is_killed_outright_with_a_progress_bar(train, data, tmp_path):
     options = "--data", data, "--save", tmp_path / "run", "--epochs", 12, "--budget", "off"
     command = [sys.executable, "-m", "memfit", "train", *SMALL, *options, "--device", "cpu"]
@@ -171,6 +172,7 @@ def test_a_process_that_is_killed_outright_with_a_progress_bar(train, data, tmp_
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_under_torchrun_a_resumed_run_under_a_budget_ends_as_a_plain_one(data, tmp_path):
     (script := tmp_path / "runs.py").write_text(RUNS)
     result = torchrun(script, tmp_path, *SMALL, "--batch-size", 12, "--data", data, "--epochs", 2)

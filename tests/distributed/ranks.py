@@ -148,9 +148,13 @@ def compare(optimized, plain):
     return {"fault": None, "share": peak / plain_peak}
 
 
-def all_cases(folder):
-    plain = {name: train(name, None) for name in WRAPS}
-    outcomes = {f"{name}, {when}": compare(train(name, when), plain[name]) for name, when in CASES}
+def usual_cases(folder):
+    all_cases(folder, [("ddp", "after"), ("fsdp", "after")])
+
+
+def all_cases(folder, cases=CASES):
+    plain = {name: train(name, None) for name in dict(cases)}
+    outcomes = {f"{name}, {when}": compare(train(name, when), plain[name]) for name, when in cases}
     outcomes["example"] = compare(example(0.4), example(None))
     outcomes["reversible"] = compare(reversible(True), reversible(False))
     clipped()

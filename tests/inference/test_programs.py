@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import same_as_no_grad
 from torch import nn
@@ -11,7 +11,7 @@ from torch import nn
 import memfit
 
 pytestmark = [pytest.mark.usefixtures("free_calls"), pytest.mark.filterwarnings("ignore")]
-quick = settings(max_examples=25, suppress_health_check=list(HealthCheck))
+quick = settings.get_profile("costly")
 
 
 class Apply(nn.Module):

@@ -2,8 +2,6 @@
 
 import random
 
-import pytest
-
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("sweep"):
@@ -11,8 +9,3 @@ def pytest_generate_tests(metafunc):
         if not metafunc.config.getoption("everything"):
             cases = random.Random(0).sample(sorted(cases), sample)
         metafunc.parametrize("case", sorted(cases))
-
-
-@pytest.fixture
-def everything(request):
-    return request.config.getoption("everything")

@@ -89,6 +89,7 @@ def test_torchvision(case, record_property):
 
 
 @pytest.mark.sweep(DETECTORS.split(), 1)
+@pytest.mark.slow
 def test_detector(case, record_property):
     from torchvision import models
 
@@ -166,11 +167,13 @@ def images_for(case):
 
 
 @pytest.mark.sweep(TORCHVISION.split(), 1)
+@pytest.mark.slow
 def test_torchvision_inference(case, record_property):
     check_inference(from_torchvision(case), images_for(case), record_property)
 
 
 @pytest.mark.sweep(TIMM.split(), 1)
+@pytest.mark.slow
 def test_timm_inference(case, record_property):
     check_inference(from_timm(case), images_for(case), record_property)
 

@@ -32,7 +32,7 @@ SMALL = {
     "llama-lora": lambda: workloads.llama_lora(batch=1, length=128),
     "lstm": lambda: workloads.lstm(batch=128, steps=32),
 }
-SLOW = {"gpt2", "input-gradient", "mobilenet-v2"}
+SLOW = {"gpt2", "input-gradient", "mobilenet-v2", "lstm"}
 
 
 def measured_steps(name, options=None):

@@ -195,7 +195,8 @@ print("trained")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize("limit", [pytest.param("data", marks=pytest.mark.slow), "all"])
+@pytest.mark.parametrize("limit", ["data", "all"])
+@pytest.mark.slow
 def test_auto_trains_under_a_cap_at_which_plain_pytorch_dies(limit):
     def child(how):
         command = [sys.executable, "-c", CAPPED, how, limit]

@@ -46,7 +46,7 @@ from torch.utils.checkpoint import checkpoint
 import memfit
 
 
-@pytest.fixture(params=SETTINGS)
+@pytest.fixture(params=["min", pytest.param("mid", marks=pytest.mark.slow), "lossless"])
 def setting(request):
     return request.param
 
