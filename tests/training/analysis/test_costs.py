@@ -38,6 +38,8 @@ DATA_DEPENDENT = {
 
 @pytest.mark.parametrize("middle", DATA_DEPENDENT.values(), ids=DATA_DEPENDENT)
 def test_kernels_whose_memory_depends_on_the_data(middle):
+    if middle is assigned_in_a_view and torch.__version__ < "2.14":
+        pytest.skip("older versions hide the node of an in-place op on a view")
     model, x = memfit.optimize(tower(lambda: middle, 2), budget="min"), torch.randn(4, 8, 16, 64)
     model(x).sum().backward()
     budget = int(1.02 * memfit.report(model).minimum_bytes)
