@@ -160,6 +160,15 @@ def _resize_writable(reference: weakref.ref[Any], size: int) -> Any:
     return type(storage).resize_(storage, size)
 
 
+def empty_tensor_on(storage: UntypedStorage) -> Tensor:
+    """By the CPU's `set_`, which only moves metadata. Another backend's may ask for a pointer."""
+    with without_dispatch_modes(), without_torch_function():
+        tensor = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        set_ = torch.ops.aten.set_.source_Storage_storage_offset
+        set_.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), tensor, storage, 0, [0], [1])
+    return tensor
+
+
 def address_to_read(tensor: Tensor) -> int:
     """That of its storage. Unlike `data_ptr`, this leaves it copy-on-write."""
     return int(_C._data_address(tensor))

@@ -60,6 +60,7 @@ def excess(function, inputs):
         torch.autograd.grad(call(), leaves, allow_unused=True)
 
     try:
+        step(forward)  # torch leaves out some of its checks under a mode
         with RandomOps() as random_ops:
             step(forward)
     except Exception:

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from memfit.device import Backend
 from memfit.device.fingerprint import _column_sums
 from memfit.tape import writes
 from memfit.tape.writes import WriteGuard
@@ -91,3 +92,19 @@ def test_the_accelerators_checksum_covers_just_its_bytes(start, length, data):
     x[place] += 1
     after = _column_sums(x.untyped_storage(), start, length)
     assert torch.equal(before, after) != (start <= place < start + length)
+
+
+def test_on_an_accelerator_a_doubt_can_be_settled_without_a_wait(monkeypatch):
+    for module in ("tape.writes", "device.fingerprint"):
+        monkeypatch.setattr(f"memfit.{module}.backend_of", lambda device: Backend())
+    x = torch.randn(300)
+    guard = WriteGuard(x)
+    x.data_ptr()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "equal", lambda *_: pytest.fail("the host has waited"))
+        assert not guard.is_broken(x, may_wait=False)
+    x.data.add_(1)
+    with pytest.raises(RuntimeError, match="during the backward pass"):
+        guard.is_broken(x, may_wait=False)
+    x.add_(1)
+    assert guard.is_broken(x, may_wait=False)

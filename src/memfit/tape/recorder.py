@@ -92,9 +92,18 @@ class Recorder(_torch.DispatchMode):
         if info.name == _torch.PROFILER_MARK:
             for leaving in self._units.leaving(args):
                 self.listener.require_saving(*leaving, LEAVES_A_UNIT)
-        if info.is_view:
-            return info.kernel(*args, **kwargs)
-        return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
+        if not info.is_view:
+            return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
+        # On a backend with a generic fallback, even a view asks for a writable pointer.
+        was_marked = (
+            type(args[0]) is Tensor
+            and args[0].layout is torch.strided
+            and writes.is_marked(args[0])
+        )
+        view = info.kernel(*args, **kwargs)
+        if was_marked and not info.reshapes_in_place and not writes.is_marked(args[0]):
+            writes.restore_mark(args[0])
+        return view
 
     def _record(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], must_save: str | None

@@ -28,12 +28,16 @@ from torch import Tensor, UntypedStorage, nn
 from memfit import _torch
 from memfit.device import backend_of
 from memfit.device.fingerprint import Fingerprint, fingerprint_of
-from memfit.layout import Layout, flat
+from memfit.layout import Layout
 
 Fingerprints = dict[tuple[Layout, int], Fingerprint]
 """By layout and offset. A storage gets a new table whenever it is marked after a doubt."""
 
 UNSEEN = "NumPy, a custom Function or another kernel has taken a pointer to it"
+CHANGED_IN_BACKWARD = (
+    "memfit: a weight or an input that a replay needs was modified in place during the backward "
+    "pass. Change it afterwards, or pass recompute=False."
+)
 _TABLE = "_memfit_fingerprints"
 _lock = threading.RLock()  # two threads that mark one storage at once would both take it over
 
@@ -41,12 +45,15 @@ is_marked = _torch.is_copy_on_write
 
 
 def storage_is_marked(storage: UntypedStorage) -> bool:
-    with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        return is_marked(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+    return is_marked(_torch.empty_tensor_on(storage))
+
+
+def _owner_of(tensor: Tensor) -> Tensor:
+    return tensor if (base := _torch.base_of(tensor)) is None else base
 
 
 def is_parameter_or_view(tensor: Tensor) -> bool:
-    owner = tensor if (base := _torch.base_of(tensor)) is None else base
+    owner = _owner_of(tensor)
     return type(owner) is nn.Parameter or (
         type(owner) is not Tensor and isinstance(owner, nn.Parameter)
     )
@@ -76,17 +83,6 @@ def unmark(storage: UntypedStorage) -> None:
 class WriteGuard:
     """Tells whether the bytes that a tensor shows have changed. It holds none of its memory."""
 
-    __slots__ = (
-        "__weakref__",
-        "_fingerprint",
-        "_layout",
-        "_offset",
-        "_on_death",
-        "_storage",
-        "_table",
-        "_trusts_mark",
-    )
-
     def __init__(self, tensor: Tensor, trusts_mark: bool | None = None) -> None:
         """A pointer that was taken earlier writes without clearing the mark.
 
@@ -99,12 +95,16 @@ class WriteGuard:
         storage = tensor.untyped_storage()
         self._layout, self._offset = place = Layout.of(tensor), int(tensor.storage_offset())
         self._storage, self._trusts_mark = weakref.ref(storage), trusts_mark
+        if backend_of(self._layout.device).is_asynchronous:
+            self._owner, self._version = weakref.ref(_owner_of(tensor)), _torch.version_of(tensor)
         if trusts_mark and not is_weight:
             self._on_death = weakref.ref(self, _unmarker(self._storage))
         self._table = table = self._watch(tensor, storage)
         fingerprint = None if table is None else table.get(place)
         if fingerprint is None:
             fingerprint = fingerprint_of(tensor, *place)
+            if table is not None and not is_marked(tensor):  # the checksum's own kernel did that
+                restore_mark(tensor)
         self._fingerprint = fingerprint
         # A frozen weight keeps its mark from step to step, and is read only once.
         if table is not None and not tensor.requires_grad and len(table) < 8:
@@ -119,24 +119,37 @@ class WriteGuard:
             and getattr(tensor.untyped_storage(), _TABLE, None) is table
         )
 
-    def is_broken(self, tensor: Tensor | None = None) -> bool:
-        """Pass the tensor if it is at hand. That is faster, and shows a `tensor.data = other`."""
+    def is_broken(self, tensor: Tensor | None = None, may_wait: bool = True) -> bool:
+        """Pass the tensor if it is at hand. That is faster, and shows a `tensor.data = other`.
+
+        Without `may_wait`, a write that has counted no version fails an assertion on the device.
+        """
         storage = self._storage()
         if storage is None or (tensor is not None and tensor.untyped_storage() is not storage):
             return True
-        if tensor is not None and self.is_certain(tensor):
+        tensor = _torch.empty_tensor_on(storage) if tensor is None else tensor
+        if self.is_certain(tensor):
             return False
         with _torch.without_dispatch_modes(), _torch.without_torch_function():
-            if tensor is None:
-                return self.is_broken(flat(storage, torch.uint8))
             layout, offset, before = self._layout, self._offset, self._fingerprint
             if layout.span and storage.nbytes() < offset * layout.dtype.itemsize + layout.span:
                 return True
             now: Any = fingerprint_of(tensor, layout, offset)
-            if not (torch.equal(now, before) if isinstance(before, Tensor) else now == before):
+            if not isinstance(before, Tensor):
+                is_same = now == before
+            elif may_wait or self._has_counted_a_write():
+                is_same = torch.equal(now, before)
+            else:
+                is_same = True
+                _torch.assert_on_device((now == before).all(), CHANGED_IN_BACKWARD)
+            if not is_same:
                 return True
             self._table = self._watch(tensor, storage)
         return False
+
+    def _has_counted_a_write(self) -> bool:
+        owner = self._owner()
+        return owner is not None and _torch.version_of(owner) != self._version
 
     def _watch(self, tensor: Tensor, storage: UntypedStorage) -> Fingerprints | None:
         # A storage that NumPy has an array on is one that can't be resized.

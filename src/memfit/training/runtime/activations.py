@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, UntypedStorage
 
+from memfit import _torch
+from memfit.device import backend_of
 from memfit.errors import OverwrittenError
 from memfit.layout import Layout
 from memfit.plan import schedule
@@ -44,6 +46,7 @@ class ActivationCache:
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
         self.guards: dict[int, dict[Place, WriteGuard]] = {}
         """For the values that others can still write to."""
+        self._intact: set[WriteGuard] = set()
         self._views: dict[int, tuple[Layout, int, Tensor]] = {}
         """The last tensor that a replay had on each value, since making one takes a while."""
 
@@ -59,6 +62,15 @@ class ActivationCache:
 
     def guard(self, value: int, guard: WriteGuard, place: Place = None) -> None:
         self.guards.setdefault(value, {})[place] = guard
+
+    def start_pass(self) -> None:
+        """Backward's own kernels may clear marks, and that alone must not make the host wait."""
+        self._intact = set()
+        for value, guards in self.guards.items():
+            storage = self.sources[value] if value in self.sources else self.whole.get(value)
+            if storage is not None and backend_of(storage.device).is_asynchronous:
+                tensor = _torch.empty_tensor_on(storage)
+                self._intact |= {guard for guard in guards.values() if guard.is_certain(tensor)}
 
     def if_changed(self, value: int) -> UntypedStorage | None:
         """The storage of a value that is guarded as a whole, if it has been written to."""
@@ -176,7 +188,8 @@ class ActivationCache:
                 continue
             # A view would make a storage that has been freed grow again.
             is_freed = self._storage_of(ref.value).nbytes() < self.tape.values[ref.value].nbytes
-            if is_freed or guard.is_broken(tensor := self._tensor_for(ref)):
+            may_wait = guard not in self._intact
+            if is_freed or guard.is_broken(tensor := self._tensor_for(ref), may_wait):
                 raise OverwrittenError(
                     f"Backward has to replay {op.func}, but its input [{ref.layout.dtype} "
                     f"{list(ref.layout.size)}] was modified in place or freed after it was read. "

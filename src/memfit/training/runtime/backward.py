@@ -83,8 +83,9 @@ class Recomputer:
         while frame.served:
             if earlier := frame.served.pop()():
                 earlier.ready = None
-        is_expected = frame.schedule and frame.schedule[-1][0] == node
-        if not is_expected or frame.scheduled_pass != _torch.backward_pass_id():
+        if is_new_pass := frame.scheduled_pass != _torch.backward_pass_id():
+            frame.cache.start_pass()
+        if is_new_pass or not (frame.schedule and frame.schedule[-1][0] == node):
             self._reschedule(plan, node)
         schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
         needs = plan.simulator.problem.nodes[node].needs
