@@ -7,6 +7,7 @@
     overloads.py    the in-place and `out=` forms of an op
     settings.py     which of torch's settings an op's bits depend on
     scratch.py      made-up inputs for measuring a kernel
+    backward_nodes.py    which gradients read which saved tensor
     shortcuts.py    replays that take less work than the first run
 
 A new fact that torch can tell is a field of `OpInfo`. One that it can't is a set in `kinds.py`, or

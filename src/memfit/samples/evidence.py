@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples import indexing
 from memfit.samples.calls import OpCall
 from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.marks import Mark, Owners
 from memfit.samples.owners import NOBODY, are_several, varying
+from memfit.tape.writes import is_parameter_or_view
 
 Axis = int | str
 """A dimension of the result, counted from its end, or a name for one that the op sums over."""
@@ -89,7 +89,7 @@ class _Operand(NamedTuple):
 
     @property
     def is_parameter(self) -> bool:
-        return any(isinstance(x, nn.Parameter) for x in (self.tensor, _torch.base_of(self.tensor)))
+        return is_parameter_or_view(self.tensor)
 
     @property
     def batch_axes(self) -> set[Axis]:

@@ -54,6 +54,7 @@ def _owner_of(tensor: Tensor) -> Tensor:
 
 def is_parameter_or_view(tensor: Tensor) -> bool:
     owner = _owner_of(tensor)
+    # `Parameter` has a slow `isinstance`, so settle the two usual types first.
     return type(owner) is nn.Parameter or (
         type(owner) is not Tensor and isinstance(owner, nn.Parameter)
     )

@@ -91,7 +91,7 @@ class SavedWatch:
                 guard.tensor = _torch.version_counter_of(alias) if is_shared else None
 
     def _due(self, table: dict[Key, Any]) -> Iterable[Key]:
-        if len(table) >= RECENT and self._polls % (len(table) // RECENT + 1):
+        if self._polls % (len(table) // RECENT + 1):
             return itertools.islice(reversed(table), RECENT)
         return table
 
