@@ -99,8 +99,9 @@ def measure(
 
 
 def hardware(device: str) -> str:
-    if device.startswith("cuda"):
-        return torch.cuda.get_device_name(device)
+    if device != "cpu":
+        module = torch.get_device_module(torch.device(device))
+        return module.get_device_name(device) if hasattr(module, "get_device_name") else device
     about = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
     return f"{name[1] if name else platform.machine()}, one thread"

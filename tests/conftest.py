@@ -1,9 +1,11 @@
 import collections
 import gc
+import importlib
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from launching import NO_SIMULATED_DEVICE, can_simulate
 
 from memfit.training.analysis.bench import Bench
 
@@ -13,16 +15,20 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--everything", action="store_true", help="run slow tests, and sweeps in full")
-    parser.addoption("--device", default="cpu", help="where tests make their tensors, such as cuda")
+    parser.addoption("--device", default="cpu", help="where tests make tensors: cuda, sim, ...")
 
 
 def pytest_configure(config):
-    """For property tests whose examples take seconds each."""
+    if config.getoption("device") == "sim" and can_simulate():
+        importlib.import_module("simulated")
+    # For property tests whose examples take seconds each.
     count = 25 if config.getoption("everything") else 6
     settings.register_profile("costly", max_examples=count, suppress_health_check=list(HealthCheck))
 
 
 def pytest_runtest_setup(item):
+    if item.config.getoption("device") == "sim" and not can_simulate():
+        pytest.skip(NO_SIMULATED_DEVICE)
     if item.get_closest_marker("slow") and not item.config.getoption("everything"):
         pytest.skip("`make sweep` runs it")
     if item.config.getoption("device") != "cpu" and (mark := item.get_closest_marker("cpu_only")):

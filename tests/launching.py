@@ -1,23 +1,42 @@
-"""Two gloo processes under torchrun, on loopback."""
+"""Python in processes of its own: under torchrun, or with the simulated accelerator."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
+NO_SIMULATED_DEVICE = "the simulated accelerator is compiled with g++, which is not installed"
 
 
 def torchrun(*arguments):
+    """Two gloo processes, on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command += map(str, arguments)
-    paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "benchmarks", "examples"))
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    changes = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback, "CUDA_VISIBLE_DEVICES": ""}
-    environment = os.environ | changes
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    return _python(*launcher, *arguments, GLOO_SOCKET_IFNAME=loopback)
+
+
+def can_simulate():
+    return shutil.which("g++") is not None
+
+
+def python_for_simulation(*arguments):
+    """A Python that can `import simulated`. `"-m", "simulated", ...` is memfit's command line."""
+    if not can_simulate():
+        pytest.skip(NO_SIMULATED_DEVICE)
+    return _python(*arguments, timeout=3600)
+
+
+def _python(*arguments, timeout=600, **variables):
+    paths = [str(ROOT / name) for name in ("src", "tests", "benchmarks", "examples")]
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)

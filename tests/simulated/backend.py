@@ -1,0 +1,78 @@
+"""Loads the device, gives it a module like `torch.cuda`, and reads its counters."""
+
+import contextlib
+import ctypes
+import gc
+import types
+
+import torch
+
+from simulated.build import built_library
+
+_library = built_library()
+torch.utils.rename_privateuse1_backend("sim")
+torch.ops.load_library(_library)
+_native = ctypes.CDLL(_library)
+_native.sim_capacity.restype = ctypes.c_int64
+_native.sim_set_capacity.argtypes = _native.sim_launches.argtypes = [ctypes.c_int64]
+
+DEVICE = torch.device("sim", 0)
+generator = torch.ops.sim.generator()
+
+
+def waits():
+    """How often the host has waited for the device."""
+    return _native.sim_waits()
+
+
+def launches(side=False):
+    """How many kernels have run on the default stream, or on all others."""
+    return _native.sim_launches(side)
+
+
+def generator_was_set():
+    """Since the last such question. This is what makes cuDNN's RNNs seed their dropout again."""
+    return bool(_native.sim_generator_was_set())
+
+
+@contextlib.contextmanager
+def capacity(nbytes):
+    """Reserving more than this in all raises `torch.OutOfMemoryError`."""
+    gc.collect()
+    torch.accelerator.empty_cache()
+    before = _native.sim_capacity()
+    _native.sim_set_capacity(nbytes)
+    try:
+        yield
+    finally:
+        _native.sim_set_capacity(before)
+
+
+def _free_and_total(device=None):
+    total = _native.sim_capacity()
+    return total - torch.accelerator.memory_reserved(), total
+
+
+_module = types.ModuleType("torch.sim")
+vars(_module).update(
+    is_available=lambda: True,
+    is_initialized=lambda: True,
+    _is_in_bad_fork=lambda: False,
+    device_count=lambda: 1,
+    current_device=lambda: 0,
+    set_device=lambda device: None,
+    device=lambda device: contextlib.nullcontext(),
+    synchronize=torch.accelerator.synchronize,
+    default_generators=(generator,),
+    manual_seed_all=generator.manual_seed,
+    get_rng_state=lambda device=None: generator.get_state(),
+    set_rng_state=lambda state, device=None: generator.set_state(state),
+    get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+    memory_allocated=torch.accelerator.memory_allocated,
+    max_memory_allocated=torch.accelerator.max_memory_allocated,
+    memory_reserved=torch.accelerator.memory_reserved,
+    reset_peak_memory_stats=torch.accelerator.reset_peak_memory_stats,
+    mem_get_info=_free_and_total,
+)
+torch._register_device_module("sim", _module)
+torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
