@@ -1,7 +1,6 @@
-"""One class for each type of device, with what memfit has to know of it.
+"""What memfit has to know of a device: one class for the CPU, and one for all accelerators.
 
-The rest of memfit asks for a trait and never for a type, so that a new device is one more class
-here, and an entry in `BACKENDS`:
+The rest of memfit asks for a trait and never for a type:
 
     if backend_of(tensor.device).is_asynchronous: ...    # not: if tensor.is_cuda
 """
@@ -9,8 +8,10 @@ here, and an entry in `BACKENDS`:
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -28,7 +29,8 @@ class Backend:
     is_host = False
     """Whether its tensors lie in the process's own memory, where NumPy and Numba can read them."""
     is_asynchronous = True
-    """Whether kernels are queued, so that reading a result makes the host wait."""
+    """Whether kernels are queued. Reading a result then makes the host wait, and a kernel that
+    rejects its data can't raise: it fails an assertion, after which the device is lost."""
     has_free_zeros = False
     """Whether zeros that are only ever read take no memory."""
     is_cache_bound = False
@@ -37,45 +39,63 @@ class Backend:
     """Whether a convolution picks between oneDNN and unfolding by its shapes."""
     batch_norm_runs_in_place = False
     """Whether batch norm in eval mode is known to give the same bits with its input as `out`."""
-    has_known_gates = False
-    """Whether it is known which side the ReLU family's backward takes at the limits and at NaN."""
     gates_nan_unevenly = False
     """Whether `hardtanh`'s backward shuts at NaN in its vector loop, and opens in the remainder."""
     block_bytes = 512
     """The allocator rounds each request up to a multiple of this."""
+    unsplit_bytes = 2**20
+    """A request for more than this may get a cached block that is up to this much larger."""
 
     def default_generator(self, device: torch.device) -> torch.Generator | None:
         """Without one, the results of random ops are saved and never recomputed."""
-        return None
+        module = _module_of(device)
+        if hasattr(module, "init"):
+            module.init()
+        if not (generators := getattr(module, "default_generators", ())):
+            return None
+        index = module.current_device() if device.index is None else device.index
+        return generators[index]  # type: ignore[no-any-return]
 
     def fork_rng(self, device: torch.device, enabled: bool = True) -> AbstractContextManager[None]:
         """Puts back the random state of the host and of this device."""
         return torch.random.fork_rng([device], enabled, device_type=device.type)
 
+    def has_memory_stats(self, device: torch.device) -> bool:
+        """Without them, kernels' workspaces are not seen. Ask once it has had a tensor."""
+        try:
+            return is_accelerator(device) and bool(torch.accelerator.memory_stats(device))
+        except RuntimeError:
+            return False
+
     def available_bytes(self, device: torch.device) -> int | None:
-        module = torch.get_device_module(device)
-        if not hasattr(module, "mem_get_info"):
+        module = _module_of(device)
+        if not (hasattr(module, "mem_get_info") and hasattr(module, "memory_reserved")):
             return None
-        cached = module.memory_reserved(device) - module.memory_allocated(device)
-        return int(module.mem_get_info(device)[0] + cached)
+        reserved, (free, total) = module.memory_reserved(device), module.mem_get_info(device)
+        if hasattr(module, "get_per_process_memory_fraction"):
+            free = min(free, module.get_per_process_memory_fraction(device) * total - reserved)
+        return int(free + reserved - module.memory_allocated(device))
+
+    def convolutions_repeat(self) -> bool:
+        """Whether the transposed ones, and their gradients, are held to fixed algorithms."""
+        return False
 
     def synchronize(self, device: torch.device) -> None:
-        torch.accelerator.synchronize(device)
+        if is_accelerator(device):
+            torch.accelerator.synchronize(device)
 
 
 class CudaBackend(Backend):
-    has_known_gates = True
+    """Also ROCm."""
 
-    def default_generator(self, device: torch.device) -> torch.Generator:
-        torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        return torch.cuda.default_generators[index]
+    def convolutions_repeat(self) -> bool:
+        return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.deterministic)
 
 
 class CpuBackend(Backend):
-    is_host, is_asynchronous, block_bytes = True, False, 1
+    is_host, is_asynchronous, block_bytes, unsplit_bytes = True, False, 1, 0
     is_cache_bound = convolves_with_onednn = batch_norm_runs_in_place = True
-    has_known_gates = gates_nan_unevenly = True
+    gates_nan_unevenly = True
     # Linux backs every page that was only ever read with one and the same page of zeros.
     has_free_zeros = sys.platform == "linux"
 
@@ -88,8 +108,8 @@ class CpuBackend(Backend):
     def available_bytes(self, device: torch.device) -> int | None:
         return host_memory.available_bytes()
 
-    def synchronize(self, device: torch.device) -> None:
-        """Its kernels have ended by the time that they return."""
+    def has_memory_stats(self, device: torch.device) -> bool:
+        return True
 
 
 BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
@@ -100,10 +120,26 @@ def backend_of(device: torch.device) -> Backend:
     return BACKENDS.get(device.type, _ANY_OTHER)
 
 
+def _module_of(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Whether `torch.accelerator` serves it."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and accelerator.type == device.type
+
+
 def allocated_bytes(nbytes: int, device: torch.device) -> int:
-    """What the device's allocator counts for a request."""
+    """The least that the device's allocator counts for a request."""
     block = backend_of(device).block_bytes
     return -(-nbytes // block) * block
+
+
+def most_allocated_bytes(nbytes: int, device: torch.device) -> int:
+    """The most. Which it will be depends on all that the process has allocated before."""
+    unsplit = backend_of(device).unsplit_bytes
+    return allocated_bytes(nbytes, device) + (unsplit if nbytes > unsplit else 0)
 
 
 def available_bytes(device: torch.device) -> int:
@@ -116,8 +152,28 @@ def available_bytes(device: torch.device) -> int:
     return free
 
 
-def autocast_is_enabled() -> bool:
-    return any(map(torch.is_autocast_enabled, BACKENDS))
+def shortcomings(device: torch.device) -> list[str]:
+    """What memfit can't do on this device, in words for a warning."""
+    backend, found = backend_of(device), []
+    if backend.default_generator(device) is None:
+        found += ["it shows no generator, so the results of random ops are never recomputed"]
+    if not backend.has_memory_stats(device):
+        found += ["it has no memory statistics, so a budget leaves out kernels' workspaces"]
+    return found
+
+
+def is_capturing() -> bool:
+    """Whether kernels are going into a CUDA graph, or its like. This initializes no device."""
+    accelerator = torch.accelerator.current_accelerator()
+    module = _module_of(accelerator) if accelerator else torch.cuda
+    ask = getattr(module, "is_current_stream_capturing", None)
+    return bool(ask and getattr(module, "is_initialized", lambda: True)() and ask())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator raises a plain `RuntimeError`."""
+    in_words = re.search("can't allocate memory|not enough memory|bad_alloc", str(error))
+    return isinstance(error, torch.OutOfMemoryError) or bool(in_words)
 
 
 @functools.cache

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import inf, nan
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit import _torch
 from memfit.device import HOST, backend_of
 from memfit.layout import flat
 from memfit.rules import bits
@@ -34,6 +37,30 @@ class Gate(Codec):
         rounded = tuple(bits.constant(limits, self.dtype, HOST).tolist())
         representable = self.dtype.itemsize > 2 or rounded == limits
         return representable and self.limits(self._pair(HOST)).tolist() == [False, True]
+
+    def suits_kernels_of(self, device: torch.device) -> bool:
+        """Which side a kernel takes at the limits and at NaN is up to its backend, so try it."""
+        if backend_of(device).is_host:
+            return True
+        low, high = self.limits.low, self.limits.high
+        with _torch.without_dispatch_modes(), _torch.without_torch_function(), torch.no_grad():
+            edges = bits.constant((low, high or 0.0, -0.0, inf, -inf), self.dtype, HOST)
+            sides = [edges.nextafter(torch.full_like(edges, end)) for end in (inf, -inf)]
+            nans = torch.full_like(edges, nan)
+            # Long enough for a vector loop, and with NaN in the remainder too.
+            data = torch.cat([edges, *sides, nans] * 7).to(device)
+            code = self.encode(data.untyped_storage())
+            assert code is not None
+            decoded = flat(self.decode(code, data.nbytes), self.dtype)
+            return torch.equal(self._backward(data), self._backward(decoded))
+
+    def _backward(self, saved: Tensor) -> Any:
+        aten, gradient, limits = torch.ops.aten, torch.ones_like(saved), self.limits
+        if limits.high is not None:
+            return aten.hardtanh_backward(gradient, saved, limits.low, limits.high)
+        if limits.nan_passes:
+            return aten.threshold_backward(gradient, saved, limits.low)
+        return aten.leaky_relu_backward(gradient, saved, 0.5, False)
 
     def code_bytes(self, nbytes: int) -> int:
         return bits.packed_bytes(nbytes, self.dtype)

@@ -47,21 +47,20 @@ def _batch_norm_input(node: Any, saved: Layout) -> Need:
 
 
 @functools.lru_cache(maxsize=256)
-def _sound_gate(dtype: torch.dtype, low: float, high: float | None, nan_passes: bool) -> Need:
-    gate = Gate(dtype, Limits(low, high, nan_passes))
-    return gate if gate.is_sound else "whole"
+def _sound_gate(dtype: torch.dtype, device: torch.device, *limits: Any) -> Need:
+    gate = Gate(dtype, Limits(*limits))
+    return gate if gate.is_sound and gate.suits_kernels_of(device) else "whole"
 
 
 def _gate(low: str | None = None, high: str | None = None, nan_passes: bool = True) -> SlotRule:
     """`low` and `high` name the node's settings. Without them the gate opens above zero."""
 
     def rule(node: Any, saved: Layout) -> Need:
-        is_known = saved.dtype in _FLOATS and backend_of(saved.device).has_known_gates
-        if not is_known or saved.negative:
+        if saved.dtype not in _FLOATS or saved.negative:
             return "whole"
         lower = float(_torch.setting_of(node, low)) if low else 0.0
         upper = float(_torch.setting_of(node, high)) if high else None
-        return _sound_gate(saved.dtype, lower, upper, nan_passes)
+        return _sound_gate(saved.dtype, saved.device, lower, upper, nan_passes)
 
     return rule
 

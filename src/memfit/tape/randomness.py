@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from memfit.device import backend_of
+from memfit.device.generators import rewind
 from memfit.ops import OpInfo
 
 _lock = threading.RLock()
@@ -33,7 +34,7 @@ def run_recorded(
         # On a private generator, no other thread can draw between the copy and the op.
         private = before.clone_state()
         result = _run_with(info, args, kwargs, private)
-        generator.set_state(private.get_state())
+        rewind(generator, private)
         return result, before
 
 
@@ -49,12 +50,12 @@ def run_again(
     generator = backend_of(before.device).default_generator(before.device)
     assert generator is not None
     with _lock:
-        now = generator.get_state()
+        now = generator.clone_state()
         try:
-            generator.set_state(before.get_state())
+            rewind(generator, before)
             return info.kernel(*args, **kwargs)
         finally:
-            generator.set_state(now)
+            rewind(generator, now)
 
 
 def _run_with(

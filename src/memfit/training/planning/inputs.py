@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from memfit.device.backends import autocast_is_enabled
+from memfit import _torch
 from memfit.nested import tensors_in
 
 NEAR = 0.8
@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
             tuple((t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors),
             (*flags, *kwargs),
             module is not None and module.training,
-            autocast_is_enabled(),
+            _torch.autocast_is_enabled(),
         )
         return Inputs(tuple(tensor.shape for tensor in tensors), rest)
 
