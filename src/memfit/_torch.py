@@ -53,6 +53,7 @@ try:
     without_dispatch_modes = _C._DisableTorchDispatch
     without_torch_function = _C.DisableTorchFunction
     without_autocast = _C._DisableAutocast
+    current_stream: Callable[[int], torch.Stream] = _C._accelerator_getStream
     autocast_is_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
     set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
     profiler_range = _C._profiler._RecordFunctionFast

@@ -162,14 +162,6 @@ def shortcomings(device: torch.device) -> list[str]:
     return found
 
 
-def is_capturing() -> bool:
-    """Whether kernels are going into a CUDA graph, or its like. This initializes no device."""
-    accelerator = torch.accelerator.current_accelerator()
-    module = _module_of(accelerator) if accelerator else torch.cuda
-    ask = getattr(module, "is_current_stream_capturing", None)
-    return bool(ask and getattr(module, "is_initialized", lambda: True)() and ask())
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     """The CPU's allocator raises a plain `RuntimeError`."""
     in_words = re.search("can't allocate memory|not enough memory|bad_alloc", str(error))

@@ -2,7 +2,7 @@
 
 cuDNN's RNNs keep a dropout state of their own. They seed it again, and so draw other numbers than
 in plain PyTorch, after any `set_state`, `set_offset` or `manual_seed` of CUDA's default generator.
-That is flagged on the generator object. Its state is another object, which a twin can share and set.
+That is flagged on the generator. Its state is an object apart, which a twin can share and set.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import torch
 from memfit import _torch_events
 from memfit.device.backends import backend_of
 from memfit.device.threads import on_a_fresh_thread
+from memfit.errors import MemfitError
 
 Run = Callable[[], object]
 
@@ -28,11 +29,12 @@ def peak_bytes(run: Run, device: torch.device) -> int:
         return on_a_fresh_thread(lambda: _cpu_peak(run))  # a thread has one profiler at a time
     if backend_of(device).is_host:
         return _cpu_peak(run)
-    module = torch.get_device_module(device)
-    module.reset_peak_memory_stats(device)
-    before = module.memory_allocated(device)
+    if not backend_of(device).has_memory_stats(device):
+        raise MemfitError(f"This {device.type} device has no memory statistics to measure with.")
+    torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device)
     run()
-    return int(module.max_memory_allocated(device) - before)
+    return torch.accelerator.max_memory_allocated(device) - before
 
 
 def _cpu_peak(run: Run) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from memfit import _torch
+from memfit.device import capture
 from memfit.errors import MemfitError, check_version
 from memfit.inference.arguments import Arguments
 from memfit.inference.cases import Case, Cases
@@ -48,6 +49,10 @@ class LeanModule(nn.Module):
 
     @_torch.never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if capture.steps_aside(self):
+            _check(self, args, kwargs)
+            with torch.no_grad():
+                return self.model(*args, **kwargs)
         case, arguments = self.prepare(args, kwargs)
         if not case.fits:
             raise case.refusal()

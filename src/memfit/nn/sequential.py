@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.budgets import checked_flag
-from memfit.device import META
+from memfit.device import META, capture
 from memfit.nn import branches
 from memfit.nn.callers import PlainCaller
 from memfit.nn.context_snapshot import ContextSnapshot, stop_caching_casts
@@ -107,7 +107,7 @@ class ReversibleSequential(nn.Module):
     ) -> Any:
         self._check(inputs, kwargs)
         # A tracer can follow neither fixed point, whose scale depends on the data, nor a rebuild.
-        has_no_data = inputs[0].device == META
+        has_no_data = inputs[0].device == META or capture.steps_aside(self)
         is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or has_no_data
         steps = list(steps_for(list(self._blocks()), self.exact and not is_traced, self.keep_every))
         plain = PlainCaller(kwargs, terms)

@@ -1,6 +1,7 @@
 """What is known of ATen's ops, said once for training, inference and per-sample gradients.
 
-    info.py         what an op's schema and tags say: writes, views, randomness, repeatability
+    info.py         what an op's schema and tags say: writes, views, randomness
+    replayable.py   whether it repeats its bits on a device, and makes the host wait
     kinds.py        what they leave out, as sets of names: products, reshapes, lookups, ...
     cuts.py         along which dimensions an op can run part by part
     neighbors.py    which rows a convolution, a pooling, a pad or an upsampling reads

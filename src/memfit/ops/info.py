@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from memfit import _torch
-from memfit.device import backend_of
 from memfit.ops import kinds, settings
 
 
@@ -47,7 +46,7 @@ class OpInfo:
     reshapes_in_place: bool = False
     is_random: bool = False
     switches: settings.Group = settings.ANY_OP
-    may_race: bool = False
+    has_data_dependent_shape: bool = False
     can_rerun: bool = False
     returns_a_number: bool = False
     positions: dict[str, int] = field(default_factory=dict)
@@ -81,12 +80,6 @@ class OpInfo:
         if "training" in self.positions:
             return bool(self.argument("training", args, kwargs))
         return "_no_" not in self.name
-
-    def repeats_on(self, device: torch.device) -> bool:
-        if not self.may_race or torch.are_deterministic_algorithms_enabled():
-            return True
-        races_on_host = self.base_name in kinds.RACING and torch.get_num_threads() > 1
-        return backend_of(device).is_host and not races_on_host
 
 
 _known: dict[int, OpInfo] = {}  # by id, because an op's hash is computed in Python
@@ -152,7 +145,7 @@ def _read_schema(func: Any) -> OpInfo:
         reshapes_in_place=reshapes,
         is_random=is_random,
         switches=settings.group_of(name, func.tags),
-        may_race=base in kinds.RACING_OFF_HOST,
+        has_data_dependent_shape=torch.Tag.dynamic_output_shape in func.tags,
         can_rerun=is_aten and not resizes and name not in kinds.STATEFUL | {"lift_fresh"},
         returns_a_number=any("Tensor" not in str(each.type) for each in schema.returns),
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},

@@ -10,6 +10,8 @@ from __future__ import annotations
 import re
 from typing import TypeVar
 
+import torch
+
 Rule = TypeVar("Rule")
 
 
@@ -65,9 +67,23 @@ STATEFUL = names("_cudnn_rnn miopen_rnn _cudnn_init_dropout_state _lstm_mps reco
 RACING = INDEX_WRITES | names("put max_unpool2d max_unpool3d")
 """They race on repeated indices or add in no fixed order, wherever they run in parallel."""
 RACING_OFF_HOST = RACING | names(
-    "index_add index_reduce scatter scatter_add scatter_reduce cumsum bincount histc "
-    "median nanmedian kthvalue _embedding_bag"
+    "index_add index_reduce scatter scatter_add scatter_reduce bincount histc "
+    "median nanmedian kthvalue mode _embedding_bag nll_loss2d_forward _cudnn_ctc_loss"
 )
+SCANS = names("cumsum cumprod _logcumsumexp")
+"""On an accelerator they combine their blocks in no fixed order, which shows in floating point."""
+STEADY_BACKWARD = names(
+    "_softmax_backward_data _log_softmax_backward_data native_layer_norm_backward "
+    "native_group_norm_backward slice_backward select_backward mse_loss_backward glu_backward"
+)
+"""On an accelerator, any other backward op that is not elementwise is taken to add atomically."""
+TRANSFERS = names("_to_copy copy _copy_from")
+CHECKED_ON_HOST = names(
+    "_linalg_eigh _linalg_svd linalg_eig linalg_pinv linalg_matrix_exp cholesky cholesky_solve "
+    "cholesky_inverse histc segment_reduce"
+)
+"""Their kernels for an accelerator read back a status or a range."""
+MASK_DTYPES = torch.bool, torch.uint8
 TRACING_CHECKS = names("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size")
 """They say nothing new once the sizes are known."""
 

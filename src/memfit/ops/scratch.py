@@ -12,6 +12,7 @@ How many elements a mask selects is told from shapes, since counting them would 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -21,9 +22,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit.layout import Layout
+from memfit.ops.kinds import MASK_DTYPES
 
 Size = tuple[int, ...]
-_MASKS = torch.bool, torch.uint8
+_ACCEPTS_ZEROS = re.compile(
+    r"(to_)?copy|clone|cat|stack|where|masked_fill|fill|zero|tri[lu]|repeat|roll|flip|constant_pad_nd"
+    r"|sum|mean|a?m(ax|in)|arg(max|min)|any|all|sort|topk|cumsum|eq|ne|[lg][te]|(logical|bitwise)_\w+"
+    r"|add|r?sub|mul|neg|abs|clamp\w*|m(ax|in)imum|local_scalar_dense|nonzero|masked_select"
+    r"|index(_select|_add|_fill|_put|_put_impl)?|gather|take|scatter(_add)?|embedding"
+    r"|(adaptive_)?max_pool\w+|nll_loss\w*|native_dropout\w*|cudnn_batch_norm|scaled_dot_product\w+"
+)
 
 
 class Contents(NamedTuple):
@@ -37,9 +45,9 @@ class Contents(NamedTuple):
     """LAPACK counts rows from one."""
 
     def applies_to(self, layout: Layout) -> bool:
-        if layout.dtype in _MASKS:
+        if layout.dtype in MASK_DTYPES:
             return self.trues is not None
-        if layout.dtype.is_floating_point or layout.dtype.is_complex:
+        if is_floating(layout):
             return self.has_zero or self.is_constant
         return self.has_pivots and layout.dtype == torch.int32
 
@@ -72,9 +80,24 @@ def contents_to_try(
         return [Contents(is_constant=True)]
     if name.startswith(("linalg_", "lu_")):
         return [Contents(has_pivots=True)]
-    masks = [layout.size for layout in read if layout.dtype in _MASKS]
+    masks = [layout.size for layout in read if layout.dtype in MASK_DTYPES]
     counts = _true_counts(name, masks[-1], inputs, results) if masks and results else []
     return [Contents(trues=count) for count in counts] or [Contents()]
+
+
+def is_surely_accepted(name: str, made_up: Sequence[Layout]) -> bool:
+    """Whether an op or its node is known to take these inputs, so that there is no need to try.
+
+    A float between 0 and 1 suits every kernel that asserts. But whole numbers may be counts,
+    offsets or divisors, which have to agree with something else.
+    """
+    if all(is_floating(layout) for layout in made_up):
+        return True
+    return bool(_ACCEPTS_ZEROS.fullmatch(name.strip("_")))
+
+
+def is_floating(layout: Layout) -> bool:
+    return layout.dtype.is_floating_point or layout.dtype.is_complex
 
 
 def _true_counts(
@@ -101,7 +124,7 @@ def scratch_storage(layout: Layout, nbytes: int) -> UntypedStorage:
     Those vary, because a kernel that compares is faster on equal elements than on real ones.
     """
     count = -(-nbytes // layout.dtype.itemsize)
-    if not (layout.dtype.is_floating_point or layout.dtype.is_complex):
+    if not is_floating(layout):
         return torch.zeros(count, dtype=layout.dtype, device=layout.device).untyped_storage()
     scratch = torch.empty(count, dtype=layout.dtype, device=layout.device)
     noise = _noise()

@@ -12,12 +12,14 @@ very record that the earlier call made, in about half the time:
 from __future__ import annotations
 
 import weakref
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor
 
 from memfit import _torch
 from memfit.ops import WRITES
+from memfit.ops.replayable import may_race
 from memfit.tape.call_stack import hides_its_work
 from memfit.tape.listener import TensorArgument
 from memfit.tape.op_guard import OpGuard, Signature
@@ -35,6 +37,8 @@ class GuardedRecorder(Recorder):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if get_ident() != self._thread:
+            self._note_thread()
         if self._last_result is not None:
             is_of_use = self.announce_node()
             if self._newest:
@@ -104,7 +108,9 @@ class GuardedRecorder(Recorder):
         op, info, arguments = invocation.op, invocation.info, invocation.arguments
         guards, values = self.listener.op_guards(), self.tape.values
         # A random op has its own generator state, and whether an op races depends on settings.
-        if guards is None or info.may_race or op.generator or not (results and op.outputs):
+        if guards is None or op.generator or not (results and op.outputs):
+            return
+        if may_race(info, invocation.args, invocation.kwargs, results[0].device):
             return
         places = {a.buffer: place for place, a in enumerate(arguments) if a.role in WRITES}
         made = tuple((position, values[value].nbytes) for position, value in op.created)

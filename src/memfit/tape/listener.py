@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, UntypedStorage
 
@@ -11,6 +12,8 @@ from memfit.layout import Layout
 from memfit.ops import Role
 from memfit.tape.op_guard import OpGuard
 from memfit.tape.records import Buffer, OpRecord, ValueRecord
+
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -29,6 +32,8 @@ class Listener(Protocol):
     def op_guards(self) -> dict[int, OpGuard] | None:
         """By the op's index, for as long as the call runs the very ops of an earlier one."""
 
+    def has_plan(self) -> bool: ...
+
     def before_op(self, op: OpRecord) -> None: ...
 
     def after_op(self, op: OpRecord) -> None: ...
@@ -46,6 +51,9 @@ class Listener(Protocol):
 
     def hold_for_replay(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
         """Hold on to an input that can't be recomputed, or decline. May answer with a copy."""
+
+    def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
+        """Do the work, and if memory runs out, perhaps free some and do it once more."""
 
     def hold_copy(self, storage: UntypedStorage) -> ValueRecord:
         """Hold on to a storage that only replays read."""

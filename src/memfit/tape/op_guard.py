@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.device.streams import is_current
 from memfit.layout import Layout
 from memfit.ops import OpInfo, Role, settings
 from memfit.tape.records import OpRecord
@@ -78,6 +79,8 @@ class OpGuard:
         """The tensors among these arguments, or None if the op would not run as it did."""
         op = self.op
         if torch.is_grad_enabled() != op.grad_enabled or not settings.still_hold(op.settings):
+            return None
+        if op.stream is not None and not is_current(op.stream):
             return None
         return self.signature.tensors_of(args, kwargs)
 

@@ -30,7 +30,11 @@ def run_recorded(
     with _lock:
         before = generator.clone_state()
         if "generator" not in info.positions:
-            return info.kernel(*args, **kwargs), before
+            try:
+                return info.kernel(*args, **kwargs), before
+            except torch.OutOfMemoryError:  # it may be tried again
+                rewind(generator, before)
+                raise
         # On a private generator, no other thread can draw between the copy and the op.
         private = before.clone_state()
         result = _run_with(info, args, kwargs, private)

@@ -16,6 +16,7 @@ import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.device import HOST, backend_of
+from memfit.device.streams import stream_of
 from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
+from memfit.ops.replayable import repeats, waits
 from memfit.ops.shortcuts import shortcut_for
 from memfit.tape import randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
@@ -37,6 +40,7 @@ from memfit.tape.tape import Tape
 HIDDEN = "a compiled region or inference mode may write to it"
 SHARED = "a special kind of tensor may share it"
 DERIVED = "it is made from a pinned tensor that is not kept"
+_hide_their_writes: set[str] = set()
 _shared_ref = functools.lru_cache(maxsize=2**15)(TensorRef)
 
 
@@ -60,13 +64,23 @@ class Recorder(_torch.DispatchMode):
         self._last_result: weakref.ref[Tensor] | None = None
         self._units = Units(tape)
         self._is_gathering = False
+        self._thread = get_ident()
 
     @_torch.never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if get_ident() != self._thread:
+            self._note_thread()
         self.announce_node()
         return self._dispatch(func, args, kwargs or {})
+
+    def _note_thread(self) -> None:
+        """A backward pass in the call runs on the device's thread, which has its own count."""
+        nodes, end = self.tape.nodes_by_thread, _torch.next_sequence_number()
+        # An op's node is made just before the op gets here, or just after if it writes to a view.
+        start = nodes[get_ident()].start if get_ident() in nodes else end - 2
+        nodes[get_ident()] = range(start, end + 2)
 
     def announce_node(self) -> bool:
         """Autograd attaches a node only after the mode has returned, so look one op later."""
@@ -116,7 +130,9 @@ class Recorder(_torch.DispatchMode):
         invocation = Invocation(op, info, args, kwargs, arguments, written)
         self._start(invocation)
 
-        device = kwargs.get("device") or (arguments[0].layout.device if arguments else HOST)
+        devices = [argument.layout.device for argument in arguments]
+        device = kwargs.get("device") or next((each for each in devices if each != HOST), HOST)
+        op.stream = stream_of(device)
         can_rerun, generator = info.can_rerun and are_ordinary, None
         if can_rerun and draws(info, args, kwargs):
             generator = info.argument("generator", args, kwargs)
@@ -126,8 +142,10 @@ class Recorder(_torch.DispatchMode):
 
         if not are_ordinary:
             self._require_saving_all(arguments)
-        if not info.repeats_on(device):
+        if not repeats(info, args, kwargs, device):
             must_save = must_save or f"{info.name} is not known to repeat"
+        if waits(info, [(a.layout, a.role) for a in arguments], device):
+            must_save = must_save or f"{info.name} makes the host wait for the device"
         self._end(invocation, returned_tensors(result), must_save, can_rerun)
         return result
 
@@ -164,40 +182,50 @@ class Recorder(_torch.DispatchMode):
     def _run(self, invocation: Invocation, generator: torch.Generator | None = None) -> Any:
         """Call the kernel. What it only reads comes out as marked as it went in."""
         op, info, arguments = invocation.op, invocation.info, invocation.arguments
-        marked, doubts = [a for a in arguments if writes.is_marked(a.tensor)], {}
-        # An op from outside ATen may not tell of its writes. Check, where that takes no wait.
+        marked = [a for a in arguments if writes.is_marked(a.tensor)]
+        doubts: dict[writes.WriteGuard, Buffer] = {}
         if not info.is_aten:
-            on_host = [a for a in marked if not backend_of(a.layout.device).is_asynchronous]
-            doubts = {
-                writes.WriteGuard(a.tensor, False): a.buffer
-                for a in on_host
-                if a.value.op is not None
-            }
-            marked = [
-                a
-                for a in marked
-                if a.value.op is not None or backend_of(a.layout.device).is_asynchronous
-            ]
-            for argument in arguments:
-                writes.unmark(argument.storage)
+            marked, doubts = self._distrust(invocation, marked)
         try:
-            if generator is None:
-                result = info.kernel(*invocation.args, **invocation.kwargs)
+            if info.is_aten and not invocation.written:
+                result = self.listener.making_room(_call_kernel, invocation, generator)
             else:
-                given = invocation.args, invocation.kwargs
-                result, op.generator = randomness.run_recorded(info, *given, generator)
+                result = _call_kernel(invocation, generator)
         except Exception:  # the model may catch it and go on, with a tensor half written
             invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
             self._end(invocation, [], f"{info.name} failed", can_rerun=False)
             raise
         if cleared := [a for a in marked if not writes.is_marked(a.tensor)]:
             changed = {buffer for guard, buffer in doubts.items() if guard.is_broken()}
+            if changed:
+                _hide_their_writes.add(info.name)
             for argument in cleared:
                 if argument.buffer not in changed:
                     writes.restore_mark(argument.tensor)
             for argument in arguments:
                 argument.loses_mark = True
         return result
+
+    def _distrust(
+        self, invocation: Invocation, marked: list[TensorArgument]
+    ) -> tuple[list[TensorArgument], dict[writes.WriteGuard, Buffer]]:
+        """An op from outside ATen may not tell of its writes, so its inputs are compared.
+
+        On an accelerator that takes a wait, so calls with a plan go by what earlier ones found.
+        Returns the arguments that may get their marks back, and guards that must hold for that.
+        """
+        trusted, doubts = [], {}
+        for argument in marked:
+            is_queued = backend_of(argument.layout.device).is_asynchronous
+            if is_queued and invocation.info.name in _hide_their_writes:
+                continue
+            if argument.value.op is not None and not (is_queued and self.listener.has_plan()):
+                doubts[writes.WriteGuard(argument.tensor, False)] = argument.buffer
+            if argument.value.op is not None or is_queued:
+                trusted.append(argument)
+        for argument in invocation.arguments:
+            writes.unmark(argument.storage)
+        return trusted, doubts
 
     def _end(
         self, invocation: Invocation, results: list[Tensor], must_save: str | None, can_rerun: bool
@@ -315,6 +343,14 @@ class Recorder(_torch.DispatchMode):
     def _require_saving_all(self, arguments: list[TensorArgument]) -> None:
         for argument in arguments:
             self.listener.require_saving(argument.buffer, argument.storage, SHARED)
+
+
+def _call_kernel(invocation: Invocation, generator: torch.Generator | None) -> Any:
+    info, args, kwargs = invocation.info, invocation.args, invocation.kwargs
+    if generator is None:
+        return info.kernel(*args, **kwargs)
+    result, invocation.op.generator = randomness.run_recorded(info, args, kwargs, generator)
+    return result
 
 
 def _with_refs(arg: Any, refs: Iterator[TensorRef]) -> Any:

@@ -98,6 +98,7 @@ class OpRecord:
     settings: Snapshot = ()
     generator: torch.Generator | None = None
     """A copy of the generator as the op found it."""
+    stream: torch.Stream | None = None
     shortcut: Shortcut | None = None
     note: TensorRef | None = None
     """What the shortcut needs of the first run. It is among `inputs`."""

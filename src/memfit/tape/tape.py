@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch import UntypedStorage
+from torch import Stream, UntypedStorage
 
 from memfit import _torch
 from memfit.errors import MemfitError
@@ -32,6 +32,9 @@ class Tape:
         self.buffers: list[Buffer] = []
         self.is_sharded = False
         """Whether FSDP has gathered weights in this call."""
+        self.streams: set[Stream] = set()
+        self.nodes_by_thread: dict[int, range] = {}
+        """The sequence numbers of the nodes that were made on other threads than the call's."""
         self._living: dict[int, Buffer] = {}
         self._dead: list[_StorageRef] = []
         # No Python code may run in a weak reference's callback: it would swallow a Ctrl-C.
@@ -45,6 +48,8 @@ class Tape:
             )
         if self._dead:
             self._note_deaths()
+        if op.stream is not None:
+            self.streams.add(op.stream)
         self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:

@@ -23,7 +23,9 @@ import torch
 from torch import nn
 
 from memfit import _torch
+from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
+from memfit.device.backends import shortcomings
 from memfit.errors import BudgetError, MemfitError
 from memfit.nested import differentiable_outputs
 from memfit.plan.search import warm_up
@@ -72,12 +74,21 @@ class CallSummary:
     sizes: Sizes | None = None
     """Its own, if it has reused the plan of other sizes."""
     outputs: OutputWatch | None = None
+    chosen: Decision | None = None
+    """What its backward pass follows."""
 
     def current_planner(self) -> Planner:
         """The one for the outputs that the caller has let go of by now."""
         if self.outputs:
             self.planner = self.entry.planner_for(self.outputs.dropped())
         return self.planner
+
+    def has_overshot(self) -> bool:
+        """Whether the plan that it strayed from had kept more than the budget allows."""
+        planner, budget = self.planner, self.planner.budget_bytes
+        if budget is None or planner.is_lowered or not (self.expected and self.strayed_after):
+            return False
+        return self.expected.forward_bytes(planner.simulator.problem, self.strayed_after) > budget
 
 
 class Runner:
@@ -87,7 +98,7 @@ class Runner:
         self._plans = PlanCache(settings)
         self._last: CallSummary | None = None
         self._calls = 0
-        self._warned = {"budget", "hooks", "path"} if quiet else set()
+        self._warned = {"budget", "device", "hooks", "path"} if quiet else set()
 
     def run(
         self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
@@ -113,6 +124,8 @@ class Runner:
         frame = CallFrame(
             rules, expected.execution_plan if expected else None, guards, HeapWatch(self)
         )
+        if expected and entry and self.settings.budget == "auto":
+            frame.lower_budget = partial(self._lower_budget, entry, expected)
         hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
@@ -165,6 +178,8 @@ class Runner:
     def _steps_aside(self) -> bool:
         if not torch.is_grad_enabled() or inside_a_call() or _torch.is_transforming():
             return True
+        if capture.steps_aside(self):
+            return True
         if (has_hooks := _torch.saved_tensor_hooks_are_set()) and self.settings.budget is not None:
             self._warn_once(
                 "hooks",
@@ -189,7 +204,12 @@ class Runner:
 
         def analyze() -> Analysis:
             quick = self._plans.has_seen(outline_of(frame.tape))
-            return Analysis(frame, Graph(outputs, nodes), ending, quick)
+            graph = Graph(outputs, nodes, *frame.tape.nodes_by_thread.values())
+            analysis = Analysis(frame, graph, ending, quick)
+            if lacks := " and ".join(shortcomings(analysis.device)):
+                message = f"on this {analysis.device.type} device the numbers stay the same, but"
+                self._warn_once("device", f"{message} {lacks}.")
+            return analysis
 
         if followed and ended_in is State.FOLLOWING:
             if (len(ops), ending) == (len(followed.analysis.calls), followed.analysis.ending):
@@ -211,22 +231,27 @@ class Runner:
         if not self._plans.can_fit(entry):
             self._refuse(entry, entry.holding_all)
         summary.outputs = OutputWatch(frame.tape, frame.saves, entry.observed)
+        if self.settings.budget == "auto":
+            frame.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         frame.seal(partial(self._choose_plan, summary))
+
+    def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:
+        with self._lock:
+            if failed:
+                entry.lower(failed)
 
     def _choose_plan(self, call: CallSummary) -> ExecutionPlan:
         with self._lock:
             planner = call.current_planner()
-            decision = call.entry.expected = self._plans.decide(call.entry, planner)
-            budget, problem = planner.budget_bytes, planner.simulator.problem
+            decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
             if not decision.fits:
                 self._refuse(call.entry, planner)
-            elif budget is not None and call.expected and call.strayed_after:  # noqa: SIM102
-                if call.expected.forward_bytes(problem, call.strayed_after) > budget:
-                    self._warn_once(
-                        "path",
-                        "a call took a new path after following the plan for another, and "
-                        f"exceeded its budget of {format_bytes(budget)}.",
-                    )
+            elif call.has_overshot():
+                self._warn_once(
+                    "path",
+                    "a call took a new path after following the plan for another, and "
+                    f"exceeded its budget of {format_bytes(planner.budget_bytes or 0)}.",
+                )
             return decision.execution_plan
 
     def _refuse(self, entry: CacheEntry, planner: Planner) -> None:

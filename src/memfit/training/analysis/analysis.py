@@ -1,5 +1,6 @@
 """What is learnt from one call and holds for every call with the same tape. It has no tensors.
 
+accounting.py  what a tensor counts towards the budget
 graph.py       the autograd nodes, in the order in which the engine will run them
 costs.py       each distinct op, node and codec, measured alone
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
@@ -15,15 +16,15 @@ from typing import NamedTuple
 from torch import Tensor
 
 from memfit import _torch
-from memfit.device import HOST
 from memfit.layout import Layout
 from memfit.tape.tape import Tape
 from memfit.training.analysis import problems
+from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench
 from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.gradients import Load, loads
 from memfit.training.analysis.graph import Graph
-from memfit.training.analysis.stages import Stage, nodes_of, stages_of
+from memfit.training.analysis.stages import Stage, nodes_of, requests_after, stages_of
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
 
@@ -53,27 +54,32 @@ class Analysis:
         self.structure = structure_of(frame)
         self.modules = tuple(saved.module for saved in frame.saves)
 
-        self.survivors = {b.value.index: problems.size_of(b) for b in frame.survivors}
+        counted = Accounting.for_call(frame)
+        self.device = counted.device
+        self.survivors = {b.value.index: counted.of(b) for b in frame.survivors}
         self.roots = {_value_of(frame, root) for root in graph.roots}
         """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
 
         held = (frame.cache.whole.keys() | self.survivors.keys()) - self.roots
         burden = sum(tape.values[value].nbytes for value in held)
         burden += sum(code.nbytes for _, code in frame.cache.codes.values())
-        with Bench(quick, burden) as bench:
-            costs = Costs(frame, bench)
+        with Bench(quick, burden, self.device) as bench:
+            costs = Costs(frame, bench, counted)
             stages = stages_of(frame, graph, loads(graph, costs))
-            nodes, self.groups = nodes_of(stages, plainly=False)
-            self.problem = problems.costed_problem(frame, costs, nodes)
-        plain_nodes, self.plain_groups = nodes_of(stages, plainly=True)
-        self.plain = problems.plain_problem(frame, self.problem, plain_nodes)
+            nodes, self.groups = nodes_of(stages, counted, plainly=False)
+            self.problem = problem = problems.costed_problem(frame, costs, nodes)
+            if counted.is_worst_case:
+                costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
+                stages = stages_of(frame, graph, loads(graph, costs))
+                problem = problems.costed_problem(frame, costs, nodes)
+        plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
+        self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
+        self.requests = requests_after(stages, nodes)
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
         described = (_describe(saved, stage) for stage in stages for saved in stage.saves)
         self.saved = sorted(described, key=lambda saved: saved.save)
-        made = [buffer for buffer in tape.buffers if buffer.allocated_at is not None]
-        self.device = max(made, key=problems.size_of).device if made else HOST
 
     def can_serve(self, frame: CallFrame) -> bool:
         """Whether a call differs from this one in sizes alone."""

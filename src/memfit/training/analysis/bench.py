@@ -1,13 +1,15 @@
 """The time and the memory of one kernel, run alone.
 
-Memory is measured on a thread of its own, whose profiler does not disturb one that the caller has
-running. Time is taken on the caller's thread where there is room: the C allocator gives other
-threads fresh pages for large blocks, which can triple a kernel's time.
+On the host, memory is measured on a thread of its own, whose profiler does not disturb one that the
+caller has running. Time is taken on the caller's thread where there is room: the C allocator gives
+other threads fresh pages for large blocks, which can triple a kernel's time.
+
+On an accelerator all runs on the caller's thread, since cuDNN and cuBLAS set themselves up anew for
+each. A kernel's first run there does not count, as it may try out algorithms in a large workspace.
 """
 
 from __future__ import annotations
 
-import re
 import statistics
 import threading
 from collections import OrderedDict, deque
@@ -19,8 +21,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from memfit import _torch
-from memfit.device import HOST
-from memfit.device.gauge import Gauge
+from memfit.device import HOST, backend_of
+from memfit.device.backends import is_out_of_memory
+from memfit.device.gauge import Gauge, PeakWindow
 from memfit.device.peak import seconds
 from memfit.device.threads import Worker
 from memfit.ops import settings
@@ -53,19 +56,20 @@ class Cost(NamedTuple):
 class Bench:
     """Measures each kernel once, and remembers it for all later calls and models."""
 
-    def __init__(self, quick: bool = False, burden: int = 0) -> None:
+    def __init__(self, quick: bool = False, burden: int = 0, device: torch.device = HOST) -> None:
         """`quick` runs each kernel once only. `burden` is held now, but perhaps not in backward."""
-        self._quick, self._burden = quick, burden
+        self._quick, self._burden, self._device = quick, burden, device
         self._largest = 0
         self._refused: set[Hashable] = set()
 
     def __enter__(self) -> Self:
         self._context = torch.get_num_threads(), settings.current(settings.ANY_OP)
-        self._worker = Worker()
+        self._worker, self._peak = Worker(), PeakWindow(self._device).__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._worker.__exit__()
+        self._peak.__exit__()
 
     def cost(
         self, key: Hashable, prepare: Callable[[], Kernel], device: torch.device
@@ -104,6 +108,9 @@ class Bench:
 
     def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
         try:
+            if not backend_of(device).is_host:
+                self._sample_view()
+                return _on_accelerator(prepare, device)
             cost = self._worker.run(partial(_first_run, prepare, device))
             if self._quick:
                 return cost
@@ -115,15 +122,9 @@ class Bench:
                 timed = self._worker.run(partial(_later_runs, prepare, device))
             return cost._replace(seconds=min(timed, cost.seconds))
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             return None
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator raises a plain `RuntimeError`."""
-    in_words = re.search("can't allocate memory|not enough memory|bad_alloc", str(error))
-    return isinstance(error, torch.OutOfMemoryError) or bool(in_words)
 
 
 @contextmanager
@@ -154,6 +155,14 @@ def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
     while sum(times) < LONG_SECONDS and len(times) < 5:
         times.append(seconds(run, device))
     return statistics.median_low(times)
+
+
+@_bare()
+def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
+    kernel = prepare()
+    seconds(kernel.run, device)
+    cost = _first_run(lambda: kernel, device)
+    return cost._replace(seconds=min(cost.seconds, _later_runs(lambda: kernel, device)))
 
 
 def _view_seconds() -> float:

@@ -17,14 +17,22 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.device import allocated_bytes
+from memfit.device import backend_of
 from memfit.layout import Layout, flat, zeros
 from memfit.ops import op_info
-from memfit.ops.scratch import Contents, contents_to_try, scratch_storage
+from memfit.ops.kinds import MASK_DTYPES
+from memfit.ops.scratch import (
+    Contents,
+    contents_to_try,
+    is_floating,
+    is_surely_accepted,
+    scratch_storage,
+)
 from memfit.plan import Code
 from memfit.rules import Codec
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.tape.replay import replay
+from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench, Cost, Kernel
 from memfit.training.analysis.graph import op_name
 from memfit.training.runtime.frame import CallFrame
@@ -53,8 +61,8 @@ class Effect(NamedTuple):
 
 
 class Costs:
-    def __init__(self, frame: CallFrame, bench: Bench) -> None:
-        self.frame, self.bench = frame, bench
+    def __init__(self, frame: CallFrame, bench: Bench, counted: Accounting) -> None:
+        self.frame, self.bench, self.counted = frame, bench, counted
         self._real = frame.cache.sources | frame.cache.whole
         for buffer, storage in frame.tape.living():
             self._real[buffer.value.index] = storage
@@ -79,7 +87,7 @@ class Costs:
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 
         def prepare(contents: Contents) -> Kernel:
-            storages, scratch_bytes = self._storages(refs, contents, {old for old, _ in op.written})
+            storages, scratch_bytes = self._storages(refs, contents, changed)
             views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
 
             def run() -> list[Tensor]:
@@ -94,10 +102,13 @@ class Costs:
         key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut, tuple(results)
         sizes = [layout.size for layout in read]
         choices = contents_to_try(info.name, read, sizes, results or sizes[:1])
-        if cost := self._first_accepted(key, prepare, choices, device):
+        changed = {old for old, _ in op.written}
+        is_safe = self._may_try(info.name, refs, choices, changed)
+        if is_safe and (cost := self._first_accepted(key, prepare, choices, device)):
             return cost
         largest = max([nbytes, *(layout.nbytes for layout in read)])
-        return Cost(2 * self.copy_seconds(nbytes, device), 2 * largest)
+        workspace = 2 * self.counted(largest, device) + self._index_bytes(read)
+        return Cost(2 * self.copy_seconds(nbytes, device), workspace)
 
     def code(self, codec: Codec, value: ValueRecord) -> Code | None:
         nbytes, device = value.nbytes, value.device
@@ -115,8 +126,8 @@ class Costs:
         encoding = self.bench.cost(("encode", codec, nbytes, device), encoder, device)
         if encoding is None or decoding is None:
             return None
-        workspace = max(encoding.workspace, decoding.workspace)
-        size = allocated_bytes(size, device)
+        workspace = self.counted(max(encoding.workspace, decoding.workspace), device)
+        size = self.counted(size, device)
         return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
 
     def node(self, node: Any, incoming: Sequence[Layout | None]) -> Effect:
@@ -133,17 +144,23 @@ class Costs:
         if _torch.is_generated(node) and all(layouts):
             settings = _hashable(_torch.all_settings(node))
             key = type(node).__name__, tuple(incoming), layouts, expected, settings
+            name = op_name(type(node).__name__, is_generated=True)
             choices = contents_to_try(
-                op_name(type(node).__name__, is_generated=True),
+                name,
                 [layout for layout in layouts if layout],
                 [form and form[0] for form in expected],
                 [layout.size for layout in incoming if layout],
             )
             prepare = partial(self._node_kernel, node, incoming, packed, expected)
-            if cost := self._first_accepted(key, prepare, choices, device):
+            refs = list(_refs_of(packed).values())
+            is_safe = self._may_try(name, refs, choices)
+            if is_safe and (cost := self._first_accepted(key, prepare, choices, device)):
                 flows, new_blocks = cost.description
-                return Effect(flows, new_blocks, cost)
-        estimate = self._estimate(incoming, expected, device)
+                return Effect(flows, tuple(self.counted(*block) for block in new_blocks), cost)
+        is_index = type(node).__name__.startswith(("Index", "Masked"))
+        estimate = self._estimate(
+            incoming, expected, device, self._index_bytes(layouts) if is_index else 0
+        )
         inner = _torch.wrapped_node(node)
         if inner is None or (form := _torch.gradient_expected(inner, 0)) is None:
             return estimate
@@ -162,27 +179,54 @@ class Costs:
     ) -> Cost | None:
         for contents in choices:
             if cost := self.bench.cost((*key, contents), partial(prepare, contents), device):
-                return cost
+                return cost._replace(workspace=self.counted(cost.workspace, device))
         return None
+
+    def _may_try(
+        self,
+        name: str,
+        refs: list[TensorRef],
+        choices: list[Contents],
+        written: Collection[int] = (),
+    ) -> bool:
+        """On the host a kernel that rejects its inputs raises. On an accelerator it is fatal."""
+        if not any(backend_of(ref.layout.device).is_asynchronous for ref in refs):
+            return True
+        real = self._usable(refs, choices[0], written)
+        made_up = [ref.layout for ref in refs if ref.value not in real]
+        return len(choices) == 1 and is_surely_accepted(name, made_up)
+
+    def _index_bytes(self, layouts: Sequence[Layout | None]) -> int:
+        """What the masks among these take, if a kernel turns them into indices."""
+        masks = [layout for layout in layouts if layout and layout.dtype in MASK_DTYPES]
+        masks = [mask for mask in masks if len(mask.size) > 1 or mask.dtype == torch.bool]
+        return sum(self.counted(8 * len(mask.size) * mask.nbytes, mask.device) for mask in masks)
+
+    def _usable(
+        self, refs: list[TensorRef], contents: Contents, written: Collection[int]
+    ) -> dict[int, UntypedStorage]:
+        """The real data, where it is at hand and will do."""
+        real = {ref.value: self._real[ref.value] for ref in refs if ref.value in self._real}
+        for ref in refs:
+            # A recurrent kernel's backward writes to the bytes that its forward saved.
+            is_changed = ref.value in written or ref.layout.dtype == torch.uint8
+            is_short = ref.value in real and real[ref.value].nbytes() < _reach(ref)
+            if is_changed or is_short or contents.applies_to(ref.layout):
+                real.pop(ref.value, None)
+        return real
 
     def _storages(
         self, refs: list[TensorRef], contents: Contents, written: Collection[int] = ()
     ) -> tuple[dict[int, UntypedStorage], int]:
-        """The real data where it is at hand and will do, and scratch elsewhere; and its bytes."""
-        storages: dict[int, UntypedStorage] = {}
-        scratch_bytes = 0
-        filled = [ref for ref in refs if contents.applies_to(ref.layout)]
-        # A recurrent kernel's backward writes to the bytes that its forward saved.
-        raw = [ref for ref in refs if ref.layout.dtype == torch.uint8]
-        changed = {*written, *(ref.value for ref in filled + raw)}
-        for ref in sorted(refs, key=_reach, reverse=True):
-            real = None if ref.value in changed else self._real.get(ref.value)
-            if real is not None and real.nbytes() >= _reach(ref):
-                storages.setdefault(ref.value, real)
-            elif ref.value not in storages:
-                storages[ref.value] = scratch_storage(ref.layout, _reach(ref))
-                scratch_bytes += _reach(ref)
-        for ref in filled:
+        """Real data or else scratch for each value, and the bytes of the scratch."""
+        storages, scratch_bytes = self._usable(refs, contents, written), 0
+        # Where a value is read in two dtypes, noise would make wild indices.
+        for ref in sorted(refs, key=lambda ref: is_floating(ref.layout)):
+            if ref.value not in storages:
+                nbytes = max(_reach(other) for other in refs if other.value == ref.value)
+                storages[ref.value] = scratch_storage(ref.layout, nbytes)
+                scratch_bytes += nbytes
+        for ref in refs:
             contents.fill(ref.layout.view(storages[ref.value], ref.offset))
         return storages, scratch_bytes
 
@@ -205,11 +249,8 @@ class Costs:
         expected: tuple[Expected, ...],
         contents: Contents,
     ) -> Kernel:
-        handles = [h for h in packed if isinstance(h, Handle) and h.saved.need != "shape"]
-        refs = [
-            TensorRef(h.saved.buffer.value.index, h.saved.layout, h.saved.offset) for h in handles
-        ]
-        storages, scratch_bytes = self._storages(refs, contents)
+        refs = _refs_of(packed)
+        storages, scratch_bytes = self._storages(list(refs.values()), contents)
         gradients = [layout and _scratch_tensor(layout) for layout in incoming]
         stand_ins = {}
         for each in packed:
@@ -219,13 +260,13 @@ class Costs:
 
         def run() -> list[Tensor | None]:
             try:
-                for handle, ref in zip(handles, refs, strict=True):
+                for handle, ref in refs.items():
                     handle.ready = storages[ref.value]
                 for passthrough, tensor in stand_ins.items():
                     passthrough.stand_in = tensor
                 results = node(*gradients)
             finally:
-                for handle in handles:
+                for handle in refs:
                     handle.ready = None
                 for passthrough in stand_ins:
                     passthrough.stand_in = None
@@ -242,6 +283,7 @@ class Costs:
         incoming: Sequence[Layout | None],
         expected: tuple[Expected, ...],
         device: torch.device,
+        index_bytes: int,
     ) -> Effect:
         """A new tensor for each gradient, and two temporaries as large as the largest."""
         flows: list[Flow | None] = []
@@ -249,10 +291,19 @@ class Costs:
         for form in expected:
             layout = form and Layout.contiguous(*form, device)
             flows.append(layout and Flow(layout, len(incoming) + len(blocks), False, False))
-            blocks += [allocated_bytes(layout.nbytes, device)] if layout else []
-        largest = max([*blocks, *(layout.nbytes for layout in incoming if layout)])
-        cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest)
+            blocks += [self.counted(layout.nbytes, device)] if layout else []
+        largest = max([*blocks, *(self.counted.of(layout) for layout in incoming if layout)])
+        cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest + index_bytes)
         return Effect(tuple(flows), tuple(blocks), cost)
+
+
+def _refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
+    saves = {each: each.saved for each in packed if isinstance(each, Handle)}
+    return {
+        handle: TensorRef(saved.buffer.value.index, saved.layout, saved.offset)
+        for handle, saved in saves.items()
+        if saved.need != "shape"
+    }
 
 
 def _reach(ref: TensorRef) -> int:
@@ -282,14 +333,14 @@ def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
 
 def _flows(
     incoming: Sequence[Tensor | None], results: list[Tensor | None]
-) -> tuple[tuple[Flow | None, ...], tuple[int, ...]]:
+) -> tuple[tuple[Flow | None, ...], tuple[tuple[int, torch.device], ...]]:
     places = {
         _torch.address_of(gradient.untyped_storage()): place
         for place, gradient in enumerate(incoming)
         if gradient is not None
     }
     flows: list[Flow | None] = []
-    blocks: list[int] = []
+    blocks: list[tuple[int, torch.device]] = []
     for result in results:
         if result is None:
             flows.append(None)
@@ -298,7 +349,7 @@ def _flows(
         storage = tensor.untyped_storage()
         if _torch.address_of(storage) not in places:
             places[_torch.address_of(storage)] = len(incoming) + len(blocks)
-            blocks.append(allocated_bytes(storage.nbytes(), storage.device))
+            blocks.append((storage.nbytes(), storage.device))
         is_same = any(result is gradient for gradient in incoming)
         is_view = _torch.base_of(tensor) is not None
         flows.append(Flow(Layout.of(tensor), places[_torch.address_of(storage)], is_view, is_same))

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from memfit import _torch
-from memfit.device import allocated_bytes
 from memfit.layout import Layout
 from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.graph import Graph, is_accumulator
@@ -31,6 +30,8 @@ class Load(NamedTuple):
     workspace: int = 0
     settled: int = 0
     """The part of `running` that ends up in `.grad`."""
+    requests: tuple[int, ...] = ()
+    """The size of each block that it allocates."""
 
 
 @dataclass(eq=False)
@@ -67,6 +68,7 @@ class _Engine:
         self.live = self.peak = self.place = 0
         self.settled: Counter[int] = Counter()
         self.seconds = 0.0
+        self.requests: list[int] = []
         self.inboxes: defaultdict[Any, dict[int, _Gradient]] = defaultdict(dict)
         self.unreduced: list[_Gradient] = []
 
@@ -83,7 +85,8 @@ class _Engine:
         self.live -= 0 if gradient.block.holders else gradient.block.nbytes
 
     def new(self, layout: Layout) -> _Gradient:
-        block = _Block(allocated_bytes(layout.nbytes, layout.device), made_by=self.place)
+        block = _Block(self.costs.counted.of(layout), made_by=self.place)
+        self.requests.append(block.nbytes)
         return self.hold(_Gradient(layout, block))
 
     def deliver(self, gradient: _Gradient, node: Any, position: int) -> None:
@@ -111,11 +114,11 @@ class _Engine:
     def run(self, node: Any) -> Load:
         self.place += 1
         inbox = self.inboxes.pop(node, {})
-        waiting, self.peak, self.seconds = self.live, self.live, 0.0
+        waiting, self.peak, self.seconds, self.requests = self.live, self.live, 0.0, []
         if is_accumulator(node):
             if inbox:
                 self.accumulate(inbox[0], node.variable)
-            return Load(waiting, self.peak, self.live, 0.0)
+            return Load(waiting, self.peak, self.live, 0.0, requests=tuple(self.requests))
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
         effect = self.costs.node(node, [each.layout if each else None for each in incoming])
@@ -138,7 +141,8 @@ class _Engine:
         for delivery in outgoing:
             self.deliver(*delivery)
         seconds = effect.cost.seconds + self.seconds
-        return Load(waiting, running, self.peak, seconds, effect.cost.workspace)
+        requests = *effect.new_blocks, effect.cost.workspace, *self.requests
+        return Load(waiting, running, self.peak, seconds, effect.cost.workspace, 0, requests)
 
 
 def _dense(layout: Layout) -> Layout:

@@ -23,7 +23,8 @@ def is_accumulator(node: Any) -> bool:
 
 
 class Graph:
-    def __init__(self, outputs: list[Tensor], sequence_numbers: range) -> None:
+    def __init__(self, outputs: list[Tensor], *sequence_numbers: range) -> None:
+        """Each thread that has made nodes for the call numbers them by itself."""
         self._sequence_numbers = sequence_numbers
         outputs = [output for output in outputs if self.is_ours(output.grad_fn)]
         losses = [output for output in outputs if output.numel() == 1]
@@ -39,7 +40,8 @@ class Graph:
     def is_ours(self, node: Any) -> bool:
         if node is None:
             return False
-        return is_accumulator(node) or _torch.sequence_number(node) in self._sequence_numbers
+        number = _torch.sequence_number(node)
+        return is_accumulator(node) or any(number in made for made in self._sequence_numbers)
 
     def _successors(self, node: Any) -> list[Any]:
         return [successor for successor, _ in node.next_functions if self.is_ours(successor)]

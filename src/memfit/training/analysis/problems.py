@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import accumulate
 
 from memfit import plan
-from memfit.device import allocated_bytes
-from memfit.tape.records import Buffer, ValueRecord
+from memfit.tape.records import Buffer
 from memfit.training.analysis import overheads
+from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.costs import Costs
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.on_demand import uncosted_op
@@ -19,7 +19,7 @@ from memfit.training.runtime.on_demand import uncosted_op
 
 def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
     """The call's problem, with what outlives it not yet taken to be held by the caller."""
-    before, after = _forward_bytes(frame)
+    before, after = _forward_bytes(frame, costs.counted)
     replays = [costs.op(op) for op in frame.tape.ops]
     ops, unit = [], costs.bench.view_seconds()
     for index, (op, again) in enumerate(zip(frame.tape.ops, replays, strict=True)):
@@ -41,12 +41,12 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
 
 
 def plain_problem(
-    frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...]
+    frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...], counted: Accounting
 ) -> plan.Problem:
     """The same step without memfit: whatever is saved is kept, and nothing else is."""
     saved = {value for node in nodes for value in node.needs}
     values = tuple(
-        plan.Value(size_of(value) if value.index in saved else 0, planned.released)
+        plan.Value(counted.of(value) if value.index in saved else 0, planned.released)
         for value, planned in zip(frame.tape.values, problem.values, strict=True)
     )
     ops = tuple(replace(op, inputs=(), outputs=(), overwrites=()) for op in problem.ops)
@@ -65,10 +65,6 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
     return replace(problem, values=tuple(values), ballast=ballast)
 
 
-def size_of(thing: ValueRecord | Buffer) -> int:
-    return allocated_bytes(thing.nbytes, thing.device)
-
-
 def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:
     if buffer in survivors:
         return len(frame.tape.ops) + 1
@@ -76,14 +72,14 @@ def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:
     return buffer.last_read + 1 if buffer.freed_at is None else buffer.freed_at
 
 
-def _forward_bytes(frame: CallFrame) -> tuple[list[int], list[int]]:
+def _forward_bytes(frame: CallFrame, counted: Accounting) -> tuple[list[int], list[int]]:
     """What the model itself holds before and after each op, and last of all as it returns."""
     survivors, count = set(frame.survivors), len(frame.tape.ops)
     born, died = [0] * (count + 2), [0] * (count + 2)
     for buffer in frame.tape.buffers:
         if buffer.allocated_at is not None:
-            born[buffer.allocated_at] += size_of(buffer)
-            died[_death(frame, buffer, survivors)] += size_of(buffer)
+            born[buffer.allocated_at] += counted.of(buffer)
+            died[_death(frame, buffer, survivors)] += counted.of(buffer)
     after = list(accumulate(new - gone for new, gone in zip(born, died, strict=True)))[:-1]
     return [total - new for total, new in zip(after, born, strict=False)], after
 
@@ -105,5 +101,7 @@ def _values(frame: CallFrame, costs: Costs) -> tuple[plan.Value, ...]:
         )
         code = costs.code(codec, value) if codec else None
         survives = is_whole and not value.must_save
-        values.append(plan.Value(size_of(value), released, copying, code, value.keepable, survives))
+        values.append(
+            plan.Value(costs.counted.of(value), released, copying, code, value.keepable, survives)
+        )
     return tuple(values)

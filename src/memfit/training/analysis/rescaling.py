@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from memfit.layout import Layout
 from memfit.plan import Problem, Value
+from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.analysis import Analysis
-from memfit.training.analysis.problems import size_of
 from memfit.training.runtime.frame import CallFrame
 
 
@@ -26,7 +26,8 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def of(frame: CallFrame) -> Sizes:
-        return Sizes([*map(size_of, frame.tape.values)], [saved.layout for saved in frame.saves])
+        counted = Accounting.for_call(frame)
+        return Sizes([*map(counted.of, frame.tape.values)], [saved.layout for saved in frame.saves])
 
 
 def rescaled(measured: Analysis, sizes: Sizes) -> Analysis:

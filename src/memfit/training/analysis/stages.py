@@ -9,12 +9,14 @@ The search takes time for each node, and many need no data. So those are folded 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from memfit import _torch
-from memfit.device import allocated_bytes, backend_of
+from memfit.device import backend_of
 from memfit.plan import Node
+from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.gradients import Load
 from memfit.training.analysis.graph import Graph, op_name
 from memfit.training.runtime.frame import CallFrame
@@ -62,7 +64,7 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
 
 
 def nodes_of(
-    stages: Iterable[Stage], plainly: bool
+    stages: Iterable[Stage], counted: Accounting, plainly: bool
 ) -> tuple[tuple[Node, ...], tuple[tuple[int, ...], ...]]:
     """The planner's nodes, and for each the indices of its saved tensors.
 
@@ -73,7 +75,7 @@ def nodes_of(
     approach, seconds = 0, 0.0
     for _, saves, load in stages:
         needed = [saved for saved in saves if plainly or saved.need != "shape"]
-        running = load.running + (0 if plainly else sum(map(_stand_in_bytes, saves)))
+        running = load.running + (0 if plainly else sum(_stand_in_bytes(s, counted) for s in saves))
         seconds += load.seconds
         if needed:
             buffers = [(plainly and saved.instead_of) or saved.buffer for saved in needed]
@@ -86,6 +88,21 @@ def nodes_of(
     return (*nodes, Node((), seconds, approach)), (*groups, ())
 
 
-def _stand_in_bytes(saved: SavedTensor) -> int:
+def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tuple[int, ...], ...]:
+    """For each node, the largest blocks that autograd holds at once from there to the next."""
+    made: list[list[int]] = [[]]
+    for _, saves, load in stages:
+        made += [[]] if any(saved.need != "shape" for saved in saves) else []
+        made[-1] += load.requests
+    found = []
+    for (node, following), sizes in zip(pairwise(nodes), made[1:], strict=True):
+        sizes.sort(reverse=True)
+        rise = max(node.running, following.approach) - node.waiting
+        count = sum(total < rise for total in accumulate(sizes, initial=0))
+        found.append(tuple(sizes[:count]))
+    return tuple(found)
+
+
+def _stand_in_bytes(saved: SavedTensor, counted: Accounting) -> int:
     costly = saved.need == "shape" and not backend_of(saved.layout.device).has_free_zeros
-    return allocated_bytes(saved.layout.span, saved.layout.device) if costly else 0
+    return counted(saved.layout.span, saved.layout.device) if costly else 0

@@ -26,6 +26,8 @@ REMEMBERED = 48
 """How many kinds of call keep their plans."""
 RECENT = 4
 """A size that comes again within so many resized calls gets a plan of its own."""
+LOWERING = 0.93
+"""The share of a plan's peak that is tried next, after memory has run out under it."""
 NEGLIGIBLE = 0.002
 """Dropped outputs that are less than this share of the plain peak are taken to be held."""
 
@@ -42,19 +44,29 @@ class CacheEntry:
         self.optional = frozenset(analysis.survivors.keys() - analysis.roots)
         """What a budget may count on the caller to drop: all but what the loss is taken of."""
         self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
-        self.holding_all = Planner(analysis, settings, frozenset())
+        self._start_over(None)
+        self.op_guards: dict[tuple[str, ...], dict[int, OpGuard]] = {}
+        """By the rules in use. The calls that follow a plan fill these in."""
+
+    def _start_over(self, room: int | None) -> None:
+        self._room = room
+        self.holding_all = Planner(self.analysis, self.settings, frozenset(), room)
         self._planners = {frozenset[int](): self.holding_all}
         self.decisions: dict[Planner, Decision] = {}
         self.expected: Decision | None = None
-        self.op_guards: dict[tuple[str, ...], dict[int, OpGuard]] = {}
-        """By the rules in use. The calls that follow a plan fill these in."""
+
+    def lower(self, failed: Decision) -> None:
+        """Memory has run out under this plan, so the next must take less, if any can."""
+        room = int(LOWERING * failed.peaks.first)
+        lowered = Planner(self.analysis, self.settings, failed.planner.dropped, room)
+        self._start_over(room if lowered.surely_fits else max(room, lowered.minimum_bytes))
 
     def planner_for(self, dropped: frozenset[int]) -> Planner:
         sizes = self.analysis.survivors
         if sum(sizes[value] for value in dropped) < NEGLIGIBLE * self.holding_all.plain_bytes:
             return self.holding_all
         if dropped not in self._planners:
-            self._planners[dropped] = Planner(self.analysis, self.settings, dropped)
+            self._planners[dropped] = Planner(self.analysis, self.settings, dropped, self._room)
         return self._planners[dropped]
 
     def minimum_bytes(self, decision: Decision) -> int:

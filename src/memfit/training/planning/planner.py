@@ -29,10 +29,17 @@ from memfit.training.settings import Settings
 class Planner:
     """An analysis, and which of the call's outputs the caller lets go of before backward."""
 
-    def __init__(self, analysis: Analysis, settings: Settings, dropped: frozenset[int]) -> None:
-        self.analysis, self.settings = analysis, settings
+    def __init__(
+        self,
+        analysis: Analysis,
+        settings: Settings,
+        dropped: frozenset[int],
+        room: int | None = None,
+    ) -> None:
+        """`room` takes the place of what is free, once that has proved to be too much."""
+        self.analysis, self.settings, self._room = analysis, settings, room
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
-        self.dropped = dropped
+        self.dropped, self.is_lowered = dropped, room is not None
         plain = self.plain = Simulator(with_held(analysis.plain, held))
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()
@@ -42,6 +49,7 @@ class Planner:
         self._fitting: list[Plan] = []
         is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
+        self.fills_the_device = is_short and not self.fills_the_host
 
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
@@ -77,7 +85,9 @@ class Planner:
     def cautious(self) -> Planner:
         """What a budget must suit: it is checked before the caller can drop what the loss is of."""
         dropped = self.dropped - self.analysis.roots
-        return self if dropped == self.dropped else Planner(self.analysis, self.settings, dropped)
+        if dropped == self.dropped:
+            return self
+        return Planner(self.analysis, self.settings, dropped, self._room)
 
     def first_peak(self, plan: Plan) -> int:
         return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
@@ -104,7 +114,9 @@ class Planner:
     def _budget_bytes(self) -> int | None:
         budget = self.settings.budget
         if budget == "auto":
-            return int(AUTO_SHARE * available_bytes(self.analysis.device))
+            return self._room or int(AUTO_SHARE * available_bytes(self.analysis.device))
+        if budget == 1.0 and backend_of(self.analysis.device).unsplit_bytes:
+            return 2 * self.plain_bytes  # a plan's blocks are counted at their worst
         if isinstance(budget, float):
             return int(budget * self.plain_bytes)
         return budget if isinstance(budget, int) else None
@@ -161,6 +173,8 @@ class Decision:
             analysis.groups,
             MappingProxyType(analysis.node_of),
             planner.growth,
+            analysis.device,
+            analysis.requests if planner.fills_the_device else (),
         )
 
     @property

@@ -8,12 +8,13 @@ A value is held whole, as a code, or not at all. Only this class writes to its t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.device import backend_of
+from memfit.device import backend_of, streams
 from memfit.errors import OverwrittenError
 from memfit.layout import Layout
 from memfit.plan import schedule
@@ -24,6 +25,7 @@ from memfit.tape.replay import check_result, replay
 from memfit.tape.tape import Tape
 from memfit.tape.writes import WriteGuard, is_marked, restore_mark
 
+Result = TypeVar("Result")
 Place = tuple[Layout, int] | None
 """The layout and offset of one read, or None for all of a storage."""
 
@@ -59,6 +61,7 @@ class ActivationCache:
     def drop(self, value: int) -> None:
         self.whole.pop(value, None)
         self.codes.pop(value, None)
+        self._views.pop(value, None)
 
     def guard(self, value: int, guard: WriteGuard, place: Place = None) -> None:
         self.guards.setdefault(value, {})[place] = guard
@@ -89,8 +92,11 @@ class ActivationCache:
 
     def shrink(self, value: int, codec: Codec | None) -> None:
         """Hold its code in its place, if its data allows one."""
-        if self._encode(value, codec):
+        if value in self.whole and self._in_order(self._encode, value, codec):
             del self.whole[value]
+
+    def _in_order(self, work: Callable[..., Result], *args: Any) -> Result:
+        return streams.fenced(streams.others_among(self.tape.streams), work, *args)
 
     def _encode(self, value: int, codec: Codec | None) -> bool:
         if codec is None or (code := codec.encode(self.whole[value])) is None:
@@ -105,17 +111,45 @@ class ActivationCache:
     def run(
         self,
         actions: Iterable[Action],
-        needs: Iterable[int],
+        needs: Collection[int],
         codec_for: Callable[[int], Codec | None],
+        check_room: Callable[[], object] | None = None,
     ) -> dict[int, UntypedStorage]:
-        """Run the actions that lead up to one node. Returns the storages that it needs."""
+        """Run the actions that lead up to one node. Returns the storages that it needs.
+
+        With `check_room`, which may raise, the node can be served again after any error.
+        """
+        codes = {v: self.codes[v] for v in needs if v in self.codes} if check_room else {}
+        others = streams.others_among(self.tape.streams)
+        try:
+            served = streams.fenced(others, self._run, actions, needs, codec_for, check_room)
+        except RuntimeError:
+            self.codes |= codes
+            raise
+        for storage in served.values() if others else ():
+            streams.lend_to_current(storage)
+        return served
+
+    def _run(
+        self,
+        actions: Iterable[Action],
+        needs: Collection[int],
+        codec_for: Callable[[int], Codec | None],
+        check_room: Callable[[], object] | None,
+    ) -> dict[int, UntypedStorage]:
         served: dict[int, UntypedStorage] = {}
         whole = self.whole
         for action in actions:
             kind, subject = action.kind, action.subject
             if kind == schedule.REPLAY:
-                self._replay(self.tape.ops[subject], action)
+                op = self.tape.ops[subject]
+                if op.stream is None or streams.is_current(op.stream):
+                    self._replay(op, action)
+                else:
+                    streams.fenced([op.stream], streams.run_on, op.stream, self._replay, op, action)
             elif kind == schedule.RUN:
+                if check_room:
+                    check_room()
                 for value in needs:
                     if value not in served:
                         served[value] = whole[value]

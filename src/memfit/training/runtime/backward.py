@@ -11,10 +11,12 @@ made again from what is at hand, so the order changes no value:
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.device.backends import is_out_of_memory
 from memfit.device.stand_ins import stand_in
 from memfit.plan.ancestry import irreplaceable
 from memfit.tape.replay import replaying
@@ -26,6 +28,8 @@ from memfit.training.runtime.on_demand import possible, recompute_on_demand
 
 REBUILDING = "memfit::rebuild"
 """What a profiler's trace calls the replays and the decoding before a node."""
+TRIES = 4
+"""How often a node may get a lower plan, when memory runs out under `budget="auto"`."""
 
 
 class Recomputer:
@@ -77,7 +81,7 @@ class Recomputer:
                         handle.tensor = saved.layout.view(storage, saved.offset)
                         handle.if_rebound = False
 
-    def _advance(self, plan: ExecutionPlan, handle: Handle) -> UntypedStorage:
+    def _advance(self, plan: ExecutionPlan, handle: Handle, tries: int = TRIES) -> UntypedStorage:
         """Run the schedule up to this handle's node, and give all its handles their storages."""
         frame, node = self.frame, plan.node_of[handle.saved.index]
         while frame.served:
@@ -89,8 +93,13 @@ class Recomputer:
             self._reschedule(plan, node)
         schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
         needs = plan.simulator.problem.nodes[node].needs
+        check_room = partial(plan.check_room, node) if frame.lower_budget and tries else None
         try:
-            storages = frame.cache.run(schedule.pop()[1], needs, frame.codec_for)
+            storages = frame.cache.run(schedule.pop()[1], needs, frame.codec_for, check_room)
+        except RuntimeError as error:
+            if not (check_room and is_out_of_memory(error)):
+                raise
+            tries, frame.plan = tries - 1, self._lower_plan(plan)
         except UncodableError as error:
             kept, coded = plan.choices.kept | {error.value}, plan.choices.coded - {error.value}
             frame.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
@@ -101,15 +110,30 @@ class Recomputer:
             if _torch.graph_is_retained():
                 frame.served = [each.saved.handle for each in handles]
             return storages[handle.saved.buffer.value.index]
-        return self._advance(frame.plan, handle)
+        return self._advance(frame.plan, handle, tries)
 
-    def _reschedule(self, plan: ExecutionPlan, first: int) -> None:
-        cache, problem = self.frame.cache, plan.simulator.problem
-        waiting = [
+    def _lower_plan(self, plan: ExecutionPlan) -> ExecutionPlan:
+        """Memory has run out. Dropping all that can be replayed lets its blocks merge again."""
+        frame, cache, problem = self.frame, self.frame.cache, plan.simulator.problem
+        needs = [value for node in self._waiting(plan) for value in problem.nodes[node].needs]
+        lasting = irreplaceable(problem, needs, cache.whole.keys(), cache.codes.keys())
+        for value in cache.at_hand() - lasting - frame.always_kept - cache.guards.keys():
+            if not frame.tape.values[value].must_save:
+                cache.drop(value)
+        assert frame.lower_budget
+        assert frame.choose_plan
+        frame.lower_budget()
+        return frame.choose_plan()
+
+    def _waiting(self, plan: ExecutionPlan) -> list[int]:
+        return [
             node
             for node in range(len(plan.saves_of))
             if any(handle.ready is None for handle in self._handles_of(plan, node))
         ]
+
+    def _reschedule(self, plan: ExecutionPlan, first: int) -> None:
+        cache, problem, waiting = self.frame.cache, plan.simulator.problem, self._waiting(plan)
         order = [node for node in waiting if node >= first]
         # Nodes that were passed over, or that may run again, must stay servable.
         later = waiting if _torch.graph_is_retained() else waiting[: -len(order)]

@@ -17,6 +17,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from memfit.layout import Layout
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
@@ -41,6 +43,14 @@ class ExecutionPlan:
     """The other way round."""
     growth: float | None
     """By what factor a tensor may be larger in a resized call. None allows no other sizes."""
+    device: torch.device
+    requests: tuple[tuple[int, ...], ...]
+    """If memory is short: for each node, the blocks that autograd is about to allocate."""
+
+    def check_room(self, node: int) -> None:
+        """Run out of memory now, if the node would. Once it runs, memfit can't step in."""
+        if self.requests:
+            _ = [torch.UntypedStorage(size, device=self.device) for size in self.requests[node]]
 
     def admits_call(self, call: Any, planned: Any) -> bool:
         """Whether an op's `call` differs from the planned one in sizes alone."""

@@ -15,7 +15,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -23,19 +23,21 @@ from torch import Tensor, UntypedStorage, nn
 from memfit import _torch
 from memfit._torch_hooks import call_with_hooks
 from memfit.device import backend_of
+from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
 from memfit.rules import needs_of, result_serves
 from memfit.tape import writes
 from memfit.tape.guarded import GuardedRecorder
 from memfit.tape.op_guard import OpGuard
 from memfit.tape.recorder import Recorder
-from memfit.tape.records import Buffer, Hint, OpRecord
+from memfit.tape.records import Buffer, Hint, OpRecord, ValueRecord
 from memfit.tape.replay import replaying
 from memfit.training.runtime.backward import Recomputer
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, unpack
 from memfit.training.runtime.substitutes import offer_substitute, take_substitutes
 
+Result = TypeVar("Result")
 CROWDED = 64
 """With more buffers than this waiting to be encoded, those that can only stay whole are let be."""
 _thread = threading.local()
@@ -136,6 +138,9 @@ class ForwardHooks:
     def op_guards(self) -> dict[int, OpGuard] | None:
         return self.frame.op_guards if self.frame.state is State.FOLLOWING else None
 
+    def has_plan(self) -> bool:
+        return self.frame.plan is not None
+
     def before_op(self, op: OpRecord) -> None:
         frame = self.frame
         if plan := frame.plan:
@@ -161,6 +166,17 @@ class ForwardHooks:
                 self.frame.move_to(State.RESIZED)
             else:
                 self.frame.abandon_plan()
+
+    def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
+        frame = self.frame
+        try:
+            return work(*args)
+        except RuntimeError as error:
+            if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
+                raise
+        frame.abandon_plan()
+        frame.lower_budget()
+        return work(*args)
 
     def on_node(self, result: Tensor) -> bool:
         node, saves_less = result.grad_fn, False
@@ -201,7 +217,12 @@ class ForwardHooks:
         if value.index in frame.always_kept and (buffer.hint or not intact):
             frame.always_kept.remove(value.index)  # a hint goes with the tensor, to its next value
             value.keepable = is_wanted = False
-        self.cache.vacate(value.index, storage, copy=intact and is_wanted)
+        self.making_room(self._vacate, value, storage, intact and is_wanted)
+
+    def _vacate(self, value: ValueRecord, storage: UntypedStorage, is_wanted: bool) -> None:
+        """A plan that has run out of memory no longer wants what it kept."""
+        is_kept = value.must_save or self.frame.plan or value.index in self.frame.always_kept
+        self.cache.vacate(value.index, storage, copy=is_wanted and bool(is_kept))
 
     def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
         old = buffer.value
@@ -238,7 +259,7 @@ class ForwardHooks:
             if buffer.value.index in frame.replay_inputs:
                 continue
             if frame.is_needed(buffer):
-                self.cache.shrink(buffer.value.index, frame.codec_of(buffer))
+                self.making_room(self.cache.shrink, buffer.value.index, frame.codec_of(buffer))
             else:
                 self.cache.drop(buffer.value.index)
         if len(waiting) > CROWDED + frame.to_encode_limit:

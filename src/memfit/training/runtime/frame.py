@@ -73,6 +73,9 @@ class CallFrame:
         self._saves_on: dict[Buffer, list[SavedTensor]] = {}
         self._buffers: dict[int, Buffer] = {}
 
+        self.lower_budget: Callable[[], None] | None = None
+        """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
+
         # The forward pass
         self.ops_followed = 0
         self.replay_inputs = ReplayInputs(self.tape, self.cache)
