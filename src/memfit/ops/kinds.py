@@ -79,7 +79,7 @@ STEADY_BACKWARD = names(
 """On an accelerator, any other backward op that is not elementwise is taken to add atomically."""
 TRANSFERS = names("_to_copy copy _copy_from")
 CHECKED_ON_HOST = names(
-    "_linalg_eigh _linalg_svd linalg_eig linalg_pinv linalg_matrix_exp cholesky cholesky_solve "
+    "_linalg_eigh _linalg_svd linalg_eig linalg_pinv linalg_matrix_exp cholesky_solve "
     "cholesky_inverse histc segment_reduce"
 )
 """Their kernels for an accelerator read back a status or a range."""
