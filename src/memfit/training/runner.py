@@ -214,8 +214,9 @@ class Runner:
         if followed and ended_in is State.FOLLOWING:
             if (len(ops), ending) == (len(followed.analysis.calls), followed.analysis.ending):
                 return followed, None
-        elif followed and ended_in is State.RESIZED:  # noqa: SIM102
-            if followed.analysis.can_serve(frame) and not self._plans.comes_again(key()):
+        elif followed and ended_in is State.RESIZED:
+            is_reusable = followed.holding_all.growth and followed.analysis.can_serve(frame)
+            if is_reusable and not self._plans.comes_again(key()):
                 return followed, Sizes.of(frame)
         frame.abandon_plan()
         return self._plans.entry_for(key(), analyze), None

@@ -50,6 +50,7 @@ class Analysis:
         self.calls = tuple(op.call for op in tape.ops)
         self.results = tuple(op.result for op in tape.ops)
         self.ending = ending
+        self.value_bytes = [value.nbytes for value in tape.values]
         self.outline = outline_of(tape)
         self.structure = structure_of(frame)
         self.modules = tuple(saved.module for saved in frame.saves)

@@ -21,17 +21,20 @@ from memfit.training.runtime.frame import CallFrame
 class Sizes(NamedTuple):
     """Of each value and each saved tensor of one call, by its index."""
 
-    values: list[int]
-    saves: list[Layout]
+    values: tuple[int, ...]
+    """Raw bytes."""
+    saves: tuple[Layout, ...]
 
     @staticmethod
     def of(frame: CallFrame) -> Sizes:
-        counted = Accounting.for_call(frame)
-        return Sizes([*map(counted.of, frame.tape.values)], [saved.layout for saved in frame.saves])
+        values = tuple([value.nbytes for value in frame.tape.values])
+        return Sizes(values, tuple([saved.layout for saved in frame.saves]))
 
 
 def rescaled(measured: Analysis, sizes: Sizes) -> Analysis:
-    analysis = copy.copy(measured)
+    analysis, device = copy.copy(measured), measured.device
+    counted = Accounting(device, True)
+    sizes = sizes._replace(values=tuple(counted(nbytes, device) for nbytes in sizes.values))
     analysis.problem, analysis.plain = (
         _problem(p, sizes) for p in (measured.problem, measured.plain)
     )

@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
         tensors = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_nested]
         flags = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, bool)]
         rest = (
-            tuple((t.dim(), t.dtype, t.device, t.requires_grad) for t in tensors),
+            tuple((t.dim(), t.dtype, t.device, t.requires_grad, _is_plain(t)) for t in tensors),
             (*flags, *kwargs),
             module is not None and module.training,
             _torch.autocast_is_enabled(),
@@ -47,3 +47,8 @@ class Inputs(NamedTuple):
         if not all(all(map(operator.le, *pair)) for pair in pairs):
             return 0.0
         return min((mine.numel() / its.numel() for mine, its in pairs if its.numel()), default=1.0)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Kernels choose their algorithm, and so their workspace, by the order of the dimensions."""
+    return tensor.layout is torch.strided and tensor.is_contiguous()

@@ -163,7 +163,7 @@ class Decision:
         self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
         """Whether plain PyTorch does as well, so that calls need no tape."""
         self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
-        analysis = self.analysis
+        analysis, growth = self.analysis, planner.growth or 1
         self.execution_plan = ExecutionPlan(
             plan,
             self.simulator,
@@ -172,7 +172,7 @@ class Decision:
             analysis.modules,
             analysis.groups,
             MappingProxyType(analysis.node_of),
-            planner.growth,
+            None if growth == math.inf else [int(growth * size) for size in analysis.value_bytes],
             analysis.device,
             analysis.requests if planner.fills_the_device else (),
         )

@@ -5,21 +5,18 @@ those, either exactly or in all but their sizes:
 
     planned    mm([512, 64], [64, 64])
     exactly    mm([512, 64], [64, 64])
-    resized    mm([480, 64], [64, 64])      the peak of a plan does not rise as tensors shrink
+    resized    mm([480, 64], [64, 64])      while each new value is within its limit
     neither    bmm(...)                     the plan is abandoned, and the call goes on without
 """
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from memfit.layout import Layout
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
 
@@ -41,8 +38,8 @@ class ExecutionPlan:
     """For each of the problem's nodes, the indices of its saved tensors."""
     node_of: Mapping[int, int]
     """The other way round."""
-    growth: float | None
-    """By what factor a tensor may be larger in a resized call. None allows no other sizes."""
+    limits: Sequence[int] | None
+    """For each value that an op makes, the most raw bytes that it may have. None allows any."""
     device: torch.device
     requests: tuple[tuple[int, ...], ...]
     """If memory is short: for each node, the blocks that autograd is about to allocate."""
@@ -54,32 +51,19 @@ class ExecutionPlan:
 
     def admits_call(self, call: Any, planned: Any) -> bool:
         """Whether an op's `call` differs from the planned one in sizes alone."""
-        if not self.growth or call[:2] != planned[:2] or len(call[2]) != len(planned[2]):
+        if call[:2] != planned[:2] or len(call[2]) != len(planned[2]):
             return False
         return all(
-            mine[::2] == its[::2] and _is_like(mine[1], its[1], self.growth)
+            mine[::2] == its[::2] and mine[1][2:] == its[1][2:]
             for mine, its in zip(call[2], planned[2], strict=True)
         )
 
     def admits_result(self, result: Any, planned: Any) -> bool:
         """The same for its `result`."""
-        if not self.growth or result[0] != planned[0] or len(result[1]) != len(planned[1]):
+        if result[0] != planned[0] or len(result[1]) != len(planned[1]):
             return False
-        return all(_is_like(*pair, self.growth) for pair in zip(result[1], planned[1], strict=True))
+        return all(mine[2:] == its[2:] for mine, its in zip(result[1], planned[1], strict=True))
 
-
-@functools.lru_cache(maxsize=1024)
-def _is_like(layout: Layout, planned: Layout, growth: float) -> bool:
-    if layout[2:] != planned[2:]:
-        return False
-    if growth == math.inf:
-        return True
-    # Kernels choose their algorithm, and so their workspace, by the order of the dimensions.
-    same_order = list(_memory_order(layout)) == list(_memory_order(planned))
-    return same_order and layout.nbytes <= growth * planned.nbytes
-
-
-def _memory_order(layout: Layout) -> Iterable[tuple[int, bool]]:
-    for dim in sorted(range(len(layout.size)), key=layout.stride.__getitem__):
-        if layout.size[dim] > 1:
-            yield dim, layout.stride[dim] == 0
+    def has_room_for(self, value: int, nbytes: int) -> bool:
+        limits = self.limits
+        return limits is None or (value < len(limits) and nbytes <= limits[value])

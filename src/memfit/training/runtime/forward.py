@@ -160,12 +160,17 @@ class ForwardHooks:
             self._release_spent()
 
     def after_op(self, op: OpRecord) -> None:
-        plan = self.frame.plan
-        if plan and op.result != (planned := plan.op_results[len(self.tape.ops)]):
+        frame, values = self.frame, self.tape.values
+        if not (plan := frame.plan):
+            return
+        planned = plan.op_results[len(self.tape.ops)]
+        if not all(plan.has_room_for(value, values[value].nbytes) for _, value in op.created):
+            frame.abandon_plan()
+        elif op.result != planned:
             if plan.admits_result(op.result, planned):
-                self.frame.move_to(State.RESIZED)
+                frame.move_to(State.RESIZED)
             else:
-                self.frame.abandon_plan()
+                frame.abandon_plan()
 
     def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
         frame = self.frame
