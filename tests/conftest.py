@@ -86,7 +86,7 @@ def prices(monkeypatch):
         cost = measured(bench, key, prepare, device)
         name = str(key[0] if isinstance(key, tuple) else key).lower()
         kind = "dear" if any(part in name for part in ("mm", "conv", "bernoulli")) else "cheap"
-        return cost and cost._replace(seconds=1e-5 + table[kind] * cost.footprint)
+        return cost and cost._replace(seconds=1e-5 + table[kind] * cost.footprint, slack=0.0)
 
     monkeypatch.setattr(Bench, "cost", priced)
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1e-4 / 64)

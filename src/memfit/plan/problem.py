@@ -62,6 +62,8 @@ class Op:
     """The same with this op's results, and with any workspace that a replay does without."""
     first_run_seconds: float | None = None
     """What it takes in the forward pass, if not the `seconds` of a replay."""
+    recording_seconds: float = 0.0
+    """Its part of the problem's `overhead_seconds`, with the tensors that are saved for it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,8 @@ import pytest
 import torch
 from oracle import measured
 
+from memfit.device.backends import CpuBackend
+from memfit.training.analysis import bench as benches
 from memfit.training.analysis.bench import Bench, Kernel
 
 CPU = torch.device("cpu")
@@ -62,3 +64,31 @@ def test_running_out_of_memory_is_raised_and_not_remembered():
         bench.cost(prepare, prepare, CPU)
     with Bench() as bench:
         assert bench.cost(prepare, prepare, CPU).workspace == 4000
+
+
+class Queue:
+    """A clock, and a device on it whose kernels run one after another while the host goes on."""
+
+    def __init__(self, launch, kernel):
+        self.launch, self.kernel, self.now, self.busy_until = launch, kernel, 0, 0
+
+    def perf_counter(self):
+        return self.now
+
+    def run(self):
+        self.now += self.launch
+        self.busy_until = max(self.busy_until, self.now) + self.kernel
+
+    def wait(self, _):
+        self.now = max(self.now, self.busy_until) + 1000
+
+
+@pytest.mark.parametrize(("launch", "kernel", "slack"), [(5, 80, 75), (5, 2, 0), (5, 5, 0)])
+def test_a_queued_kernel_costs_the_longer_of_launch_and_run(monkeypatch, launch, kernel, slack):
+    queue = Queue(launch, kernel)
+    monkeypatch.setattr(benches, "time", queue)
+    monkeypatch.setattr(CpuBackend, "synchronize", queue.wait)
+    cost = benches._on_accelerator(lambda: Kernel(queue.run, 0), CPU)
+    assert (cost.seconds, cost.slack) == (max(launch, kernel), slack)
+    for python in (0, 30, 100):
+        assert cost.seconds + cost.added_by(python) == max(launch + python, kernel)

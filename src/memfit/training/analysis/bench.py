@@ -6,16 +6,22 @@ other threads fresh pages for large blocks, which can triple a kernel's time.
 
 On an accelerator all runs on the caller's thread, since cuDNN and cuBLAS set themselves up anew for
 each. A kernel's first run there does not count, as it may try out algorithms in a large workspace.
+The host launches one kernel while the last still runs, so each costs the longer of the two:
+
+    host      launch  launch  launch  wait. . . . . .
+    device            kernel....kernel....kernel....
 """
 
 from __future__ import annotations
 
 import statistics
 import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,6 +37,8 @@ from memfit.ops import settings
 CACHE_SIZE = 20_000
 LONG_SECONDS = 0.004
 """A kernel is timed again until its runs add up to this, five times at most."""
+FEWEST_QUEUED, MOST_QUEUED = 2, 16
+"""The runs before one wait, on an accelerator."""
 
 _cache: OrderedDict[Hashable, Cost] = OrderedDict()
 _view_samples: deque[float] = deque(maxlen=256)
@@ -51,6 +59,12 @@ class Cost(NamedTuple):
     footprint: int = 0
     """The most bytes that it held, inputs included."""
     description: Any = None
+    slack: float = 0.0
+    """The part of `seconds` in which the host is free: how much a kernel outlasts its launch."""
+
+    def added_by(self, host_seconds: float) -> float:
+        """What so much more work on the host adds to `seconds`."""
+        return max(host_seconds - self.slack, 0.0)
 
 
 class Bench:
@@ -162,7 +176,23 @@ def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost
     kernel = prepare()
     seconds(kernel.run, device)
     cost = _first_run(lambda: kernel, device)
-    return cost._replace(seconds=min(cost.seconds, _later_runs(lambda: kernel, device)))
+    count = min(max(int(LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
+    launch, running = _queued_runs(kernel.run, count, device)
+    return cost._replace(seconds=max(launch, running), slack=max(running - launch, 0.0))
+
+
+def _queued_runs(run: Callable[[], Any], count: int, device: torch.device) -> tuple[float, float]:
+    """The seconds of one launch, and of one kernel if that is longer. The device must be idle."""
+    launched = [time.perf_counter()]
+    for _ in range(count):
+        run()
+        launched.append(time.perf_counter())
+    backend_of(device).synchronize(device)
+    ended = time.perf_counter()
+    backend_of(device).synchronize(device)
+    latency = time.perf_counter() - ended
+    launch = statistics.median_low(end - start for start, end in pairwise(launched))
+    return launch, (ended - latency - launched[1]) / count
 
 
 def _view_seconds() -> float:

@@ -68,11 +68,19 @@ class Costs:
             self._real[buffer.value.index] = storage
 
     def copy_seconds(self, nbytes: int, device: torch.device) -> float:
-        sample = 2**16
+        return self._copies(1, nbytes, device).seconds
+
+    def _copies(self, count: int, nbytes: int, device: torch.device) -> Cost:
+        """Scaled from a sample. An accelerator's pace shows only in one that outlasts a launch."""
+        is_queued = backend_of(device).is_asynchronous
+        sample = 2 ** min(max(nbytes.bit_length() - 2, 16), 25) if is_queued else 2**16
         cost = self.bench.cost(
-            ("copy", device), lambda: Kernel(zeros(sample, device).clone, sample), device
-        )
-        return (cost.seconds if cost else 1e-5) * (1 + nbytes / sample / 2)
+            ("copy", sample, device), lambda: Kernel(zeros(sample, device).clone, sample), device
+        ) or Cost(1e-5, 0)
+        if not is_queued:
+            return Cost(count * cost.seconds * (1 + nbytes / sample / 2), 0)
+        launch, slack = cost.seconds - cost.slack, cost.slack * nbytes / sample
+        return Cost(count * (launch + slack), 0, slack=count * slack)
 
     def op(self, op: OpRecord) -> Cost:
         values, info = self.frame.tape.values, op_info(op.func)
@@ -83,7 +91,7 @@ class Costs:
         device = values[op.outputs[0]].device if op.outputs else refs[0].layout.device
         nbytes = sum(values[value].nbytes for value in op.outputs)
         if op.args is None or any(values[new].is_source for _, new in op.written):
-            return Cost(2 * self.copy_seconds(nbytes, device), 0)
+            return self._copies(2, nbytes, device)
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 
         def prepare(contents: Contents) -> Kernel:
@@ -108,7 +116,7 @@ class Costs:
             return cost
         largest = max([nbytes, *(layout.nbytes for layout in read)])
         workspace = 2 * self.counted(largest, device) + self._index_bytes(read)
-        return Cost(2 * self.copy_seconds(nbytes, device), workspace)
+        return self._copies(2, nbytes, device)._replace(workspace=workspace)
 
     def code(self, codec: Codec, value: ValueRecord) -> Code | None:
         nbytes, device = value.nbytes, value.device

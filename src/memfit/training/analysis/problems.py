@@ -22,20 +22,22 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
     before, after = _forward_bytes(frame, costs.counted)
     replays = [costs.op(op) for op in frame.tape.ops]
     ops, unit = [], costs.bench.view_seconds()
+    recording = overheads.recording_units(frame)
     for index, (op, again) in enumerate(zip(frame.tape.ops, replays, strict=True)):
         first = costs.op(replace(op, shortcut=None, note=None)) if op.shortcut else again
-        seconds = again.seconds + unit * overheads.replay_units(frame.tape, op)
+        seconds = again.seconds + again.added_by(unit * overheads.replay_units(frame.tape, op))
         ops.append(
             replace(
                 uncosted_op(frame, op),
                 seconds=seconds,
                 first_run_seconds=first.seconds,
+                recording_seconds=first.added_by(unit * recording[index]),
                 workspace=again.workspace,
                 before=before[index],
                 after=after[index] + first.workspace - again.workspace,
             )
         )
-    overhead = unit * overheads.recording_units(frame)
+    overhead = sum(op.recording_seconds for op in ops)
     problem = plan.Problem(_values(frame, costs), tuple(ops), nodes, before[-1], 0, overhead)
     return replace(problem, refills=not frame.tape.is_sharded)
 
