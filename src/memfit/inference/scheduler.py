@@ -7,6 +7,7 @@ schedule is used whose measured peak is over the budget.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from memfit.budgets import BUDGETED_SLOWDOWN, Budget
-from memfit.device import backend_of
+from memfit.device import HOST
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
 from memfit.inference.costs import CostModel
@@ -28,6 +29,7 @@ from memfit.inference.search import Search
 from memfit.inference.segment_table import SegmentTable
 from memfit.inference.slices import follow_batch
 from memfit.ops import kinds
+from memfit.random_restorers import device_restorer
 
 DEFAULT_SLOWDOWN = 1.045
 """As estimated. What is left of the 10 % is for the estimate's error."""
@@ -114,9 +116,10 @@ class Scheduler:
     def _measured(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
         changing = self._written.intersection(self.program.lasting)
         safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
-        with backend_of(self._device).fork_rng(
-            self._device, any(op.is_ordered for op in self.program.ops)
-        ):
+        with contextlib.ExitStack() as undo:
+            if any(op.is_ordered for op in self.program.ops):
+                for device in {HOST, self._device}:
+                    undo.callback(device_restorer(device))
             peak, workspaces = dry_run(routine, safe, self._device)
         self.costs.learn(workspaces)
         return Schedule(routine, peak, 1.0)

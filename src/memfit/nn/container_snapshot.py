@@ -20,6 +20,7 @@ from torch import Tensor
 
 from memfit.nn.tensor_snapshot import TensorSnapshot
 from memfit.ops.settings import Undo
+from memfit.random_restorers import generator_restorer
 
 MOST_ITEMS = 64
 """A longer container is taken for a table or a log, which would be slow to go through each time."""
@@ -36,7 +37,7 @@ class ContainerSnapshot:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any, list[Any]]] = []
         """Each container with its items, and the keys of the items that have snapshots in them."""
-        self._generators: list[tuple[torch.Generator, torch.Generator]] = []
+        self._generators: list[tuple[torch.Generator, Callable[[], object]]] = []
         for container in containers:
             self._note(container, capture, seen)
 
@@ -64,7 +65,7 @@ class ContainerSnapshot:
             if len(item) <= MOST_ITEMS and not _PLAIN.issuperset(map(type, item)):
                 return tuple([self._noted(each, capture, seen) for each in item])
         elif kind is torch.Generator:
-            self._generators.append((item, item.clone_state()))
+            self._generators.append((item, generator_restorer(item)))
         elif isinstance(item, Tensor):
             return capture(item)
         return item
@@ -81,9 +82,9 @@ class ContainerSnapshot:
                 for key in captured:
                     items[key] = _filled_in(items[key], tensor_for)
             _put(container, items)
-        for generator, before in self._generators:
-            undo.append(partial(generator.set_state, generator.get_state()))
-            generator.set_state(before.get_state())
+        for generator, restore in self._generators:
+            undo.append(generator_restorer(generator))
+            restore()
 
     def _put_back(self, contents: list[tuple[Any, Any]]) -> None:
         for container in filter(None, self._empty):

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from memfit.device import HOST, backend_of
+from memfit.device import HOST
 from memfit.ops.settings import Undo
+from memfit.random_restorers import device_restorer
 
 _MT19937_BYTES = 4 * 625
 """Its 624 words, and the place in them."""
@@ -44,22 +45,13 @@ def _raw_numpy_state() -> bytes | None:
     return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
 
 
-def _restorer_of(device: torch.device) -> Callable[[], object]:
-    if generator := backend_of(device).default_generator(device):
-        copy = generator.clone_state()
-        return lambda: generator.set_state(copy.get_state())
-    module = torch.get_device_module(device)
-    state = module.get_rng_state(device)
-    return lambda: module.set_rng_state(state, device)
-
-
 class RandomState:
     """Make it just before a call, and call `after_call` just after."""
 
     def __init__(self, devices: Iterable[torch.device], last: RandomState | None = None) -> None:
         """`last` is that of the call before. No user code may have run since."""
         self._devices = list({HOST, *devices})
-        self._restorers = list(map(_restorer_of, self._devices))
+        self._restorers = list(map(device_restorer, self._devices))
         self._host: _HostRandomState | None = (last and last._host_after) or _HostRandomState()
         self._host_after: _HostRandomState | None = None
         if last:
@@ -72,7 +64,7 @@ class RandomState:
 
     def restore(self, undo: Undo) -> None:
         for device, restore in zip(self._devices, self._restorers, strict=True):
-            undo.append(_restorer_of(device))
+            undo.append(device_restorer(device))
             restore()
         if self._host:
             undo.append(_HostRandomState().restore)

@@ -27,6 +27,7 @@ from memfit.errors import MemfitError
 from memfit.ops import WRITES, op_info
 from memfit.profiling.module_tracker import ModuleTracker
 from memfit.profiling.step import ProfiledStep
+from memfit.random_restorers import device_restorer, generator_restorer
 from memfit.tape.replay import returned_tensors
 
 
@@ -52,7 +53,7 @@ class Sandbox:
         with self._undo:
             self._undo.callback(random.setstate, random.getstate())
             self._undo.callback(np.random.set_state, np.random.get_state())
-            self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+            self._undo.callback(device_restorer(HOST))
             self._undo.callback(self._write_back)
             self._undo.enter_context(torch.set_grad_enabled(self.step.has_gradients))
             for tensor in self.step.inputs:
@@ -87,7 +88,7 @@ class Sandbox:
             places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
             for place, arg in places:
                 if isinstance(arg, torch.Generator) and self._is_new(arg):
-                    self._undo.callback(arg.set_state, arg.get_state())
+                    self._undo.callback(generator_restorer(arg))
                 for tensor in returned_tensors(arg):
                     read.append(tensor)
                     if _torch.is_ordinary(tensor) and tensor.untyped_storage() in self._own:
@@ -141,8 +142,7 @@ class Sandbox:
         device = tensor.device
         if device != META and not backend_of(device).is_host and device not in self._devices:
             self._devices.append(device)
-            module = torch.get_device_module(device)
-            self._undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+            self._undo.callback(device_restorer(device))
         if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.leaves:
             self.leaves[id(tensor)] = tensor
             self._undo.callback(setattr, tensor, "grad", tensor.grad)
