@@ -86,7 +86,12 @@ class PerSampleMode(_torch.DispatchMode):
             return output
         if is_backward := _torch.backward_pass_id() >= 0:
             self._queue()
-        if is_backward and self._backward.follows(call):
+        # `.grad` gets no mark. The gradient keeps its own, since other nodes may get it too.
+        if (
+            is_backward
+            and self._backward.follows(call)
+            and _torch.running_node() not in self._leaves
+        ):
             with _unobserved():
                 return self._backward.run(call)
         # Recomputed checkpoints come this way too, and start by detaching their inputs.
@@ -185,7 +190,6 @@ class PerSampleMode(_torch.DispatchMode):
         self._reached[name], batch = self._parameters[name].grad is not None, self._collector.batch
         with _unobserved():
             shares = self._backward.shares_of(gradient)
-            self._backward.marks.pop(gradient, None)
             if batch.size == 1:
                 shares = Uniform(gradient.to_dense(), batch)
             if shares:
