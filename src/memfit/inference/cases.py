@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -139,14 +140,20 @@ class Cases:
                     self._state += tuple(found.attributes)
 
     def _case_for(self, arguments: Arguments) -> Case:
-        family = arguments.family, self._state, _weights_key(self._model, self._state)
+        default = torch.get_default_device()
+        family = arguments.family, self._state, _weights_key(self._model, self._state), default
         key = family, arguments.sizes, torch.get_num_threads()
         case = self._cases.get(key)
         self._warn_of_reexports(arguments, is_new=case is None)
         if case is None or case.is_outdated:
+
+            def new_case() -> Case:
+                with nullcontext() if default == HOST else default:  # it is set for each thread
+                    return self._new_case(family, arguments)
+
             # The caller's thread may have a profiler or a mode on, which must not see this.
             devices = [tensor.device for tensor in arguments.tensors]
-            case = on_a_fresh_thread(lambda: self._new_case(family, arguments), devices)
+            case = on_a_fresh_thread(new_case, devices)
             self._cases[key], self.made = case, self.made + 1
             if len(self._cases) > REMEMBERED:
                 self._cases.popitem(last=False)
