@@ -52,8 +52,14 @@ def measured_timeline(sandbox: Sandbox, runners: set[Runner]) -> list[TimelineEn
     sandbox.reset()
     arguments = step.arguments()
     gc.collect()
+
+    def run() -> None:
+        # The profiler's tree leaves out what an accelerator frees outside of any range.
+        with _torch.profiler_range("memfit step"):
+            step.run(arguments, announce=mark)
+
     with tracker.tracking(mark):
-        events = _torch_events.traced(lambda: step.run(arguments, announce=mark), sandbox.device)
+        events = _torch_events.traced(run, sandbox.device)
     reader = _Reader(marks)
     reader.read(events, None)
     return reader.timeline()
