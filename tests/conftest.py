@@ -33,10 +33,9 @@ def pytest_runtest_setup(item):
         pytest.skip("`make sweep` runs it")
     if item.config.getoption("device") != "cpu" and (mark := item.get_closest_marker("cpu_only")):
         pytest.skip(*mark.args)
-
-
-def pytest_collection_finish():
-    """The meter collects before each reading, and need not visit every imported module."""
+    if item.config.getoption("device") == "cpu" and item.get_closest_marker("accelerator_only"):
+        pytest.skip("it needs --device sim, or a real accelerator")
+    # The meter collects before each reading, and need not visit all that was imported or compiled.
     gc.collect()
     gc.freeze()
 
@@ -63,6 +62,18 @@ def _device(request):
         torch.backends.cudnn.deterministic = True
         # cuBLAS takes a workspace for good at each thread's first product.
         torch.nn.Linear(8, 8)(torch.ones(8, 8, requires_grad=True)).sum().backward()
+
+
+@pytest.fixture
+def device():
+    """The one under test, for tests that move their tensors there. It is then not the default.
+
+    A default device is a mode that runs Python around each op, which most programs do not have.
+    """
+    device = torch.get_default_device()
+    torch.set_default_device(None)
+    yield device
+    torch.set_default_device(None if device.type == "cpu" else device)
 
 
 @pytest.fixture(autouse=True)

@@ -39,4 +39,6 @@ def _python(*arguments, timeout=600, **variables):
     paths = [str(ROOT / name) for name in ("src", "tests", "benchmarks", "examples")]
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
     command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout
+    )

@@ -6,6 +6,8 @@ from oracle import backprop, rows, tower
 import memfit
 from memfit.device import allocator
 
+pytestmark = pytest.mark.cpu_only("glibc holds only the host's tensors")
+
 MAPPED, USUAL = 2**17, 2**25
 
 

@@ -5,15 +5,15 @@ from oracle import measured
 from memfit.device.host_memory import available_bytes
 from memfit.device.peak import peak_bytes
 
-CPU = torch.device("cpu")
-
 
 def two_temporaries():
     return torch.cat([torch.ones(1000)] * 2)[:10].sin().add_(1)
 
 
 def test_peak_agrees_with_the_profiler():
-    assert peak_bytes(two_temporaries, CPU) == measured(two_temporaries)[1] == 12_000
+    device = torch.get_default_device()
+    expected = 12_000 if device.type == "cpu" else 4096 + 8192  # in blocks of 512
+    assert peak_bytes(two_temporaries, device) == measured(two_temporaries)[1] == expected
 
 
 @pytest.mark.parametrize(

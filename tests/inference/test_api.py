@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import skip_if_simulated
 from meter import peak_bytes
-from oracle import forms, held_bytes, parts, same_as_no_grad
+from oracle import device_type, forms, held_bytes, parts, same_as_no_grad
 from torch import nn
 from workloads import UNet
 
@@ -151,6 +152,7 @@ def test_unpooling_with_several_inputs_and_outputs():
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
 def test_torchs_fused_transformer_keeps_its_bits():
+    skip_if_simulated("nested tensors")
     layer = nn.TransformerEncoderLayer(16, 2, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(8, 12, 16)
     whole, lean = (optimize_inference(model, x, budget="min", split=s) for s in (False, True))
@@ -218,7 +220,7 @@ def test_a_buffer_that_the_model_counts_in_counts_calls_alone():
 def test_autocast_and_inference_mode():
     model, x = convnet(), images()
     lean = optimize_inference(model, x, split=False)
-    for mode in (torch.autocast("cpu"), torch.inference_mode()):
+    for mode in (torch.autocast(device_type()), torch.inference_mode()):
         with mode:
             same_as_no_grad(model, lean, x, exactly=True)
 
@@ -257,7 +259,7 @@ def test_threads_call_at_once_also_with_new_sizes():
 def test_copies_and_pickles(monkeypatch):
     stored = torch.load(Path(__file__).parents[1] / "fixtures/lean_v1.pt", weights_only=False)
     assert (stored.options.budget, stored.options.inplace) == ("min", False)
-    same_as_no_grad(stored.model, copy.deepcopy(stored), torch.randn(8, 2))
+    same_as_no_grad(stored.model, copy.deepcopy(stored.to(device_type())), torch.randn(8, 2))
     with monkeypatch.context() as patch:
         patch.setattr("memfit.inference.lean.PICKLE_VERSION", 2)
         data = pickle.dumps(stored)
@@ -311,7 +313,7 @@ def test_bad_input():
         (TypeError, "eager nn.Module", lambda: optimize_inference(torch.relu, x)),
         (TypeError, "True or False", lambda: optimize_inference(model, x, split="no")),
         (ValueError, "neither a size", lambda: optimize_inference(model, x, budget="lots")),
-        (TypeError, "dense tensors", lambda: lean(x.to_sparse())),
+        (TypeError, "dense tensors", lambda: lean(x.cpu().to_sparse())),
         (memfit.MemfitError, "runs on these arguments", lambda: lean(x[:, :2])),
     ]:
         with pytest.raises(error, match=text):

@@ -55,6 +55,10 @@ class Counts(nn.Conv2d):
         return super().forward(x) * (1 + self.rate * self.count())
 
 
+BIT_FOR_BIT = pytest.mark.cpu_only("on an accelerator only a large drift is an error")
+
+
+@BIT_FOR_BIT
 @pytest.mark.parametrize("rate", [1, 1e-6])
 def test_a_branch_that_does_not_repeat_itself_gives_no_gradient(rate):
     model = additive(4, lambda: Counts(rate))
@@ -63,6 +67,12 @@ def test_a_branch_that_does_not_repeat_itself_gives_no_gradient(rate):
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_a_large_drift_is_an_error_on_any_device():
+    with pytest.raises(memfit.MemfitError, match="gave another result"):
+        backprop(additive(4, lambda: Counts(1)), images())
+
+
+@BIT_FOR_BIT
 def test_one_element_that_does_not_repeat_is_found_at_the_input():
     class Flickers(Counts):
         def forward(self, x):

@@ -48,8 +48,9 @@ def state_of(model):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_in_a_forward_pass():
-    model, x, before = additive(1).eval(), images().requires_grad_(), state_of_torch()
+def test_ctrl_c_anywhere_in_a_forward_pass(device):
+    model, x = additive(1).eval().to(device), images().to(device).requires_grad_()
+    before = state_of_torch()
     expected = snapshot(torch.autograd.grad(loss_of(model(x)), x))
 
     def interrupted(count):

@@ -86,6 +86,7 @@ def test_names_stay_text(show, in_notebook):
     assert "\x1b" not in str(profile)
 
 
+@pytest.mark.cpu_only("an accelerator fuses each cell, which makes the tape short")
 def test_a_long_tape_makes_a_short_page(show, monkeypatch):
     monkeypatch.setattr("memfit.profiling.curve.BUDGETS", 1)
     profile = memfit.profile(UnrolledLSTM(8, 2), torch.randn(48, 4, 8))

@@ -6,8 +6,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import skip_if_simulated
 from meter import peak_bytes
-from oracle import ACTIVATION, assert_identical, rows, snapshot, step_peak, tower
+from oracle import (
+    ACTIVATION,
+    assert_identical,
+    device_type,
+    random_state,
+    rows,
+    snapshot,
+    step_peak,
+    tower,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -160,6 +170,7 @@ def test_a_large_loss_is_predicted_too(free):
     assert peaks[0].module == peaks[1].module == "(loss)"
 
 
+@pytest.mark.cpu_only("only on the CPU is the meter a profiler")
 def test_a_running_profiler_keeps_its_trace():
     model, x = tower(), rows()
     found = []
@@ -177,7 +188,7 @@ class Restless(nn.Module):
         self.layer = nn.utils.spectral_norm(nn.Linear(4, 4))
         self.norm = nn.BatchNorm1d(4)
         self.register_buffer("history", torch.zeros(1))
-        self.loose, self.generator = torch.zeros(1), torch.Generator()
+        self.loose, self.generator = torch.zeros(1), torch.Generator(device_type())
         self.calls, self.fails = 0, False
 
     def forward(self, tokens, x):
@@ -201,10 +212,10 @@ def test_no_trace_is_left(tool, fails):
 
     def state():
         gradients = [t.grad for t in (source, *model.parameters())]
-        random_state = torch.get_rng_state(), model.generator.get_state(), random.getstate()
+        draws = random_state(), model.generator.get_state(), random.getstate()
         modes = [module.training for module in model.modules()]
         rest = model.loose, model.calls, np.random.get_state()[1].tolist(), args
-        return snapshot([model.state_dict(), gradients, random_state, modes, rest])
+        return snapshot([model.state_dict(), gradients, draws, modes, rest])
 
     before, buffer = state(), model.norm.running_mean
     if fails:
@@ -269,6 +280,7 @@ def test_the_optimizer_is_not_blamed_for_activations():
 
 
 def test_sparse_gradients():
+    skip_if_simulated("sparse tensors")
     model = nn.Embedding(1000, 8, sparse=True)
     found = memfit.profile(
         model, torch.arange(4), optimizer=torch.optim.SparseAdam(model.parameters())

@@ -28,14 +28,14 @@ def round_trip(codec, data):
 @given(COUNTS, DTYPES)
 def test_both_packers_agree_and_invert(count, dtype):
     data, pair = awkward(count, dtype), torch.tensor([2, 3], dtype=dtype)
-    codes = [torch.empty((count + 7) // 8, dtype=torch.uint8) for _ in range(2)]
-    bits.pack_with_numpy(data, lambda x: x > 0, codes[0])
+    codes = [data.new_empty((count + 7) // 8, dtype=torch.uint8, device=d) for d in ("cpu", None)]
+    bits.pack_with_numpy(data.cpu(), lambda x: x > 0, codes[0])
     bits.pack_with_torch(data, lambda x: x > 0, codes[1])
-    assert_identical(*codes)
-    for unpack in (bits.unpack_with_numpy, bits.unpack_with_torch):
-        out = torch.empty_like(data)
-        unpack(codes[0], pair, out)
-        assert_identical(out, pair[(data > 0).long()])
+    assert_identical(codes[0], codes[1].cpu())
+    for unpack, code in zip((bits.unpack_with_numpy, bits.unpack_with_torch), codes, strict=True):
+        out = torch.empty_like(data, device=code.device)
+        unpack(code, pair.to(code.device), out)
+        assert_identical(out.cpu(), pair[(data > 0).long()].cpu())
 
 
 @given(COUNTS, DTYPES)
@@ -60,6 +60,7 @@ def test_gates_give_the_kernels_gradients(count, dtype):
         assert_identical(backward(round_trip(codec, x.clone())), backward(x))
 
 
+@pytest.mark.cpu_only("only the CPU's `hardtanh` treats NaN unevenly")
 def test_a_clipped_gate_refuses_nan():
     data = torch.tensor([1.0, torch.nan])
     assert Gate(torch.float32, Limits(0.0, 6.0)).encode(data.untyped_storage()) is None
@@ -84,4 +85,6 @@ def test_masks_take_one_bit_and_little_on_the_way(dtype):
     _, decoding = measured(codec.decode, code, data.nbytes)
     assert code.nbytes == data.numel() // 8
     assert encoding <= data.nbytes / 5
-    assert decoding <= data.nbytes + 64
+    # Without NumPy, up to two sixteenths of the bits are spread to bytes at a time.
+    on_the_way = 64 if data.is_cpu else data.numel() // 7
+    assert decoding <= data.nbytes + on_the_way

@@ -1,11 +1,13 @@
 """Each rule on its own: the same bits as plain PyTorch, in the expected form, in fewer bytes."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracle import assert_identical, forms, held_bytes, op_counts, same_as_plain, tower
+from oracle import assert_identical, device_type, forms, held_bytes, op_counts, same_as_plain, tower
 from torch import nn
 
 import memfit
@@ -63,6 +65,7 @@ def gradients(function, x, parameters=()):
     ids=lambda x: str(sorted(x) if isinstance(x, set) else x),
 )
 def test_rule(d, rule, layer, expected, channels_last):
+    layer = copy.deepcopy(layer).to(device_type())
     x = torch.randn(3, 4, *[(600, 25, 11)[d - 1]] * d)
     x = (x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x).requires_grad_()
     trained = [p for p in layer.parameters() if p.requires_grad]
@@ -77,7 +80,10 @@ def test_rule(d, rule, layer, expected, channels_last):
 
     outputs = []
     plain_held, lean_held = (held_bytes(lambda f=f: outputs.append(f(x))) for f in (plain, lean))
-    assert lean_held - outputs[0].nbytes <= 0.1 * (plain_held - outputs[0].nbytes)
+    # An accelerator's fused dropout has a byte for each element of its mask, and not four.
+    share = 0.14 if rule == "dropout" and not (x.is_cpu or layer.inplace) else 0.1
+    output = held_bytes(lambda: outputs.append(torch.empty_like(outputs[0])))
+    assert lean_held - output <= share * (plain_held - output)
 
     without = memfit.optimize(plain, recompute=False, rules=set(rule_names()) - {rule})
     without(x)
@@ -99,6 +105,7 @@ def test_a_value_that_anyone_needs_whole_gets_no_mask():
 
 @pytest.mark.parametrize("layer", [nn.BatchNorm2d(4).eval(), frozen(nn.BatchNorm2d(4))], ids=str)
 def test_batch_norm_keeps_its_input_when_backward_reads_it(layer):
+    layer = layer.to(device_type())
     lean = memfit.optimize(lambda x: layer(x + 1), recompute=False)
     lean(torch.randn(2, 4, 8, 8, requires_grad=True))
     assert set(forms(lean)) == {"kept"}
@@ -159,6 +166,7 @@ def test_second_derivatives_go_through_stand_ins():
     same_as_plain("lossless", build, step, batch=batch, saves=[], otherwise=None)
 
 
+@pytest.mark.cpu_only("accelerators draw and apply the mask in one op, which is replayed whole")
 def test_a_replay_decodes_a_dropout_mask_and_draws_no_numbers():
     model = memfit.optimize(tower(lambda: nn.Sequential(nn.GELU(), nn.Dropout())), budget=0.4)
     for _ in range(2):

@@ -18,7 +18,16 @@ from one_by_one import (
     same_as_loop,
     wavy_loss,
 )
-from oracle import assert_identical, held_bytes, measured, op_counts, rows, snapshot, tower
+from oracle import (
+    assert_identical,
+    device_type,
+    held_bytes,
+    measured,
+    op_counts,
+    rows,
+    snapshot,
+    tower,
+)
 from per_sample import backpack_example
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -171,7 +180,7 @@ def test_complex_weights():
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-4), (True, 0.05)])
 def test_narrower_floats(method, autocast, tolerance):
     def loss(model, x):
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(device_type(), torch.bfloat16, enabled=autocast):
             return wavy_loss(model, x)
 
     model = Net(
@@ -229,6 +238,7 @@ def test_a_large_convolutions_gradient_comes_from_its_shares(is_hooked, monkeypa
     close(seen, [expected["conv.weight"].mean(0)] * 4 * is_hooked)
 
 
+@pytest.mark.cpu_only("without a budget, an accelerator takes many more samples at a time")
 @pytest.mark.parametrize(
     ("wanted", "options", "mebibytes"),
     [(["grad"], {}, 145), (["norm"], {}, 80), (["variance"], {}, 85), ([], {"clip": 1}, 100)],

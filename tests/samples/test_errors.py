@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from one_by_one import Net, run, wavy_loss
-from oracle import assert_identical, snapshot
+from oracle import assert_identical, device_type, outside_view, snapshot
 from torch import nn
 
 import memfit
@@ -62,6 +62,8 @@ MIXERS = {
 @pytest.mark.parametrize("name", MIXERS)
 def test_ops_that_mix_samples(model, name, is_last):
     model.middle, model.b = MIXERS[name], nn.Identity() if is_last else model.b
+    if name == "scaled_dot_product" and device_type() != "cpu":
+        name = f"({name}|bmm)"  # where it has no fused kernel for these sizes
     with pytest.raises(memfit.MemfitError, match=rf"op \w*{name}.* mixes"):
         run(model, [torch.randn(4, 4)], "norm")
     assert model.a.weight.grad is None
@@ -98,7 +100,7 @@ class ThroughNumpy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return gradient, torch.from_numpy(gradient.numpy().sum(0))
+        return gradient, torch.from_numpy(outside_view(gradient).sum(0)).to(gradient.device)
 
 
 def test_a_gradient_that_cannot_be_traced_is_not_skipped(model):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import skip_if_simulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from one_by_one import Net, looped, same_as_loop
@@ -96,6 +97,13 @@ def test_frames_merged_with_the_batch(method):
     same_as_loop(model, torch.randn(3, 2, 16, 4, 4), method=method)
 
 
+@pytest.mark.parametrize("other", [lambda b: b, lambda b: 2 * b], ids=["leaf", "computed"])
+def test_one_gradient_that_goes_to_two_parameters(other):
+    """As in an accelerator's fused LSTM cell, whose two biases get the same tensor."""
+    model = Net(lambda net, x: x + (net.a + other(net.b)), a=(4,), b=(4,))
+    same_as_loop(model, torch.randn(3, 4))
+
+
 EMBEDDINGS = {
     "plain": lambda: nn.Embedding(40, 12),
     "padding": lambda: nn.Embedding(40, 12, padding_idx=0),
@@ -112,6 +120,8 @@ EMBEDDINGS = {
 
 @pytest.mark.parametrize("name", EMBEDDINGS)
 def test_embeddings(name):
+    if name == "sparse":
+        skip_if_simulated("sparse tensors")
     same_as_loop(EMBEDDINGS[name](), torch.randint(5, (3, 4)))
 
 
@@ -136,7 +146,7 @@ def test_recurrent_layers(kind, options, batch_first):
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_packed_sequences(kind):
     def packed(x, lengths):
-        return rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
 
     def forward(net, x, lengths=None):
         output = net.rnn(x if lengths is None else packed(x, lengths))[0]

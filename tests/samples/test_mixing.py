@@ -403,7 +403,9 @@ SOUND_LOSSES = {
     "one-hot": lambda m, a, b: (m(a).sin() * F.one_hot(b.argmax(1), b.shape[1])).mean(),
     "listed columns": lambda m, a, b: m(a)[:, [0, 2, 1, 2]].sin().mean(),
     "listed labels": lambda m, a, b: F.cross_entropy(m(a), torch.tensor(b.argmax(1).tolist())),
-    "class weights": lambda m, a, b: (m(a)[:, 0].sin() * CLASS_WEIGHTS[b.argmax(1)]).mean(),
+    "class weights": lambda m, a, b: (
+        m(a)[:, 0].sin() * CLASS_WEIGHTS.to(b.device)[b.argmax(1)]
+    ).mean(),
     "repeated": lambda m, a, b: m(a).repeat_interleave(b.argmax(1) + 1, 0).sin().sum() / len(a),
     "nonzero": lambda m, a, b: m(a)[(b > 0).nonzero(as_tuple=True)].sin().sum() / len(a),
     "picked": lambda m, a, b: m(a)[torch.arange(len(a)), b.argmax(1)].sin().mean(),
@@ -530,14 +532,17 @@ def test_distances_to_prototypes(options, size, count):
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
 def test_packed_sequences_in_both_directions(kind, state, lengths):
     def forward(net, x, sizes, given):
-        packed = rnn.pack_padded_sequence(x, sizes, batch_first=True, enforce_sorted=is_sorted)
+        packed = rnn.pack_padded_sequence(
+            x, sizes.cpu(), batch_first=True, enforce_sorted=is_sorted
+        )
         first = {"learned": net.first.repeat(1, len(x), 1), "given": given.transpose(0, 1)}.get(
             state
         )
         output, last = net.rnn(packed, (first, first) if is_lstm and state != "none" else first)
         padded, sizes = rnn.pad_packed_sequence(output, batch_first=True)
         return net.head(
-            padded.sum(1) / sizes[:, None] + torch.cat([*(last[1] if is_lstm else last)[-2:]], 1)
+            padded.sum(1) / sizes[:, None].to(x.device)
+            + torch.cat([*(last[1] if is_lstm else last)[-2:]], 1)
         )
 
     is_sorted, is_lstm = lengths == sorted(lengths, reverse=True), kind is nn.LSTM
@@ -548,7 +553,7 @@ def test_packed_sequences_in_both_directions(kind, state, lengths):
 
 class PackingGRU(nn.GRU):
     def forward(self, x, lengths):
-        return super().forward(rnn.pack_padded_sequence(x, lengths, True, False))[1].sum(0)
+        return super().forward(rnn.pack_padded_sequence(x, lengths.cpu(), True, False))[1].sum(0)
 
 
 def test_an_rnn_that_packs_for_itself():
@@ -558,7 +563,7 @@ def test_an_rnn_that_packs_for_itself():
 
 def test_sequences_that_come_packed():
     def packed(x, lengths):
-        return rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+        return rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
 
     model = Net(lambda n, x: n.rnn(x)[1][0].sum(0), rnn=nn.LSTM(2, 2, bidirectional=True)).double()
     inputs = torch.randn(3, 3, 2).double(), torch.tensor([2, 3, 1])
@@ -569,7 +574,7 @@ def test_sequences_that_come_packed():
 def test_sequences_that_the_model_sorts_by_length():
     def forward(net, x, lengths):
         lengths, order = lengths.sort(descending=True)
-        output = net.rnn(rnn.pack_padded_sequence(x[order], lengths, batch_first=True))[0]
+        output = net.rnn(rnn.pack_padded_sequence(x[order], lengths.cpu(), batch_first=True))[0]
         padded = rnn.pad_packed_sequence(output, batch_first=True)[0]
         last = padded[torch.arange(len(x)), lengths - 1] + padded.sum(1) / lengths[:, None]
         return last[order.argsort()] * x[:, 0, :1]

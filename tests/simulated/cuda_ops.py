@@ -1,6 +1,6 @@
-"""Stand-ins for ops that only CUDA has: the real schemas and autograd formulas, other arithmetic.
+"""Stand-ins for ops that only CUDA has, or whose kernel there behaves unlike the CPU's.
 
-Each function has the name of its op.
+They have the real schemas and autograd formulas, and other arithmetic. Each has its op's name.
 """
 
 import torch
@@ -13,14 +13,31 @@ _library = torch.library.Library("aten", "IMPL", "PrivateUse1")
 
 def register():
     for kernel in (
+        hardtanh_backward,
+        histc,
         cudnn_batch_norm,
         cudnn_batch_norm_backward,
         _scaled_dot_product_efficient_attention,
         _scaled_dot_product_efficient_attention_backward,
+        _thnn_fused_gru_cell,
+        _thnn_fused_gru_cell_backward,
         _thnn_fused_lstm_cell,
         _thnn_fused_lstm_cell_backward_impl,
     ):
         _library.impl(kernel.__name__, kernel)
+
+
+def hardtanh_backward(grad, x, low, high):
+    """Open at every NaN, which the CPU's is only outside its vector loop."""
+    result = x.neg()
+    aten.threshold_backward(grad, result, -high, grad_input=result)
+    return aten.threshold_backward(result, x, low, grad_input=result)
+
+
+def histc(x, bins=100, min=0, max=0):
+    """It takes integers too."""
+    floats = x if x.is_floating_point() else x.double()
+    return aten.histc(floats, bins, min, max, out=floats.new_empty(bins)).to(x.dtype)
 
 
 def cudnn_batch_norm(x, weight, bias, mean, variance, training, momentum, eps):
@@ -77,6 +94,25 @@ def _weights_and_mask(query, key, dropout, seed, offset):
     own.set_offset(int(offset))
     mask = torch.empty_like(weights).bernoulli_(1 - dropout, generator=own)
     return weights, mask.div_(1 - dropout)
+
+
+def _thnn_fused_gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        input_gates, hidden_gates = input_gates + input_bias, hidden_gates + hidden_bias
+    input_r, input_z, input_n = input_gates.chunk(3, 1)  # as `nn.GRU` names the gates
+    hidden_r, hidden_z, hidden_n = hidden_gates.chunk(3, 1)
+    r, z = (input_r + hidden_r).sigmoid(), (input_z + hidden_z).sigmoid()
+    n = (input_n + r * hidden_n).tanh()
+    return n + z * (hidden - n), torch.cat([r, z, n, hidden, hidden_n], 1)
+
+
+def _thnn_fused_gru_cell_backward(grad, workspace, has_bias):
+    r, z, n, hidden, hidden_n = workspace.chunk(5, 1)
+    grad_n = grad * (1 - z) * (1 - n * n)
+    grad_z = grad * (hidden - n) * z * (1 - z)
+    grad_r = grad_n * hidden_n * r * (1 - r)
+    grad_gates = [torch.cat([grad_r, grad_z, last], 1) for last in (grad_n, grad_n * r)]
+    return *grad_gates, grad * z, *(each.sum(0) if has_bias else None for each in grad_gates)
 
 
 def _thnn_fused_lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):

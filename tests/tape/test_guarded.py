@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_identical, snapshot, tower
+from accelerators import skip_if_simulated
+from oracle import assert_identical, device_type, outside_view, snapshot, tower
 from torch import nn
 
 import memfit
@@ -35,11 +36,11 @@ def test_only_random_ops_are_recorded_again(options, recorded_in_full):
     for _ in range(3):
         recorded_in_full.clear()
         model(torch.randn(1024, 64)).sum().backward()
-    assert recorded_in_full == ["bernoulli_"] * 3
+    assert recorded_in_full == ["bernoulli_" if device_type() == "cpu" else "native_dropout"] * 3
 
 
 def through_numpy(a, b):
-    a.detach().numpy()[0] = 7
+    outside_view(a)[0] = 7
     return a * b
 
 
@@ -109,6 +110,8 @@ LOOKALIKES = {
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_lookalike_is_not_taken_for_the_usual_op(name):
     usual, other = LOOKALIKES[name]
+    if "sparse" in name:
+        skip_if_simulated("sparse tensors")
 
     def program(op, x):
         return op(x * 1.5, x.cos()).sin().sin().sum()

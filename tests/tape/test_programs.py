@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_identical, snapshot
+from oracle import assert_identical, outside_view, random_state, snapshot
 
 import memfit
 from memfit.plan import Plan
@@ -19,7 +19,7 @@ class OutsideScale(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x):
-        x.detach().numpy()[...] *= 2
+        outside_view(x)[...] *= 2
         ctx.mark_dirty(x)
         return x
 
@@ -96,7 +96,7 @@ def train(function, program, backward):
                 last.backward()
         except RuntimeError as error:
             return "overwritten" if "modified by an inplace" in str(error) else str(error)
-        history.append([last, middle, x.grad, torch.get_rng_state()])
+        history.append([last, middle, x.grad, random_state()])
     return snapshot(history)
 
 

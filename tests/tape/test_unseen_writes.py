@@ -9,10 +9,12 @@ from oracle import (
     ROWS,
     SETTINGS,
     WIDTH,
+    address_of,
     backprop,
     forms,
     images,
     loss_of,
+    outside_view,
     rows,
     same_as_plain,
     tower,
@@ -23,13 +25,13 @@ import memfit
 
 
 def raw_copy(target, source):
-    ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+    ctypes.memmove(address_of(target), address_of(source), source.nbytes)
 
 
 def through_numpy(x):
     x = x + 1
     early = x.exp2().detach()
-    x.detach().numpy()[::2] *= 0.5
+    outside_view(x)[::2] *= 0.5
     return x.sin() * early.tanh()
 
 
@@ -66,16 +68,19 @@ def sly_double(x: torch.Tensor) -> torch.Tensor:
 WRITES = {
     "data =": lambda t: setattr(t, "data", t.data.sign()),
     "data view": lambda t: t.data[::2].mul_(0.5),
-    "numpy": lambda t: t.detach().numpy().clip(-0.1, 0.1, out=t.detach().numpy()),
-    "dlpack": lambda t: torch.from_dlpack(t.detach()).clamp_(-0.1, 0.1),
-    "apply_": lambda t: t.detach().view(-1)[:8].apply_(lambda number: number + 1),
-    "pointer": lambda t: ctypes.memset(t.data_ptr(), 0, t.nbytes // 2),
+    "numpy": lambda t: outside_view(t).clip(-0.1, 0.1, out=outside_view(t)),
+    "dlpack": lambda t: torch.from_dlpack(torch.to_dlpack(t.detach())).clamp_(-0.1, 0.1),
+    "apply_": pytest.param(
+        lambda t: t.detach().view(-1)[:8].apply_(lambda number: number + 1),
+        marks=pytest.mark.cpu_only("only the CPU has `apply_`"),
+    ),
+    "pointer": lambda t: ctypes.memset(address_of(t), 0, t.nbytes // 2),
     "storage": lambda t: t.untyped_storage().fill_(0),
     "custom op": lambda t: sly_double(t.detach()),
 }
 READS = {
-    "numpy": lambda t: t.detach().numpy().sum(),
-    "dlpack": lambda t: torch.from_dlpack(t.detach()).sum(),
+    "numpy": lambda t: outside_view(t).sum(),
+    "dlpack": lambda t: torch.from_dlpack(torch.to_dlpack(t.detach())).sum(),
     "pointer": lambda t: t.data_ptr(),
     "tolist": lambda t: t.view(-1)[:4].tolist(),
 }
@@ -200,7 +205,7 @@ def test_a_source_that_changes_between_two_backward_passes():
     def step(model, x):
         loss = loss_of(model(x))
         loss.backward(retain_graph=True)
-        x.numpy()[:] = 0
+        outside_view(x)[:] = 0
         loss.backward()
 
     same_or_refused("min", lambda: tower(depth=3).insert(0, nn.Hardtanh()), step)
@@ -282,6 +287,7 @@ def test_an_output_that_is_overwritten_before_backward():
     same_as_plain("min", TwoOutputs, step)
 
 
+@pytest.mark.cpu_only("`from_numpy` makes tensors on the host")
 def test_an_input_that_numpy_refills_before_backward_raises():
     array = torch.randn(ROWS, WIDTH).numpy()
     model = memfit.optimize(tower().insert(0, nn.Hardtanh()), budget="min")

@@ -45,6 +45,10 @@ class Aliases {
     if (!tensor.defined()) return tensor;
     for (auto& [device, host] : tensors)
       if (host.is_same(tensor)) return device;
+    // A view is an inference tensor if its base is one, whatever the mode.
+    std::optional<InferenceMode> mode_of_base;
+    for (auto& [device, host] : tensors)
+      if (!mode_of_base && host.is_alias_of(tensor)) mode_of_base.emplace(device.is_inference());
     return laid_out_as(tensor, to_device(tensor.storage()), DispatchKey::PrivateUse1);
   }
 

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "kernel.h"
+#include "pinned.h"
 
 namespace sim {
 
@@ -16,7 +17,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   at::Generator getNewGenerator(DeviceIndex) const override {
     return at::make_generator<OffsetGenerator>();
   }
-  Allocator* getPinnedMemoryAllocator() const override { return routing_allocator.host; }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::owns(data); }
 
   void resizePrivateUse1Bytes(const Storage& storage, size_t n) const override {
     DataPtr data = device_allocator.allocate(n);

@@ -34,6 +34,7 @@ from oracle import (
     images,
     loss_of,
     measured,
+    outside_view,
     rows,
     same_as_plain,
     snapshot,
@@ -214,7 +215,8 @@ def test_top_k_routing(setting):
 @pytest.fixture
 def process_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    backend = dist.get_default_backend_for_device(device_type())
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     yield
     dist.destroy_process_group()
 
@@ -516,7 +518,7 @@ def test_function_with_an_outside_kernel(setting):
         @staticmethod
         def forward(ctx, x):
             output = torch.empty_like(x)
-            np.tanh(x.detach().numpy(), out=output.numpy())
+            np.tanh(outside_view(x), out=outside_view(output))
             ctx.save_for_backward(output)
             return output
 
