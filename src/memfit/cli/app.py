@@ -7,6 +7,7 @@ import sys
 import typer
 
 from memfit.cli import seeing
+from memfit.cli.check import check
 from memfit.cli.compare import compare
 from memfit.cli.train import train
 from memfit.cli.usage import UsageError
@@ -16,6 +17,7 @@ from memfit.profiling.step import NoLossError
 from memfit.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(check)
 app.command()(compare)
 app.command()(seeing.profile)
 app.command()(seeing.graph)

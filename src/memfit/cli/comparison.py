@@ -14,6 +14,7 @@ import memfit
 from memfit.cli.cases import Case
 from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
+from memfit.device import HOST
 from memfit.device.peak import peak_bytes, time_ratio
 from memfit.nested import tensors_in
 from memfit.profiling.step import default_loss
@@ -123,18 +124,30 @@ def compare_inference(
     model = memfit.optimize_inference(subject.model, *subject.arguments(batch), budget=budget)
     lean = replace(subject, model=model)
     optimized_bytes = peak_bytes(lambda: outputs.append(lean(batch)), batch.device)
-    pairs = zip(*(map(Tensor.double, tensors_in(output)) for output in outputs), strict=True)
-    differences = [(b - a).abs().max() / a.abs().max().clamp(1e-30) for a, b in pairs if a.numel()]
+    pairs = zip(*map(tensors_in, outputs), strict=True)
+    differences = [relative_difference(a, b) for a, b in pairs if a.numel()]
     announce("timing")
     ratio = time_ratio(lambda: subject(batch), lambda: lean(batch), rounds, batch.device)
-    return InferenceComparison(
-        plain_bytes, optimized_bytes, ratio, float(max(differences, default=0))
-    )
+    return InferenceComparison(plain_bytes, optimized_bytes, ratio, max(differences, default=0.0))
+
+
+def relative_difference(expected: Tensor, other: Tensor) -> float:
+    """The largest in any element, over the largest expected magnitude."""
+    expected, other = (
+        tensor.to(HOST).double() for tensor in (expected, other)
+    )  # MPS has no double
+    return float((other - expected).abs().max() / expected.abs().max().clamp(1e-30))
+
+
+def same_bits(expected: Tensor, other: Tensor) -> bool:
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    return torch.equal(bits(expected), bits(other))
 
 
 def _same_gradients(plain: _Step, lean: _Step) -> bool:
-    def bits(leaf: Tensor) -> Tensor:
-        gradient = leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
-        return gradient.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    def gradient(leaf: Tensor) -> Tensor:
+        return leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
 
-    return all(map(torch.equal, map(bits, plain.leaves), map(bits, lean.leaves)))
+    return all(map(same_bits, map(gradient, plain.leaves), map(gradient, lean.leaves)))

@@ -25,7 +25,10 @@ Shape = Annotated[
 Budget = Annotated[
     str | None, typer.Option(help="A size such as 6GiB, a share such as 25%, min or auto.")
 ]
-Device = Annotated[str | None, typer.Option(help="CUDA if there is one, else the CPU.")]
+Device = Annotated[
+    str | None,
+    typer.Option(help="Such as cuda:1 or cpu. By default the accelerator, if there is one."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")]
 Inference = Annotated[
     bool, typer.Option("--inference", help="A forward pass in eval mode, under no_grad.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 
 import torch
 
@@ -35,11 +36,21 @@ def parse_budget(text: str) -> int | float | str:
 
 
 def parse_device(text: str | None) -> torch.device:
+    """By default the accelerator, of any type, or else the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    kind, count = (
+        (accelerator.type, torch.accelerator.device_count()) if accelerator else ("cpu", 0)
+    )
+    name = text or kind
     try:
-        device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
+        if count and device.type == kind and (device.index or 0) >= count:
+            raise RuntimeError(f"the last one is {kind}:{count - 1}")
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UsageError(
-            f"--device {text!r} can't be used ({first_line(error)}). Try --device cpu."
-        ) from error
+        # torch may go on to list every backend that it has.
+        cause = textwrap.shorten(first_line(error), 120, placeholder=" ...")
+        others = dict.fromkeys(other for other in (kind, "cpu") if other != name)
+        advice = " or ".join(f"--device {other}" for other in others or ["cpu"])
+        raise UsageError(f"The device {name!r} can't be used ({cause}). Try {advice}.") from error
     return device
