@@ -128,6 +128,8 @@ def _lined_up(call: OpCall) -> list[tuple[Tensor, Sequence[Axis]]]:
     elif call.name.startswith(("nll_loss", "multi_margin_loss")):
         rest: list[Axis] = [*range(2 - call.tensors[0].dim(), 0)]
         last = [["row", "class", *rest], ["row", *rest], ["class"]]
+    elif call.name in ("_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"):  # on accelerators
+        last = [[-2, "gate"], [-2, "gate"], [-2, -1], ["gate"], ["gate"]]
     elif not _broadcasts(call):
         return []
     else:
