@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracle import measured
+from oracle import allocated, measured
 
 from memfit.device.host_memory import available_bytes
 from memfit.device.peak import peak_bytes
@@ -11,8 +11,7 @@ def two_temporaries():
 
 
 def test_peak_agrees_with_the_profiler():
-    device = torch.get_default_device()
-    expected = 12_000 if device.type == "cpu" else 4096 + 8192  # in blocks of 512
+    device, expected = torch.get_default_device(), allocated(4000) + allocated(8000)
     assert peak_bytes(two_temporaries, device) == measured(two_temporaries)[1] == expected
 
 

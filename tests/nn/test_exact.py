@@ -10,7 +10,7 @@ from couplings import additive, backprop, branch, images, outcome, same_as_store
 from hypothesis import given
 from hypothesis import strategies as st
 from meter import MIB
-from oracle import assert_identical, held_bytes, measured, op_counts, snapshot
+from oracle import assert_identical, fingerprint_bytes, held_bytes, measured, op_counts, snapshot
 from torch import nn
 
 import memfit
@@ -255,8 +255,7 @@ def test_inside_compile():
 def test_nothing_is_left_for_the_collector(step):
     model, x = additive(), images()
     backprop(model, x)
-    fingerprint = 0 if x.is_cpu else 1024  # the input's, which stays with it
-    assert abs(held_bytes(lambda: step(model, x))) <= fingerprint
+    assert abs(held_bytes(lambda: step(model, x))) <= fingerprint_bytes()
 
 
 def test_a_saved_model_loads(tmp_path):

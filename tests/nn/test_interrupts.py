@@ -25,6 +25,13 @@ def interrupt_at(count):
     return watch, events
 
 
+@pytest.fixture
+def backward_on_this_thread():
+    """An accelerator's own thread would not be interrupted."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def state_of_torch():
     return (
         settings.current(settings.group_for_modules(frozenset({"cpu"}))),
@@ -71,8 +78,9 @@ def test_ctrl_c_anywhere_in_a_forward_pass(device):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("build", [lambda: additive(1), lambda: affine(1, keep_every=1)])
-def test_ctrl_c_anywhere_in_a_backward_pass(build):
-    model, x = build(), images().requires_grad_()
+@pytest.mark.usefixtures("backward_on_this_thread")
+def test_ctrl_c_anywhere_in_a_backward_pass(build, device):
+    model, x = build().to(device), images().to(device).requires_grad_()
 
     def interrupted(count):
         torch.manual_seed(1)

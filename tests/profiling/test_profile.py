@@ -10,8 +10,10 @@ from accelerators import skip_if_simulated
 from meter import peak_bytes
 from oracle import (
     ACTIVATION,
+    allocated,
     assert_identical,
     device_type,
+    fingerprint_bytes,
     random_state,
     rows,
     snapshot,
@@ -55,10 +57,12 @@ def test_the_peak_is_the_meters(build, batch):
     assert sum(plain.breakdown[kind] for kind in KINDS[2:]) == measured
     assert plain.breakdown["parameters"] == sum(p.nbytes for p in model.parameters())
     assert plain.breakdown["buffers"] == sum(b.nbytes for b in model.buffers())
-    assert plain.timeline[-1].breakdown["gradients"] == plain.breakdown["parameters"]
+    gradients = sum(allocated(p.nbytes) for p in model.parameters())
+    assert plain.timeline[-1].breakdown["gradients"] == gradients
 
     lean = memfit.profile(memfit.optimize(model, budget=0.7), x)
-    assert lean.peak_bytes == step_peak(model, x) <= 0.71 * measured
+    assert abs(lean.peak_bytes - step_peak(model, x)) <= fingerprint_bytes()
+    assert lean.peak_bytes <= 0.71 * measured
     assert (lean.is_optimized, lean.predicted, lean.plain.predicted) == (True, False, True)
     assert lean.plain.peak_bytes == pytest.approx(measured, rel=0.02)
     assert lean.modules[0].kept_bytes < 0.7 * lean.modules[0].saved_bytes

@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from oracle import assert_identical, device_type, forms, held_bytes, op_counts, same_as_plain, tower
+from oracle import (
+    allocated,
+    assert_identical,
+    device_type,
+    forms,
+    held_bytes,
+    op_counts,
+    same_as_plain,
+    tower,
+)
 from torch import nn
 
 import memfit
@@ -82,7 +91,7 @@ def test_rule(d, rule, layer, expected, channels_last):
     plain_held, lean_held = (held_bytes(lambda f=f: outputs.append(f(x))) for f in (plain, lean))
     # An accelerator's fused dropout has a byte for each element of its mask, and not four.
     share = 0.14 if rule == "dropout" and not (x.is_cpu or layer.inplace) else 0.1
-    output = held_bytes(lambda: outputs.append(torch.empty_like(outputs[0])))
+    output = allocated(outputs[0].nbytes)
     assert lean_held - output <= share * (plain_held - output)
 
     without = memfit.optimize(plain, recompute=False, rules=set(rule_names()) - {rule})

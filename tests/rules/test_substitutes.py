@@ -5,7 +5,7 @@ import torch
 from oracle import (
     ACTIVATION,
     assert_identical,
-    device_type,
+    fingerprint_bytes,
     held_bytes,
     measured,
     rows,
@@ -65,7 +65,7 @@ def test_one_tensor_a_block_less_with_nothing_replayed_or_coded(gate):
         return held_bytes(lambda: outputs.append(model(x)))
 
     model = memfit.optimize(tower(GATES[gate]), planner=keep_all)
-    fingerprints = 0 if device_type() == "cpu" else 1024 * 43  # of the parameters and the input
+    fingerprints = 43 * fingerprint_bytes()  # of the parameters and the input
     saved = held(tower(GATES[gate])) - held(model)
     assert 10 * ACTIVATION - fingerprints <= saved <= 10 * ACTIVATION
     plain, x = tower(GATES[gate]), rows()

@@ -32,13 +32,11 @@ def plain_memory(
     program: Program,
     costs: CostModel,
 ) -> list[OpMemory]:
-    workspaces = {
-        _key(op.name, program.shape(op.reads[0]), program.shape(op.results[0])): costs.workspace(
-            op, 1.0
-        )
-        for op in program.ops
-        if op.reads
-    } | {None: 0}
+    workspaces: dict[Hashable, float] = {}
+    for op in filter(lambda op: op.reads, program.ops):
+        shapes = program.shape(op.reads[0]), program.shape(op.results[0])
+        workspaces[_key(op.name, *shapes)] = costs.plain_workspace(op)
+    workspaces[None] = 0
     levels = []
 
     def note(func: Any, given: list[Tensor], made: list[Tensor]) -> None:
@@ -53,7 +51,9 @@ def plain_memory(
         lifetimes = Lifetimes(program.ops, program.outputs)
         during = lifetimes.levels(np.array([program.nbytes(v) for v in lifetimes.values]))[0]
         pairs = zip(program.ops, during, strict=True)
-        return [OpMemory(op.name, int(level), int(costs.workspace(op, 1.0))) for op, level in pairs]
+        return [
+            OpMemory(op.name, int(level), int(costs.plain_workspace(op))) for op, level in pairs
+        ]
     return levels
 
 

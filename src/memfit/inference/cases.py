@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import warnings
 from collections import OrderedDict
@@ -110,6 +111,9 @@ class Case:
         least = self._least = self.scheduler.least(inputs)
         if budget == "min":
             return least
+        if isinstance(budget, float) and budget == 1 and not backend_of(self.device).is_host:
+            # The plain peak is estimated low there, which would split what has room.
+            return self.scheduler.within(inputs, sys.maxsize) or least
         if budget == "auto":
             self.limit = int(AUTO_SHARE * available_bytes(self.device))
         else:

@@ -68,6 +68,16 @@ class CostModel:
             self._guesses[op.origin, share] = self._guess(op, share)
         return self._guesses[op.origin, share]
 
+    def plain_workspace(self, op: ProgramOp) -> float:
+        """Of the whole op. A share of the plain peak holds only if this is not too high.
+
+        An accelerator picks its algorithm by size, so a part's workspace is not scaled up there.
+        """
+        if self._backend.is_host:
+            return self.workspace(op, 1.0)
+        known = self._measured.get(op.origin, {})
+        return known[max(known)] if known else 0
+
     def learn(self, workspaces: dict[tuple[int, float], int]) -> None:
         for (origin, share), nbytes in workspaces.items():
             self._measured[origin][share] = nbytes
