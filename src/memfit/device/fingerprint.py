@@ -19,6 +19,8 @@ from memfit.layout import Layout
 Fingerprint = int | Tensor
 _COLUMNS = 61
 """A prime, so that rows of a matrix which trade places land in other columns."""
+CHECKSUM_BYTES = 1024
+"""The most that an accelerator's allocator takes for one."""
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

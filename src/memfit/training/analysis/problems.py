@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from memfit import plan
+from memfit.device.fingerprint import CHECKSUM_BYTES
 from memfit.tape.records import Buffer
 from memfit.training.analysis import overheads
 from memfit.training.analysis.accounting import Accounting
@@ -20,6 +21,8 @@ from memfit.training.runtime.on_demand import uncosted_op
 def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
     """The call's problem, with what outlives it not yet taken to be held by the caller."""
     before, after = _forward_bytes(frame, costs.counted)
+    checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
+    before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
     replays = [costs.op(op) for op in frame.tape.ops]
     ops, unit = [], costs.bench.view_seconds()
     recording = overheads.recording_units(frame)
@@ -38,7 +41,9 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
             )
         )
     overhead = sum(op.recording_seconds for op in ops)
-    problem = plan.Problem(_values(frame, costs), tuple(ops), nodes, before[-1], 0, overhead)
+    problem = plan.Problem(
+        _values(frame, costs), tuple(ops), nodes, before[-1], checksums, overhead
+    )
     return replace(problem, refills=not frame.tape.is_sharded)
 
 
@@ -57,7 +62,7 @@ def plain_problem(
 
 def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
     """The problem when the caller holds these values, of these sizes, all through backward."""
-    values, ballast = list(problem.values), 0
+    values, ballast = list(problem.values), problem.ballast
     must_save = set(held).difference(*(op.outputs for op in problem.ops))
     for index, nbytes in held.items():
         if values[index].survives or (index in must_save and values[index].nbytes):
@@ -65,6 +70,12 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
         else:
             ballast += nbytes
     return replace(problem, values=tuple(values), ballast=ballast)
+
+
+def _checksum_bytes(frame: CallFrame) -> int:
+    """What the write guards hold on an accelerator, and take for a moment to compare."""
+    guards = sum(map(len, frame.cache.guards.values())) + frame.replay_inputs.copies
+    return (guards + 3) * CHECKSUM_BYTES
 
 
 def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:

@@ -41,6 +41,10 @@ class ReplayInputs:
     def __contains__(self, value: int) -> bool:
         return value in self._held
 
+    @property
+    def copies(self) -> int:
+        return len(self._copies)
+
     def hold(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
         """The value that replays are to read, which may be a copy. None if it is not worth it."""
         value, size = read.value, read.buffer.nbytes
