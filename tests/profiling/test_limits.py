@@ -4,7 +4,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from meter import peak_bytes
-from oracle import WIDTH, allocated, assert_identical, device_type, rows, snapshot, step_peak, tower
+from oracle import (
+    WIDTH,
+    assert_identical,
+    device_type,
+    loss_bytes,
+    rows,
+    snapshot,
+    step_peak,
+    tower,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -82,9 +91,7 @@ def test_the_largest_batch_fits_and_a_larger_does_not(name, monkeypatch):
 def test_a_models_own_budget_is_a_limit_too():
     model = memfit.optimize(tower(depth=4), budget=BUDGET)
     n = memfit.max_batch_size(model, batch, 4 * BUDGET)
-    assert step_peak(model, batch(n)) <= BUDGET + max(
-        64, 2 * allocated(4)
-    )  # the loss and its gradient
+    assert step_peak(model, batch(n)) <= BUDGET + loss_bytes()
     with pytest.raises(memfit.BudgetError):
         step_peak(model, batch(int(1.1 * n)))
 

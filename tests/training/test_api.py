@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import assert_identical, backprop, forms, loss_of, measured, rows, same_as_plain, tower
+from oracle import (
+    assert_identical,
+    backprop,
+    device_type,
+    forms,
+    loss_of,
+    measured,
+    rows,
+    same_as_plain,
+    tower,
+)
 from torch import nn
 
 import memfit
@@ -110,7 +120,7 @@ def test_copies_and_replicas_run_themselves():
 
 
 def test_a_model_pickled_in_format_1_loads():
-    model = torch.load(FIXTURES / "optimized_v1.pt", weights_only=False)
+    model = torch.load(FIXTURES / "optimized_v1.pt", weights_only=False).to(device_type())
     settings = model.forward.runner.settings
     assert (settings.budget, settings.rules, settings.strict) == ("min", ("relu",), False)
     x = torch.randn(64, 2)

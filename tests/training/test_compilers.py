@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import skip_if_simulated
 from oracle import SETTINGS, assert_identical, backprop, rows, same_as_plain, snapshot, tower
 from torch import nn
 
@@ -40,6 +41,7 @@ def test_a_compiled_part_stays_compiled(setting):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_inductors_kernels_write_unseen(frozen):
     """It applies the ReLU in place. With nothing to differentiate, no `Function` surrounds that."""
+    skip_if_simulated("Inductor backend")
 
     def build():
         model = tower()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import assert_identical, backprop, rows, tower
+from oracle import assert_identical, backprop, device_type, rows, tower
 from torch import nn
 
 import memfit
@@ -116,6 +116,7 @@ def test_a_wrapper_outlives_its_module_as_a_bound_method_would():
 
 def test_a_method_pickled_in_format_1_loads():
     model = torch.load(Path(__file__).parents[1] / "fixtures/method_v1.pt", weights_only=False)
+    model.to(device_type())
     x = torch.randn(64, 2)
     model.run(x).sum().backward()
     assert memfit.report(model.run).plans_made == 1

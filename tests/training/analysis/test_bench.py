@@ -13,6 +13,7 @@ def two_temporaries():
     return torch.cat([torch.ones(1000)] * 2)[:10].sin().add_(1)
 
 
+@pytest.mark.cpu_only("only on the CPU is the meter a profiler")
 @pytest.mark.parametrize(("burden", "seen"), [(0, 12_000), (10**6, 100)])
 def test_a_kernel_is_measured_once_and_leaves_the_callers_profiler_running(burden, seen):
     prepared = []

@@ -10,9 +10,13 @@ import workloads
 from meter import peak_bytes
 from oracle import (
     assert_identical,
+    assert_planned,
     backprop,
+    device_type,
     forms,
+    loss_bytes,
     op_counts,
+    random_state,
     rows,
     same_as_plain,
     snapshot,
@@ -45,7 +49,7 @@ def measured_steps(name, options=None):
         work.clear()
         peaks.append(peak_bytes(lambda: history.append(work.step())))
         leaves = [*work.model.parameters(), *work.args]
-        state = [t.grad for t in leaves], list(work.model.buffers()), torch.get_rng_state()
+        state = [t.grad for t in leaves], list(work.model.buffers()), random_state()
         history.append(snapshot(state))
     return work.model, peaks, snapshot(history)
 
@@ -60,8 +64,9 @@ def test_real_models(name):
         assert_identical(actual, expected)
         assert max(peaks) <= limit * plain
         report = memfit.report(model)
-        assert report.plain_bytes == pytest.approx(plain, rel=0.01)
-        assert report.planned_bytes == pytest.approx(peaks[-1], rel=0.01)
+        least = 0.99 if device_type() == "cpu" else 0.9  # it counts the allocator's best case
+        assert least * plain <= report.plain_bytes <= 1.01 * plain
+        assert_planned(report.planned_bytes, peaks[-1])
 
 
 def test_budget_error_names_a_minimum_that_works():
@@ -75,7 +80,7 @@ def test_budget_error_names_a_minimum_that_works():
     assert memfit.report(model).minimum_bytes == least
 
     memfit.optimize(model, budget=least)
-    assert max(step_peak(model, x), step_peak(model, x)) <= least + 64  # the loss is outside
+    assert max(step_peak(model, x), step_peak(model, x)) <= least + loss_bytes()
     with pytest.raises(memfit.BudgetError):
         memfit.optimize(model, budget=int(0.9 * least))(x)
 
@@ -96,7 +101,7 @@ def test_without_strict_it_warns_once_and_uses_the_smallest_plan():
     with pytest.warns(UserWarning, match="No plan fits") as caught:
         peaks = [step_peak(model, x) for _ in range(3)]
     assert len(caught) == 1
-    assert max(peaks) <= memfit.report(model).minimum_bytes + 64
+    assert max(peaks) <= memfit.report(model).minimum_bytes + loss_bytes()
 
 
 def test_no_recompute_replays_nothing_and_still_checks_the_budget():
@@ -161,7 +166,7 @@ def test_outputs_count_only_while_the_caller_holds_them():
     for hold in (True, False, False, True):
         both.zero_grad()
         peaks[hold] = peak_bytes(lambda hold=hold: step(hold))
-        assert memfit.report(with_logits).planned_bytes == pytest.approx(peaks[hold], rel=0.01)
+        assert_planned(memfit.report(with_logits).planned_bytes, peaks[hold])
     assert peaks[True] - peaks[False] == pytest.approx(1024 * 512 * 4, rel=0.05)
 
 
@@ -233,5 +238,5 @@ def test_a_large_output_counts_only_while_it_is_held(hold):
         peak, report = peak_bytes(lambda: step(model)), memfit.report(model)
         assert peak <= 0.6 * plain + 64
         assert report.plain_bytes == pytest.approx(plain, rel=0.01)
-    assert report.planned_bytes == pytest.approx(peak, rel=0.01)
+    assert_planned(report.planned_bytes, peak)
     step(memfit.optimize(model, budget=report.minimum_bytes))

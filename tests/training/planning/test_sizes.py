@@ -5,7 +5,17 @@ import torch
 import torch.nn.functional as F
 import workloads
 from meter import peak_bytes
-from oracle import WIDTH, assert_identical, backprop, loss_of, op_counts, snapshot, step_peak, tower
+from oracle import (
+    WIDTH,
+    assert_identical,
+    assert_planned,
+    backprop,
+    loss_of,
+    op_counts,
+    snapshot,
+    step_peak,
+    tower,
+)
 from torch import nn
 
 import memfit
@@ -67,7 +77,7 @@ def test_the_report_of_a_resized_call_is_its_own(measured):
         peak = peak_bytes(work.step)
     report = memfit.report(model)
     assert len(measured) == 1
-    assert report.planned_bytes == pytest.approx(peak, rel=0.03)
+    assert_planned(report.planned_bytes, peak, rel=0.03)
     assert report.plain_bytes == pytest.approx(peak_bytes(lambda: work.step(plain)), rel=0.03)
     assert any(197 in row.shape for row in report.rows)
     assert not any(240 in row.shape for row in report.rows)

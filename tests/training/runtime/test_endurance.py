@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from meter import settle
 from oracle import WIDTH, assert_identical, backprop, loss_of, snapshot, tower
 from torch import nn
 
@@ -45,6 +46,7 @@ class Trap(nn.Module):
 
 def census():
     """The objects that the collector knows of, and the bytes of the storages among them."""
+    settle(torch.get_default_device())
     objects = gc.get_objects()
     storages = {id(o): o.nbytes() for o in objects if type(o) is torch.UntypedStorage}
     tensors = sum(o.nbytes for o in objects if type(o) is torch.Tensor and _torch.is_ordinary(o))
