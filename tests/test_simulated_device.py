@@ -13,6 +13,12 @@ ALWAYS = [
     "tests/tape",
     "tests/rules --ignore=tests/rules/test_triton.py",
 ]
+LEFT_FOR_A_SWEEP = [
+    "tests/rules/test_rules.py::test_rule[1-",
+    "tests/rules/test_rules.py::test_rule[3-",
+    "tests/tape/test_programs.py",
+]
+"""Of those: layers in one and three dimensions, and random programs."""
 IN_A_SWEEP = [
     "tests/device --ignore-glob=*/test_accelerator*.py",
     "tests/training --ignore=tests/training/runtime",
@@ -27,11 +33,15 @@ IN_A_SWEEP = [
 @pytest.mark.parametrize(
     "selection", [*ALWAYS, *(pytest.param(each, marks=pytest.mark.slow) for each in IN_A_SWEEP)]
 )
-def test_on_the_simulated_device(selection, everything):
-    options = ["--device=sim", *(["--everything"] if everything else [])]
+def test_on_the_simulated_device(selection, everything, monkeypatch):
+    # Otherwise glibc maps each tensor anew, and page faults take much of the time.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**25))
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**30))
+    fewer = [f"--deselect={prefix}" for prefix in LEFT_FOR_A_SWEEP]
+    options = ["--device=sim", *(["--everything"] if everything else fewer)]
     quietly = ["-q", "--tb=short", "-p", "no:cacheprovider"]
     run = python_for_simulation("-m", "pytest", *options, *quietly, *selection.split())
     if run.returncode:
-        again = f"To run it alone: pytest {' '.join(options)} {selection}"
+        again = f"To run it alone: pytest --device=sim --everything {selection}"
         pytest.fail(f"{run.stdout}\n{run.stderr}\n{again}", pytrace=False)
     assert " passed" in run.stdout, f"all were skipped:\n{run.stdout}"
