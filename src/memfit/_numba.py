@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,18 +24,38 @@ def compiled(function: Function) -> Function:
     # Numba watches only the function's own file, but it names the cache after the function.
     function.__qualname__ += f"_{_digest(Path(function.__code__.co_filename).parent)}"
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
         return cast(Function, numba.njit(**_OPTIONS)(function))
+    _load_without_the_compiler(getattr(dispatcher, "_cache", None))
+    return cast(Function, dispatcher)
 
 
 def compiled_helper(function: Function) -> Function:
-    """For a function that only compiled code calls. With no entry point it compiles faster."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """For a function that only compiled code calls. It is compiled once, whatever the literals."""
+    return cast(Function, register_jitable(**_OPTIONS)(function))
+
+
+def _load_without_the_compiler(cache: Any) -> None:
+    """Before it reads its cache, Numba imports all that it could compile, SciPy included.
+
+    That takes ten times as long as the reading, and only code that allocates has need of it.
+    """
+    if not hasattr(cache, "_load_overload"):
+        return
+    usual = cache.load_overload
+
+    def load(signature: Any, context: Any) -> Any:
+        try:
+            return cache._load_overload(signature, context)
+        except Exception:
+            return usual(signature, context)
+
+    cache.load_overload = load
 
 
 def _digest(folder: Path) -> str:
-    digest = hashlib.sha256(repr(_OPTIONS).encode())
+    digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted(folder.glob("[!.]*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

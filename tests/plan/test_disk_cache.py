@@ -1,6 +1,7 @@
 """Numba's cache on disk follows the files that compiled code draws on."""
 
 import importlib
+import inspect
 import sys
 
 from numba.extending import is_jitted
@@ -41,7 +42,15 @@ def test_a_change_to_a_called_function_in_another_file_is_seen(tmp_path, monkeyp
     assert [result_and_hits(n) for n in (1, 1, 100)] == [(2, 0), (2, 1), (101, 0)]
 
 
+def homes_of(function):
+    """Its module, and those of all the functions that it calls."""
+    function = getattr(function, "py_func", function)
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
+    called = [each for each in named if is_jitted(each) or inspect.isfunction(each)]
+    return {function.__module__}.union(*map(homes_of, called))
+
+
 def test_compiled_code_calls_only_into_its_own_folder():
     for module in (anneal, goal, memory, schedule, fused):
-        homes = {each.__module__ for each in vars(module).values() if is_jitted(each)}
+        homes = set().union(*(homes_of(each) for each in vars(module).values() if is_jitted(each)))
         assert {home.rpartition(".")[0] for home in homes} == {module.__package__}

@@ -4,9 +4,10 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from problems import chain, problems
+from problems import chain, plans, problems
 
 from memfit.plan import Plan
+from memfit.plan.relatives import relatives_of
 from memfit.plan.search import search, smallest
 from memfit.plan.simulator import Simulator
 
@@ -69,3 +70,27 @@ def test_more_time_buys_several_levels():
 
 def test_equal_problems_get_equal_plans():
     assert search(Simulator(chain(40)), 12_000, 3.0) == search(Simulator(chain(40)), 12_000, 3.0)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_no_plan_goes_below_its_least_peak(data):
+    simulator = Simulator(data.draw(problems()))
+    choice = simulator.choice_of(data.draw(plans(simulator.problem)))
+    assert simulator.least_peak(choice) <= simulator.run(choice).peak
+
+
+@settings(max_examples=30)
+@given(problems())
+def test_relatives_are_one_op_away_or_of_one_size(problem):
+    neighbours, peers = relatives_of(Simulator(problem))
+    links = {frozenset((a, b)) for op in problem.ops for a in op.inputs for b in op.outputs}
+    for index, value in enumerate(problem.values):
+        assert all(other == index or {index, other} in links for other in neighbours[index])
+        assert {problem.values[peer].nbytes for peer in peers[index, 2:]} == {value.nbytes}
+        assert min(peers[index, ::2]) >= index >= max(peers[index, 1::2])
+
+
+def test_the_inner_values_of_a_chain_are_peers():
+    peers = relatives_of(Simulator(chain(20))).peers
+    assert peers[10].tolist() == [11, 9, 11, 9]

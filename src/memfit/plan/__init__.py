@@ -2,7 +2,7 @@
 
 `problem` has the terms. `schedule` turns a plan into a backward pass, and `memory` adds up what it
 costs. Both are compiled, read `tables`, and are called through `simulator`. `search` looks for the
-best plan, from `starts` and by `anneal`.
+best plan, from `starts` and by `anneal`, which moves values and their `relatives`.
 """
 
 from memfit.plan.problem import Code, Node, Op, Plan, Problem, Value

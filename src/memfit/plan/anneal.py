@@ -7,6 +7,9 @@ changes one or two values at a time, simulates the step, and sometimes accepts a
     re-form   keep a value whole, keep it as a code, or stop keeping it           35 %
     re-drop   change how often a rebuilt value is dropped again                   20 %
 
+Some moves are repeated on a run of the value's peers (see `relatives`), so that a long chain of
+like layers takes hardly more moves than a short one.
+
 The energy is a weighted sum of the added time and of how far memory stands above a *floor*: the
 budget, or without one a little under the best peak so far. The weight is adjusted between rounds,
 so that the walk stays near the edge of what the goal allows.
@@ -18,15 +21,23 @@ import math
 
 import numpy as np
 
-from memfit._numba import compiled
+from memfit._numba import compiled, compiled_helper
 from memfit.plan.goal import TIME_PRICE, Goal, rank
 from memfit.plan.memory import simulate
+from memfit.plan.relatives import NEIGHBOURS, Relatives, relatives_of
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, CODE, WHOLE, Array, Scratch, Tables
 
 ROUNDS = 60
-HOT, COLD = 0.1, 0.004
+HOT, COLD = 0.1, 0.0005
 """Temperatures, as shares of what one typical change does to the energy."""
+AIM = 0.72
+"""Without a budget, the floor as a share of the best peak so far."""
+IN_BULK = 0.5
+"""The share of the moves that a value's peers follow."""
+NOW, TRIED, BEST = range(3)
+FORMS, DROPS, REBUILT = range(3)
+"""The walk has three plans in one array, each with these rows."""
 
 
 def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, seed: int) -> Choice:
@@ -38,51 +49,41 @@ def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, se
     sizes = tables.values["bytes"][movable]
     # Large values matter more, but picking by size itself would starve the small ones.
     chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
+    thresholds = np.cumsum(chances)[:-1]
     typical_bytes = chances @ sizes
     typical_seconds = chances @ tables.ops["seconds"][tables.values["producer"][movable]]
-    neighbours = _neighbours(simulator)
+    relatives = relatives_of(simulator)
     random = np.random.default_rng(seed)
-    now, best = start.copy(), start.copy()
-    outcome = simulator.run(best, 0, goal.first_call)
+    plans = np.tile(np.stack([*start, np.zeros_like(start.forms)]), (3, 1, 1))
+    outcome = simulator.run(start, 0, goal.first_call)
     best_peak, best_rank = outcome.peak, rank(goal, outcome.peak, outcome.seconds)
     weight = 1.0
     for temperature in np.geomspace(HOT, COLD, ROUNDS):
-        floor = goal.budget or 0.8 * best_peak
+        floor = goal.budget or AIM * best_peak
         per_second, per_byte = 1 / goal.plain_seconds, weight / max(floor, 1)
         heat = temperature * min(per_second * typical_seconds * 4, per_byte * typical_bytes)
         heat = max(heat, temperature * per_byte * typical_bytes / 8)
         moves = simulations // ROUNDS + 1
-        picks = random.choice(movable, (moves, 2), p=chances)
+        subjects = movable[np.searchsorted(thresholds, random.random((2, moves)))]
+        followers = (len(movable) / 4) ** random.random(moves) * (random.random(moves) < IN_BULK)
+        picks = np.column_stack([*subjects, followers, random.integers(4, size=moves)])
         peak, seconds, best_peak, best_rank = _walk(
             tables,
             simulator.scratch,
             simulator.order,
             simulator.held,
-            neighbours,
+            relatives,
             goal,
-            (now.forms, now.drops, best.forms, best.drops),
+            plans,
             (float(floor), per_second, per_byte, float(heat), best_peak, best_rank),
-            picks,
+            picks.astype(np.int32),
             random.random((moves, 4)),
         )
         # Memory weighs more while there is time to spare and the plan does not yet fit.
         needs_less_memory = seconds <= goal.spare_seconds and peak > goal.budget
         most = 100 if goal.budget else 1 / TIME_PRICE
         weight = min(max(weight * (1.5 if needs_less_memory else 0.75), 1e-3), most)
-    return best
-
-
-def _neighbours(simulator: Simulator, width: int = 6) -> Array:
-    """For each value, some of those that are one op away. Rows repeat to fill the width."""
-    producers = simulator.tables.values["producer"]
-    near: list[list[int]] = [[] for _ in producers]
-    for op in simulator.problem.ops:
-        for source in op.inputs:
-            if producers[source] != NO_PRODUCER:
-                for result in op.outputs:
-                    near[source].append(result)
-                    near[result].append(source)
-    return np.array([((row or [v]) * width)[:width] for v, row in enumerate(near)], np.int32)
+    return Choice(plans[BEST, FORMS], plans[BEST, DROPS])
 
 
 @compiled
@@ -91,60 +92,42 @@ def _walk(
     scratch: Scratch,
     order: Array,
     held: Array,
-    neighbours: Array,
+    relatives: Relatives,
     goal: Goal,
-    choices: tuple[Array, Array, Array, Array],
+    plans: Array,
     settings: tuple[float, float, float, float, float, float],
     picks: Array,
     dice: Array,
 ) -> tuple[float, float, float, float]:
     """One round. Returns the peak and seconds where it ends, and the best peak and rank so far.
 
-    For each move, `picks` has two random values and `dice` four random numbers from 0 to 1.
+    For each move, `picks` has two random values, how many peers follow, and in which column of
+    `relatives.peers`. `dice` has four random numbers from 0 to 1.
     """
-    forms, drops, best_forms, best_drops = choices
     floor, per_second, per_byte, heat, best_peak, best_rank = settings
     values, states = tables.values, scratch.states
-    rebuilt = scratch.rebuilt
+    neighbours, peers = relatives
+    forms, drops, rebuilt = plans[TRIED, FORMS], plans[TRIED, DROPS], plans[NOW, REBUILT]
     energy, peak, seconds = np.inf, np.inf, np.inf
     # Move -1 changes nothing: it gives the energy of the start.
     for move in range(-1, len(picks)):
-        v, other = picks[move, 0], picks[move, 1]
-        kind, detail, path, luck = dice[move, 0], dice[move, 1], dice[move, 2], dice[move, 3]
-        if kind < 0.35:  # most swaps are with a value that is one to four ops away
-            other = v
-            for _ in range(1 + int(4 * detail * detail)):
-                path *= neighbours.shape[1]
-                other = neighbours[other, int(path)]
-                path -= int(path)
-        old = forms[v], drops[v], forms[other], drops[other]
-
-        if move < 0:
-            pass
-        elif kind < 0.45:  # hand the role of checkpoint from one value to another
-            if values[other].forced or not (values[v].keepable and values[other].keepable):
-                continue
-            if (forms[v] == ABSENT) != (forms[other] == ABSENT):
-                giver, taker = (other, v) if forms[v] == ABSENT else (v, other)
-                forms[giver] = ABSENT
-                forms[taker] = CODE if values[taker].code_bytes and path < 0.8 else WHOLE
-            elif drops[v] != drops[other] and forms[v] == ABSENT:
-                drops[v], drops[other] = drops[other], drops[v]
-            else:
-                continue
-        elif kind < 0.8:  # change its form
-            if values[v].code_bytes and forms[v] != CODE and detail < 0.6 and values[v].keepable:
-                forms[v] = CODE
-            elif forms[v] == WHOLE or (forms[v] == CODE and path < 0.5):
-                forms[v] = ABSENT
-                drops[v] = 0 if detail < 0.8 else 1
-            elif values[v].keepable and (rebuilt[v] or forms[v] == CODE):
-                forms[v] = WHOLE
-            else:
-                continue
-        elif rebuilt[v]:  # change its drops
-            drops[v] = (drops[v] + (1 if detail < 0.6 else 2 if detail < 0.7 else 3)) % 4
-        else:
+        v, other, followers, column = picks[move, 0], picks[move, 1], picks[move, 2], picks[move, 3]
+        kind, detail, luck = dice[move, 0], dice[move, 1], dice[move, 3]
+        form, changes = forms[v], 0
+        for _ in range(0 if move < 0 else 1 + followers):
+            path = dice[move, 2]
+            if kind < 0.35:  # most swaps are with a value that is one to four ops away
+                other = v
+                for _ in range(1 + int(4 * detail * detail)):
+                    path *= NEIGHBOURS
+                    other = neighbours[other, int(path)]
+                    path -= int(path)
+            if forms[v] == form:
+                changes += _change(values, forms, drops, rebuilt[v], v, other, kind, detail, path)
+            if not changes or peers[v, column] == v:
+                break
+            v, other = peers[v, column], peers[other, column]
+        if move >= 0 and not changes:
             continue
 
         new_peak, excess, new_seconds = simulate(
@@ -156,8 +139,7 @@ def _walk(
         new_rank = rank(goal, new_peak, new_seconds)
         if new_rank < best_rank:
             best_peak, best_rank = new_peak, new_rank
-            for u in range(len(forms)):
-                best_forms[u], best_drops[u] = forms[u], drops[u]
+            _copy(plans[TRIED], plans[BEST])
         # Metropolis's rule: a rise in energy is accepted with the chance exp(-rise / heat).
         if new_energy <= energy - heat * math.log(luck + 1e-300):
             energy, peak, seconds = new_energy, new_peak, new_seconds
@@ -165,7 +147,56 @@ def _walk(
                 rebuilt[u] = states[u].builds > 0
                 if not (states[u].used or values[u].forced):  # kept, but never read
                     forms[u] = ABSENT
+            _copy(plans[TRIED], plans[NOW])
         else:
-            forms[other], drops[other] = old[2], old[3]
-            forms[v], drops[v] = old[0], old[1]
+            _copy(plans[NOW], plans[TRIED])
     return peak, seconds, best_peak, best_rank
+
+
+@compiled_helper
+def _change(
+    values: Array,
+    forms: Array,
+    drops: Array,
+    is_rebuilt: bool,
+    v: int,
+    other: int,
+    kind: float,
+    detail: float,
+    path: float,
+) -> bool:
+    """Make one move, if it applies to this value."""
+    value, form = values[v], forms[v]
+    if kind < 0.45:  # hand the role of checkpoint from one value to another
+        if values[other].forced or not (value.keepable and values[other].keepable):
+            return False
+        if (form == ABSENT) != (forms[other] == ABSENT):
+            giver, taker = (other, v) if form == ABSENT else (v, other)
+            forms[giver] = ABSENT
+            forms[taker] = CODE if values[taker].code_bytes and path < 0.8 else WHOLE
+        elif drops[v] != drops[other] and form == ABSENT:
+            drops[v], drops[other] = drops[other], drops[v]
+        else:
+            return False
+    elif kind < 0.8:  # change its form
+        if value.code_bytes and form != CODE and detail < 0.6 and value.keepable:
+            forms[v] = CODE
+        elif form == WHOLE or (form == CODE and path < 0.5):
+            forms[v] = ABSENT
+            drops[v] = 0 if detail < 0.8 else 1
+        elif value.keepable and (is_rebuilt or form == CODE):
+            forms[v] = WHOLE
+        else:
+            return False
+    elif is_rebuilt:  # change its drops
+        drops[v] = (drops[v] + (1 if detail < 0.6 else 2 if detail < 0.7 else 3)) % 4
+    else:
+        return False
+    return True
+
+
+@compiled_helper
+def _copy(source: Array, target: Array) -> None:
+    for row in range(REBUILT):
+        for v in range(source.shape[1]):
+            target[row, v] = source[row, v]

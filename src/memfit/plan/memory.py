@@ -24,11 +24,10 @@ from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables
 
 @compiled_helper
 def _forward(
-    tables: Tables, scratch: Scratch, forms: Array, floor: float
+    values: Array, ops: Array, scratch: Scratch, forms: Array, floor: float
 ) -> tuple[float, float, float]:
     """The peak, the squared excess and the added seconds. `trace` must have set `used`."""
-    values, ops, states = tables.values, tables.ops, scratch.states
-    added, encoding = scratch.added, scratch.encoding
+    states, added, encoding = scratch.states, scratch.added, scratch.encoding
     for index in range(len(added)):
         added[index], encoding[index] = 0, 0
     seconds = 0.0
@@ -54,32 +53,19 @@ def _forward(
 
 
 @compiled_helper
-def _step(
-    tables: Tables,
-    scratch: Scratch,
-    forms: Array,
-    drops: Array,
-    order: Array,
-    lasting: Array,
-    refill: Array,
-    floor: float,
-) -> tuple[float, float, float]:
-    """A step's peak bytes, its excess over `floor`, and the seconds that the plan adds."""
-    count, _, seconds = trace(tables, scratch, forms, drops, order, lasting, refill)
-    if count < 0:
-        return math.inf, math.inf, math.inf
-    peak, excess, forward_seconds = _forward(tables, scratch, forms, floor)
-    stored, highest = tables.ballast, 0
+def _backward(events: Array, count: int, ballast: int, floor: float) -> tuple[float, float]:
+    """The peak and the squared excess."""
+    stored, highest, peak, excess = ballast, 0, 0, 0.0
     for index in range(count):
-        event = scratch.events[index]
+        event = events[index]
         stored += event.gained
         highest = max(highest, stored + event.extra)
         stored -= event.lost
         if event.kind == RUN:
-            peak = max(peak, float(highest))
+            peak = max(peak, highest)
             excess += (highest - floor) * (highest - floor) if highest > floor else 0.0
             highest = 0
-    return peak, math.sqrt(excess), seconds + forward_seconds
+    return float(peak), excess
 
 
 @compiled
@@ -94,17 +80,28 @@ def simulate(
     first_call: bool,
 ) -> tuple[float, float, float]:
     """The peak, excess and added seconds. With `first_call` the first two cover a refill too."""
-    peak, excess, seconds = _step(tables, scratch, forms, drops, order, lasting, forms[:0], floor)
-    if not first_call or peak == math.inf:
-        return peak, excess, seconds
-    # A first call has only the forced values at hand, and refills those that the plan reads.
-    first_forms, refill = scratch.first_forms, scratch.refill
-    for v in range(len(forms)):
-        forced = tables.values[v].forced
-        first_forms[v] = forms[v] if forced else ABSENT
-        refill[v] = forms[v] if scratch.states[v].used and not forced else ABSENT
-    wanted = refill[: len(refill) * tables.refills]  # empty if refills are not allowed
-    first = _step(tables, scratch, first_forms, drops, order, lasting, wanted, floor)
-    for v in range(len(forms)):  # callers read `used` of the plan itself, not of the first call
-        scratch.states[v].used = refill[v] != ABSENT
-    return max(peak, first[0]), max(excess, first[1]), seconds
+    values, states, refill = tables.values, scratch.states, scratch.refill
+    at_hand, wanted = forms, refill[:0]
+    peak, excess, seconds = 0.0, 0.0, math.inf
+    for call in range(2 if first_call else 1):
+        if call:  # a first one has only the forced values at hand, and refills what the plan reads
+            at_hand, wanted = scratch.first_forms, refill[: len(refill) * tables.refills]
+            for v in range(len(forms)):
+                at_hand[v] = forms[v] if values[v].forced else ABSENT
+                refill[v] = forms[v] if states[v].used and not values[v].forced else ABSENT
+        count, _, replaying = trace(tables, scratch, at_hand, drops, order, lasting, wanted)
+        if count < 0:
+            peak, excess = math.inf, math.inf
+            if not call:
+                return peak, excess, seconds
+            break
+        forward_peak, forward_excess, storing = _forward(
+            values, tables.ops, scratch, at_hand, floor
+        )
+        backward_peak, backward_excess = _backward(scratch.events, count, tables.ballast, floor)
+        peak = max(peak, max(forward_peak, backward_peak))
+        excess = max(excess, math.sqrt(forward_excess + backward_excess))
+        seconds = seconds if call else replaying + storing
+    for v in range(len(forms) * first_call):  # callers read `used` of the plan itself
+        states[v].used = refill[v] != ABSENT
+    return peak, excess, seconds

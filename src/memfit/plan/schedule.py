@@ -66,9 +66,7 @@ def trace(
         state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
     for index in range(len(marks)):
         marks[index] = -2  # no `turn` has queued this op
-    # Not literals, for each of which Numba would compile the helpers once more.
-    count = freed = len(order) * 0
-    seconds = 0.0
+    count, freed, seconds = 0, 0, 0.0
     room = min(len(events), len(frees) - 2 * len(values))
 
     # One turn for each node. Turn -1 is the refill, which replays ops and runs no node.

@@ -13,39 +13,48 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from memfit.collector import without_collecting
 from memfit.plan import starts
 from memfit.plan.anneal import anneal
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
 
-EFFORT = 25 * 10**6
-"""Simulations times the ops and nodes in each: about a second."""
-MOVES_PER_VALUE = 300
+EFFORT = 20 * 10**6
+"""Simulations times the ops, replays and nodes in each: about half a second."""
+FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
 
 
 def search(
-    simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan] = ()
+    simulator: Simulator,
+    budget: int,
+    max_slowdown: float,
+    hints: Sequence[Plan] = (),
+    effort: int = 1,
 ) -> Plan:
     """The fastest plan within both limits, first call included, or else the smallest one found.
 
     A budget of 0 thus asks for the smallest. `hints` are plans to start from, besides the usual.
+    `effort` multiplies the annealer's moves.
     """
     goal, everything = _goal(simulator, budget, max_slowdown), simulator.choose(simulator.needed)
-    if simulator.run(everything, first_call=True).peak <= budget or not simulator.free.any():
+    if simulator.run(everything, first_call=True).peak <= budget or _is_stuck(simulator, goal):
         return simulator.plan_of(everything)
-    simulations = _simulations(simulator)
     known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
     best = _best(simulator, goal, itertools.chain(known, starts.segmented(simulator)))
     # Without a budget, aim well below the best peak, so that all the high places count.
     floor = budget or 0.7 * simulator.run(best).peak
-    tries = (starts.greedy(simulator, goal, s, floor, simulations // 4) for s in (everything, best))
+    steps = _simulations(simulator, best) // 4
+    tries = (starts.greedy(simulator, goal, start, floor, steps) for start in (everything, best))
     best = _best(simulator, goal, [best, *tries])
-    moves = min(simulations, MOVES_PER_VALUE * int(simulator.free.sum()))
-    best = anneal(simulator, goal, best, moves, seed=0)
+    moves = min(
+        _simulations(simulator, best), FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum())
+    )
+    best = anneal(simulator, goal, best, effort * moves, seed=0)
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
@@ -63,7 +72,7 @@ def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequen
     choices = [*map(simulator.choice_of, hints)]
     eased = starts.relaxed(simulator, goal, _best(simulator, goal, choices))
     floor = 0.99 * budget or 0.7 * simulator.run(eased).peak
-    tightened = starts.greedy(simulator, goal, eased, floor, _simulations(simulator) // 16)
+    tightened = starts.greedy(simulator, goal, eased, floor, _simulations(simulator, eased) // 12)
     return simulator.plan_of(_best(simulator, goal, [everything, *choices, eased, tightened]))
 
 
@@ -72,6 +81,8 @@ def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan 
     goal = _goal(simulator, budget, max_slowdown)
     known = [simulator.choose(simulator.needed), starts.lossless(simulator)]
     for choice in itertools.chain(known, starts.segmented(simulator)):
+        if simulator.least_peak(choice) > budget:
+            continue
         outcome = simulator.run(choice, first_call=True)
         if rank(goal, outcome.peak, outcome.seconds) < 0:
             return simulator.plan_of(choice)
@@ -85,10 +96,10 @@ def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
     out a little different. So the search first goes by costs that repeat: the bytes that ops touch.
     """
     if max_slowdown >= 2.5:  # under a tighter limit, the real seconds decide what is allowed
-        plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown)
+        plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown, effort=2)
         if simulator.slowdown(simulator.run(simulator.choice_of(plan)).seconds) <= max_slowdown:
             return plan
-    return search(simulator, 0, max_slowdown)
+    return search(simulator, 0, max_slowdown, effort=2)
 
 
 def _goal(simulator: Simulator, budget: int, max_slowdown: float) -> Goal:
@@ -97,41 +108,63 @@ def _goal(simulator: Simulator, budget: int, max_slowdown: float) -> Goal:
     return Goal(float(budget), max(spare, unavoidable), simulator.plain_seconds)
 
 
-def _simulations(simulator: Simulator) -> int:
-    return EFFORT // (len(simulator.problem.ops) + len(simulator.problem.nodes))
+def _is_stuck(simulator: Simulator, goal: Goal) -> bool:
+    """Whether there is no time to replay or encode even one value."""
+    values = simulator.tables.values[simulator.free]
+    replays = simulator.tables.ops["seconds"][values["producer"]]
+    codings = values["encode_seconds"][values["code_bytes"] > 0]
+    return bool((replays > goal.spare_seconds).all() and (codings > goal.spare_seconds).all())
+
+
+def _simulations(simulator: Simulator, like: Choice) -> int:
+    simulator.run(like)
+    replays = int(simulator.scratch.states["builds"].sum())
+    return EFFORT // (len(simulator.tables.ops) + replays + len(simulator.tables.nodes))
 
 
 def _best(simulator: Simulator, goal: Goal, choices: Iterable[Choice]) -> Choice:
-    def rank_of(choice: Choice) -> tuple[float, float]:
+    """The first of those that rank best."""
+    best, best_score = None, (math.inf, math.inf)
+    for choice in choices:
+        if rank(goal, simulator.least_peak(choice), 0.0) > best_score[0]:
+            continue
         outcome = simulator.run(choice, first_call=goal.first_call)
-        return rank(goal, outcome.peak, outcome.seconds), outcome.seconds
-
-    return min(choices, key=rank_of)
+        score = rank(goal, outcome.peak, outcome.seconds), outcome.seconds
+        if best is None or score < best_score:
+            best, best_score = choice, score
+    assert best is not None
+    return best
 
 
 def _costed_by_bytes(problem: Problem) -> Problem:
-    def touched(values: tuple[int, ...]) -> float:
-        return 2.0**16 + sum(problem.values[value].nbytes for value in values)
+    sizes = [value.nbytes for value in problem.values]
 
-    def recost(value: Value) -> Value:
+    def recost_value(value: Value) -> Value:
+        if not (value.code or value.copy_seconds):
+            return value
         cost = value.nbytes / 2
         code = value.code and replace(value.code, encode_seconds=cost, decode_seconds=cost)
         return replace(value, copy_seconds=4 * cost * (value.copy_seconds > 0), code=code)
 
-    ops = tuple(
-        replace(op, seconds=touched(op.inputs + op.outputs), first_run_seconds=None)
-        for op in problem.ops
-    )
+    def recost_op(op: Op) -> Op:
+        touched = 2.0**16 + sum([sizes[value] for value in op.inputs + op.outputs])
+        return Op(op.inputs, op.outputs, touched, op.workspace, op.overwrites, op.before, op.after)
+
+    ops = tuple(map(recost_op, problem.ops))
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
     each = 0.9 * sum(op.seconds for op in ops) / len(problem.nodes)
-    nodes = tuple(replace(node, seconds=each) for node in problem.nodes)
-    values = tuple(map(recost, problem.values))
+    nodes = tuple(Node(n.needs, each, n.approach, n.waiting, n.running) for n in problem.nodes)
+    values = tuple(map(recost_value, problem.values))
     return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0)
 
 
 @functools.cache
 def warm_up() -> None:
     """Compile the search now, so that the compiler's memory does not land in a training step."""
+    without_collecting(_plan_two_ops)
+
+
+def _plan_two_ops() -> None:
     ops = (Op((), (0,), 1.0), Op((0,), (1,), 1.0))
     nodes = (Node((1,), 1.0), Node((0,), 1.0))
     simulator = Simulator(Problem((Value(8, 2), Value(8, 2)), ops, nodes))

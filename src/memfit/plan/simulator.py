@@ -69,16 +69,17 @@ class Simulator:
         self.forced_forms = np.where(always_coded, CODE, values["forced"] * WHOLE).astype(np.int8)
         self.free = ~values["forced"] & values["keepable"]
         """The values whose form a plan may choose."""
+        self._codable = self.free & (values["code_bytes"] > 0)
         self.needed = np.zeros(len(values), np.bool_)
         self.needed[[value for node in problem.nodes for value in node.needs]] = True
         self._last_schedule: tuple[object, list[list[Action]] | None] = None, None
 
     def choose(self, kept: Array, coded: Array | None = None) -> Choice:
         """The nearest allowed choice to these two masks. Keeping wins over coding."""
-        forms = self.forced_forms.copy()
+        whole = self.free & kept
+        forms = self.forced_forms + np.int8(WHOLE) * whole
         if coded is not None:
-            forms[self.free & coded & (self.tables.values["code_bytes"] > 0)] = CODE
-        forms[self.free & kept] = WHOLE
+            forms += np.int8(CODE) * (self._codable & coded & ~whole)
         return Choice(forms, np.zeros(len(forms), np.int8))
 
     def choice_of(self, plan: Plan) -> Choice:
@@ -115,6 +116,10 @@ class Simulator:
         """With `first_call` the peak also covers a call that kept nothing and refills the plan."""
         arguments = self.tables, self.scratch, *choice, self.order, self.held
         return Outcome(*simulate(*arguments, float(floor), first_call))
+
+    def least_peak(self, choice: Choice) -> float:
+        """A bound that takes no simulation: the bytes that it keeps whole and backward needs."""
+        return float(self.tables.values["bytes"] @ (self.needed & (choice.forms == WHOLE)))
 
     def slowdown(self, seconds: float) -> float:
         return 1 + (seconds + self.problem.overhead_seconds) / self.plain_seconds

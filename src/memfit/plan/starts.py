@@ -37,6 +37,8 @@ def greedy(
     has_code = simulator.tables.values["code_bytes"] > 0
     changes = [(-np.inf, v, ABSENT) for v in candidates]
     changes += [(-np.inf, v, CODE) for v in candidates if has_code[v]]
+    if len(changes) >= simulations:  # it would not get past a first look at each
+        return best
     heapq.heapify(changes)
     # A change is worth less as others are made, so only the heap's top needs a fresh figure.
     for _ in range(simulations):
@@ -96,10 +98,12 @@ class Segments:
 
     def __init__(self, simulator: Simulator) -> None:
         values, ops = simulator.tables.values, simulator.problem.ops
-        self.producers = values["producer"]
-        self.last_reads = self.producers.copy()
+        self.producers = values["producer"].copy()
+        last_reads = self.producers.tolist()
         for index, op in enumerate(ops):
-            self.last_reads[list(op.inputs)] = index
+            for value in op.inputs:
+                last_reads[value] = index
+        self.last_reads = np.array(last_reads, np.int32)
         made = self.producers != NO_PRODUCER
         sizes, starts = values["bytes"][made], self.producers[made] + 1
 
@@ -111,6 +115,7 @@ class Segments:
         """At each op, the bytes that are made before it and read by it or later."""
         self.saved = running_total(starts, sizes * simulator.needed[made])
         """At each op, the bytes made so far that backward needs."""
+        self._saved_before = self.saved[self.producers]
         self._boundaries: dict[int, Array] = {}
 
     def boundaries(self, count: int) -> Array:
@@ -124,19 +129,19 @@ class Segments:
         cuts = [0]
         while self.saved[-1] - self.saved[cuts[-1]] > 1.25 * share:
             ideal = self.saved[cuts[-1]] + share
-            low, high = np.searchsorted(self.saved, [ideal - share / 2, ideal + share / 2])
+            low, high = self.saved.searchsorted((ideal - share / 2, ideal + share / 2)).tolist()
             low = max(low, cuts[-1] + 1)
             window = slice(low, max(high, low + 1))
             distance = abs(self.saved[window] - ideal) / share
-            cuts.append(low + int(np.argmin(self.crossing[window] * (1 + distance / 4))))
+            cuts.append(low + int((self.crossing[window] * (1 + distance / 4)).argmin()))
         cuts.append(len(self.saved))
-        following = np.array(cuts)[np.searchsorted(cuts, self.producers, side="right")]
-        crosses: Array = following <= self.last_reads
+        following = np.repeat(cuts[1:], np.diff(cuts))[self.producers]
+        crosses: Array = (following <= self.last_reads) & (self.producers != NO_PRODUCER)
         return crosses
 
     def tail(self, share: float) -> Array:
         """A mask of the values made while the last `share` of all saved bytes are."""
-        late: Array = self.saved[self.producers] >= (1 - share) * self.saved[-1]
+        late: Array = self._saved_before >= (1 - share) * self.saved[-1]
         return late
 
 

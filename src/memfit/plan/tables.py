@@ -71,7 +71,6 @@ class Scratch(NamedTuple):
     encoding: Array  # by forward op: the bytes that encoding takes just before it
     first_forms: Array  # by value: its form after a first call's forward pass
     refill: Array  # by value: the form that such a call then brings it into
-    rebuilt: Array  # by value: whether the annealer's current plan rebuilds it
 
 
 def tabulate(problem: Problem) -> Tables:
@@ -105,7 +104,7 @@ def tabulate(problem: Problem) -> Tables:
         np.array(values, _VALUE),
         np.array(ops, _OP),
         np.array(nodes, _NODE),
-        np.array(edges, np.int32),
+        np.array(edges, np.uint32),
         problem.ballast,
         problem.refills,
     )
@@ -121,10 +120,9 @@ def allocate(tables: Tables, passes: int) -> Scratch:
         frees=np.zeros(room + 2 * values, _FREE),
         marks=np.zeros(ops, np.int32),
         queue=np.zeros(ops, np.int32),
-        temporaries=np.zeros(values, np.int32),
+        temporaries=np.zeros(values, np.uint32),
         added=np.zeros(ops + 2, np.int64),
         encoding=np.zeros(ops + 2, np.int64),
         first_forms=np.zeros(values, np.int8),
         refill=np.zeros(values, np.int8),
-        rebuilt=np.zeros(values, np.bool_),
     )

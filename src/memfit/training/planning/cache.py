@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from memfit.budgets import LEAST_BYTES
+from memfit.collector import without_collecting
 from memfit.tape.op_guard import OpGuard
 from memfit.training.analysis.analysis import Analysis
 from memfit.training.planning.inputs import NEAR, Inputs
@@ -148,7 +149,8 @@ class PlanCache:
             # A plan that keeps everything says nothing about what is best dropped.
             useful = sorted((other for other in relatives if not other.keeps_all), key=distance)
             nearest = useful[:3] + [other for other in useful[3:] if other.searched]
-            decision = entry.decisions[planner] = planner.decide([d.plan for d in nearest])
+            decision = without_collecting(planner.decide, [d.plan for d in nearest])
+            entry.decisions[planner] = decision
             self.made += not relatives or (decision.searched and not decision.keeps_all)
         return entry.decisions[planner]
 
