@@ -85,3 +85,9 @@ def cpu_allocations() -> Iterator[list[int]]:
         if event.cpu_memory_usage() or event.name() == ALLOCATION_MARK
     ]
     sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+def stop_cpu_allocations() -> None:
+    """If an interrupt has left `cpu_allocations` running. No other profiler may be."""
+    if _C._autograd._profiler_enabled():
+        _C._autograd._disable_profiler_legacy()

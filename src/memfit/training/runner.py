@@ -23,6 +23,7 @@ import torch
 from torch import nn
 
 from memfit import _torch
+from memfit.collector import without_collecting
 from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.device.backends import shortcomings
@@ -219,7 +220,7 @@ class Runner:
             if is_reusable and not self._plans.comes_again(key()):
                 return followed, Sizes.of(frame)
         frame.abandon_plan()
-        return self._plans.entry_for(key(), analyze), None
+        return without_collecting(self._plans.entry_for, key(), analyze), None
 
     def _seal(
         self, frame: CallFrame, entry: CacheEntry, expected: Decision | None, sizes: Sizes | None

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 import torch
 from oracle import measured
@@ -14,6 +16,7 @@ def two_temporaries():
 
 
 @pytest.mark.cpu_only("only on the CPU is the meter a profiler")
+@pytest.mark.cpu_only("the meter must be a profiler")
 @pytest.mark.parametrize(("burden", "seen"), [(0, 12_000), (10**6, 100)])
 def test_a_kernel_is_measured_once_and_leaves_the_callers_profiler_running(burden, seen):
     prepared = []
@@ -41,21 +44,37 @@ def test_a_kernel_that_refuses_its_inputs_has_no_cost():
         assert bench.cost(prepare, prepare, CPU) is None
 
 
-def test_a_quick_measurement_does_not_stand_in_for_a_thorough_one():
-    prepared = []
+@pytest.fixture
+def runs_after(monkeypatch):
+    """Ask a bench for kernels of given seconds, and count how often each has run so far."""
+    runs, durations = collections.Counter(), []
+    monkeypatch.setattr(benches, "_cache", collections.OrderedDict())
+    monkeypatch.setattr(benches, "_view_seconds", lambda: 1e-6)
+    monkeypatch.setattr(benches, "seconds", lambda run, _: run() or durations[-1])
 
-    def prepare():
-        prepared.append(1)
-        return Kernel(two_temporaries, 0)
+    def ask(bench, seconds, scratch_bytes=0):
+        key = seconds, scratch_bytes
+        durations.append(seconds)
+        bench.cost(key, lambda: Kernel(lambda: runs.update([key]), scratch_bytes), CPU)
+        return runs[key]
 
-    for quick, count in [(True, 1), (False, 3), (True, 3), (False, 3)]:
+    return ask
+
+
+def test_a_quick_measurement_does_not_stand_in_for_a_thorough_one(runs_after):
+    for quick, count in [(True, 1), (False, 6), (True, 6), (False, 6)]:
         with Bench(quick) as bench:
-            bench.cost(prepare, prepare, CPU)
-        assert len(prepared) == count
+            assert runs_after(bench, 1e-6) == count
+
+
+def test_a_long_kernel_runs_once_unless_it_is_repeated_or_the_largest_so_far(runs_after):
+    with Bench() as bench:
+        assert runs_after(bench, 1.0, scratch_bytes=2000) == 2
+        assert [runs_after(bench, 1.0, scratch_bytes=1000) for _ in range(3)] == [1, 2, 2]
 
 
 def test_running_out_of_memory_is_raised_and_not_remembered():
-    sizes = [2**60, 1000, 1000]
+    sizes = [2**60, 1000]
 
     def prepare():
         size = sizes.pop(0)

@@ -1,7 +1,10 @@
 """The time and the memory of one kernel, run alone.
 
-On the host, memory is measured on a thread of its own, whose profiler does not disturb one that the
-caller has running. Time is taken on the caller's thread where there is room: the C allocator gives
+On the host, one run under a profiler gives both. So that this takes no longer than a plain step, a
+kernel runs again only if that is quick, the step repeats it, or it may have had to grow the heap.
+
+If the caller has a profiler running, memory is measured on a thread of its own, which leaves that
+trace whole. Time is then taken on the caller's thread where there is room: the C allocator gives
 other threads fresh pages for large blocks, which can triple a kernel's time.
 
 On an accelerator all runs on the caller's thread, since cuDNN and cuBLAS set themselves up anew for
@@ -20,13 +23,13 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 
-from memfit import _torch
+from memfit import _torch, _torch_events
 from memfit.device import HOST, backend_of
 from memfit.device.backends import is_out_of_memory
 from memfit.device.gauge import Gauge, PeakWindow
@@ -34,13 +37,14 @@ from memfit.device.peak import seconds
 from memfit.device.threads import Worker
 from memfit.ops import settings
 
+Result = TypeVar("Result")
 CACHE_SIZE = 20_000
-LONG_SECONDS = 0.004
+LONG_SECONDS = 0.002
 """A kernel is timed again until its runs add up to this, five times at most."""
 FEWEST_QUEUED, MOST_QUEUED = 2, 16
 """The runs before one wait, on an accelerator."""
 
-_cache: OrderedDict[Hashable, Cost] = OrderedDict()
+_cache: OrderedDict[Hashable, _Measured] = OrderedDict()
 _view_samples: deque[float] = deque(maxlen=256)
 _lock = threading.Lock()
 
@@ -67,6 +71,11 @@ class Cost(NamedTuple):
         return max(host_seconds - self.slack, 0.0)
 
 
+class _Measured(NamedTuple):
+    cost: Cost
+    timing: Literal["poor", "fair", "final"]
+
+
 class Bench:
     """Measures each kernel once, and remembers it for all later calls and models."""
 
@@ -74,10 +83,12 @@ class Bench:
         """`quick` runs each kernel once only. `burden` is held now, but perhaps not in backward."""
         self._quick, self._burden, self._device = quick, burden, device
         self._largest = 0
+        self._asked: set[Hashable] = set()
         self._refused: set[Hashable] = set()
 
     def __enter__(self) -> Self:
         self._context = torch.get_num_threads(), settings.current(settings.ANY_OP)
+        self._is_watched = _torch_events.profiler_is_running()
         self._worker, self._peak = Worker(), PeakWindow(self._device).__enter__()
         return self
 
@@ -88,23 +99,28 @@ class Bench:
     def cost(
         self, key: Hashable, prepare: Callable[[], Kernel], device: torch.device
     ) -> Cost | None:
-        """None if the kernel turns its inputs down, as a Cholesky factorization does scratch."""
+        """None if the kernel turns its inputs down, as a Cholesky factorization does scratch.
+
+        Asking a second time says that the step repeats the kernel, and may give better seconds.
+        """
         key = self._context, key
         with _lock:
-            # A thorough measurement serves a quick bench too, but not the other way round.
-            key = key, self._quick and (key, False) not in _cache
-            if key not in _cache:
-                cost = None if key in self._refused else self._measure(prepare, device)
-                if cost is None:  # the cause may pass, so a later bench tries again
-                    self._refused.add(key)
-                    return None
-                _cache[key] = cost
-                if len(_cache) > CACHE_SIZE:
-                    _cache.popitem(last=False)
+            if key in self._refused:
+                return None
+            try:
+                measured = self._measure(_cache.get(key), key in self._asked, prepare, device)
+            except (RuntimeError, IndexError, ValueError, TypeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                self._refused.add(key)  # the cause may pass, so a later bench tries again
+                return None
+            _cache[key] = measured
             _cache.move_to_end(key)
-            cost = _cache[key]
-        self._largest = max(self._largest, cost.footprint)
-        return cost
+            if len(_cache) > CACHE_SIZE:
+                _cache.popitem(last=False)
+        self._asked.add(key)
+        self._largest = max(self._largest, measured.cost.footprint)
+        return measured.cost
 
     def view_seconds(self) -> float:
         """How long Python takes to make a view.
@@ -118,27 +134,47 @@ class Bench:
         return statistics.fmean(samples[: len(samples) - len(samples) // 8])
 
     def _sample_view(self) -> None:
-        _view_samples.append(self._worker.run(_view_seconds))
+        _view_samples.append(self._unwatched(_view_seconds))
 
-    def _measure(self, prepare: Callable[[], Kernel], device: torch.device) -> Cost | None:
-        try:
-            if not backend_of(device).is_host:
+    def _unwatched(self, work: Callable[[], Result]) -> Result:
+        return self._worker.run(work) if self._is_watched else _leaving_no_profiler(work)
+
+    def _measure(
+        self,
+        known: _Measured | None,
+        is_repeated: bool,
+        prepare: Callable[[], Kernel],
+        device: torch.device,
+    ) -> _Measured:
+        if not backend_of(device).is_host:
+            if known is None:
                 self._sample_view()
-                return _on_accelerator(prepare, device)
-            cost = self._worker.run(partial(_first_run, prepare, device))
-            if self._quick:
-                return cost
-            self._sample_view()
-            # Every plan has room for the largest kernel.
-            if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
-                timed = _later_runs(prepare, device)
-            else:
-                timed = self._worker.run(partial(_later_runs, prepare, device))
-            return cost._replace(seconds=min(timed, cost.seconds))
-        except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            if is_out_of_memory(error):
-                raise
-            return None
+            return known or _Measured(_on_accelerator(prepare, device), "final")
+        prepare = prepare if self._is_watched else cache(prepare)
+        if known is None:
+            cost = self._unwatched(partial(_first_run, prepare, device))
+            is_poor = cost.seconds < LONG_SECONDS / 2 or cost.footprint > self._largest
+            known = _Measured(cost, "poor" if is_poor or self._is_watched else "fair")
+        cost, timing = known
+        if self._quick or timing == "final" or (timing == "fair" and not is_repeated):
+            return known
+        self._sample_view()
+        # Every plan has room for the largest kernel.
+        if cost.footprint + self._burden <= 1.005 * max(self._largest, cost.footprint):
+            timed = _later_runs(prepare, device)
+        else:
+            timed = self._unwatched(partial(_later_runs, prepare, device))
+        return _Measured(cost._replace(seconds=min(timed, cost.seconds)), "final")
+
+
+def _leaving_no_profiler(work: Callable[[], Result]) -> Result:
+    """Even if an interrupt strikes just as `work` starts or stops one."""
+
+    def run(undo: settings.Undo) -> Result:
+        undo.append(_torch_events.stop_cpu_allocations)
+        return work()
+
+    return settings.with_undo(run)
 
 
 @contextmanager
@@ -176,7 +212,7 @@ def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost
     kernel = prepare()
     seconds(kernel.run, device)
     cost = _first_run(lambda: kernel, device)
-    count = min(max(int(LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
+    count = min(max(int(2 * LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
     launch, running = _queued_runs(kernel.run, count, device)
     return cost._replace(seconds=max(launch, running), slack=max(running - launch, 0.0))
 
@@ -195,6 +231,7 @@ def _queued_runs(run: Callable[[], Any], count: int, device: torch.device) -> tu
     return launch, (ended - latency - launched[1]) / count
 
 
+@_bare()
 def _view_seconds() -> float:
     storage, count = torch.UntypedStorage(0), 16
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -38,6 +38,7 @@ from memfit.training.analysis.graph import op_name
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import Handle, Passthrough
 
+Result = TypeVar("Result")
 Expected = tuple[tuple[int, ...], torch.dtype] | None
 
 
@@ -60,15 +61,34 @@ class Effect(NamedTuple):
     cost: Cost
 
 
+class _NodeKey(NamedTuple):
+    name: str
+    incoming: tuple[Layout | None, ...]
+    saved: tuple[Layout | None, ...]
+    expected: tuple[Expected, ...]
+    settings: Hashable
+
+
 class Costs:
     def __init__(self, frame: CallFrame, bench: Bench, counted: Accounting) -> None:
         self.frame, self.bench, self.counted = frame, bench, counted
         self._real = frame.cache.sources | frame.cache.whole
         for buffer, storage in frame.tape.living():
             self._real[buffer.value.index] = storage
+        self._known: dict[Hashable, Any] = {}
+        self._met: set[Hashable] = set()
+
+    def _remembered(self, key: Hashable, measure: Callable[..., Result], *args: Any) -> Result:
+        """The bench is asked twice, which tells it what the step repeats. None is not kept."""
+        if (result := self._known.get(key)) is None:
+            result = measure(*args)
+            if key in self._met:
+                self._known[key] = result
+            self._met.add(key)
+        return result
 
     def copy_seconds(self, nbytes: int, device: torch.device) -> float:
-        return self._copies(1, nbytes, device).seconds
+        return self._remembered((nbytes, device), self._copies, 1, nbytes, device).seconds
 
     def _copies(self, count: int, nbytes: int, device: torch.device) -> Cost:
         """Scaled from a sample. An accelerator's pace shows only in one that outlasts a launch."""
@@ -82,16 +102,43 @@ class Costs:
         launch, slack = cost.seconds - cost.slack, cost.slack * nbytes / sample
         return Cost(count * (launch + slack), 0, slack=count * slack)
 
-    def op(self, op: OpRecord) -> Cost:
-        values, info = self.frame.tape.values, op_info(op.func)
-        refs = [ref for ref in op.refs if ref.value >= 0]
-        # An op with no result at all is a check, which scratch tensors would fail.
-        if not (op.outputs or (refs and op.args is not None and info.returns_a_number)):
-            return Cost(0.0, 0)
-        device = values[op.outputs[0]].device if op.outputs else refs[0].layout.device
-        nbytes = sum(values[value].nbytes for value in op.outputs)
+    def ops(self, ops: Sequence[OpRecord]) -> list[Cost]:
+        """Ops that are alike get the same cost."""
+        keys = [*map(self._key_of, ops)]
+        alike: dict[Hashable, Cost] = {}
+        for op, key in zip(ops, keys, strict=True):
+            if key and (cost := self._remembered(key, self._measured_op, op, key)):
+                alike[key] = cost
+        return [alike.get(key) or self._estimated_op(op) for op, key in zip(ops, keys, strict=True)]
+
+    def _key_of(self, op: OpRecord) -> tuple[Hashable, ...] | None:
+        """None for an op that must not run."""
+        values = self.frame.tape.values
         if op.args is None or any(values[new].is_source for _, new in op.written):
-            return self._copies(2, nbytes, device)
+            return None
+        # An op with no result at all is a check, which scratch tensors would fail.
+        if not (op.created or op.written or (_read_by(op) and op_info(op.func).returns_a_number)):
+            return None
+        arguments = _hashable(op.args), _hashable(sorted(op.kwargs.items()))
+        return op.func, op.grad_enabled, op.settings, arguments, op.shortcut, op.layouts
+
+    def _device_of(self, op: OpRecord) -> torch.device:
+        values = self.frame.tape.values
+        return values[op.outputs[0]].device if op.outputs else _read_by(op)[0].layout.device
+
+    def _estimated_op(self, op: OpRecord) -> Cost:
+        """Two copies of its results, and two temporaries as large as its largest tensor."""
+        may_run = self._key_of(op) is not None
+        if not (may_run or op.outputs):
+            return Cost(0.0, 0)
+        device, read = self._device_of(op), [ref.layout for ref in _read_by(op)]
+        nbytes = sum(self.frame.tape.values[value].nbytes for value in op.outputs)
+        largest = max([nbytes, *(layout.nbytes for layout in read)])
+        workspace = 2 * self.counted(largest, device) + self._index_bytes(read) if may_run else 0
+        return self._copies(2, nbytes, device)._replace(workspace=workspace)
+
+    def _measured_op(self, op: OpRecord, key: tuple[Hashable, ...]) -> Cost | None:
+        refs, info = _read_by(op), op_info(op.func)
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 
         def prepare(contents: Contents) -> Kernel:
@@ -106,20 +153,18 @@ class Costs:
 
             return Kernel(run, scratch_bytes)
 
-        arguments = _hashable((op.args, sorted(op.kwargs.items())))
-        key = op.func, op.grad_enabled, op.settings, arguments, op.shortcut, tuple(results)
         sizes = [layout.size for layout in read]
         choices = contents_to_try(info.name, read, sizes, results or sizes[:1])
         changed = {old for old, _ in op.written}
-        is_safe = self._may_try(info.name, refs, choices, changed)
-        if is_safe and (cost := self._first_accepted(key, prepare, choices, device)):
-            return cost
-        largest = max([nbytes, *(layout.nbytes for layout in read)])
-        workspace = 2 * self.counted(largest, device) + self._index_bytes(read)
-        return self._copies(2, nbytes, device)._replace(workspace=workspace)
+        if not self._may_try(info.name, refs, choices, changed):
+            return None
+        return self._first_accepted(key, prepare, choices, self._device_of(op))
 
     def code(self, codec: Codec, value: ValueRecord) -> Code | None:
-        nbytes, device = value.nbytes, value.device
+        key = codec, value.nbytes, value.device
+        return self._remembered(key, self._code, *key)
+
+    def _code(self, codec: Codec, nbytes: int, device: torch.device) -> Code | None:
         size = codec.code_bytes(nbytes)
 
         def decoder() -> Kernel:
@@ -146,25 +191,13 @@ class Costs:
         if not any(incoming):
             return Effect((None,) * len(expected), (), Cost(0.0, 0))
         device = next(layout.device for layout in incoming if layout)
-        packed = _torch.all_packed(node)
-        layouts = tuple(map(self._layout_of, packed))
+        layouts = tuple(map(self._layout_of, _torch.all_packed(node)))
         # Other nodes may have state, and other people's hooks may do anything.
         if _torch.is_generated(node) and all(layouts):
             settings = _hashable(_torch.all_settings(node))
-            key = type(node).__name__, tuple(incoming), layouts, expected, settings
-            name = op_name(type(node).__name__, is_generated=True)
-            choices = contents_to_try(
-                name,
-                [layout for layout in layouts if layout],
-                [form and form[0] for form in expected],
-                [layout.size for layout in incoming if layout],
-            )
-            prepare = partial(self._node_kernel, node, incoming, packed, expected)
-            refs = list(_refs_of(packed).values())
-            is_safe = self._may_try(name, refs, choices)
-            if is_safe and (cost := self._first_accepted(key, prepare, choices, device)):
-                flows, new_blocks = cost.description
-                return Effect(flows, tuple(self.counted(*block) for block in new_blocks), cost)
+            key = _NodeKey(type(node).__name__, tuple(incoming), layouts, expected, settings)
+            if effect := self._remembered(key, self._measured_node, node, key, device):
+                return effect
         is_index = type(node).__name__.startswith(("Index", "Masked"))
         estimate = self._estimate(
             incoming, expected, device, self._index_bytes(layouts) if is_index else 0
@@ -177,6 +210,21 @@ class Costs:
         _, blocks, cost = self.node(inner, [part])
         workspace = max(part.nbytes + sum(blocks) + cost.workspace, estimate.cost.workspace)
         return estimate._replace(cost=estimate.cost._replace(workspace=workspace))
+
+    def _measured_node(self, node: Any, key: _NodeKey, device: torch.device) -> Effect | None:
+        name, packed = op_name(key.name, is_generated=True), _torch.all_packed(node)
+        choices = contents_to_try(
+            name,
+            [layout for layout in key.saved if layout],
+            [form and form[0] for form in key.expected],
+            [layout.size for layout in key.incoming if layout],
+        )
+        prepare = partial(self._node_kernel, node, key.incoming, packed, key.expected)
+        is_safe = self._may_try(name, list(_refs_of(packed).values()), choices)
+        if not (is_safe and (cost := self._first_accepted(key, prepare, choices, device))):
+            return None
+        flows, new_blocks = cost.description
+        return Effect(flows, tuple(self.counted(*block) for block in new_blocks), cost)
 
     def _first_accepted(
         self,
@@ -305,6 +353,10 @@ class Costs:
         return Effect(tuple(flows), tuple(blocks), cost)
 
 
+def _read_by(op: OpRecord) -> list[TensorRef]:
+    return [ref for ref in op.refs if ref.value >= 0]
+
+
 def _refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
     saves = {each: each.saved for each in packed if isinstance(each, Handle)}
     return {
@@ -325,9 +377,9 @@ def _scratch_tensor(layout: Layout) -> Tensor:
 def _hashable(arg: Any) -> Hashable:
     if isinstance(arg, TensorRef):
         return arg.layout
-    if isinstance(arg, list | tuple):
+    if isinstance(arg, (list, tuple)):
         return tuple(map(_hashable, arg))
-    return None if isinstance(arg, torch.Generator) or not isinstance(arg, Hashable) else arg
+    return None if arg.__hash__ is None or type(arg) is torch.Generator else arg
 
 
 def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:

@@ -7,6 +7,7 @@ and only then whatever made `x`.
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
 import re
@@ -26,6 +27,7 @@ class Graph:
     def __init__(self, outputs: list[Tensor], *sequence_numbers: range) -> None:
         """Each thread that has made nodes for the call numbers them by itself."""
         self._sequence_numbers = sequence_numbers
+        self._known_successors: dict[Any, list[Any]] = {}
         outputs = [output for output in outputs if self.is_ours(output.grad_fn)]
         losses = [output for output in outputs if output.numel() == 1]
         behind_a_loss = self._dependencies(losses)
@@ -41,10 +43,16 @@ class Graph:
         if node is None:
             return False
         number = _torch.sequence_number(node)
-        return is_accumulator(node) or any(number in made for made in self._sequence_numbers)
+        for made in self._sequence_numbers:
+            if number in made:
+                return True
+        return is_accumulator(node)
 
     def _successors(self, node: Any) -> list[Any]:
-        return [successor for successor, _ in node.next_functions if self.is_ours(successor)]
+        if (found := self._known_successors.get(node)) is None:
+            found = [successor for successor, _ in node.next_functions if self.is_ours(successor)]
+            self._known_successors[node] = found
+        return found
 
     def _dependencies(self, roots: list[Tensor]) -> Counter[Any]:
         """For each node that the roots lead to, how many edges end in it."""
@@ -76,6 +84,7 @@ class Graph:
         return order
 
 
+@functools.lru_cache(maxsize=4096)
 def op_name(node: str, is_generated: bool) -> str:
     """The forward op, from the name of its node."""
     name = re.sub(r"Backward\d*$", "", node)

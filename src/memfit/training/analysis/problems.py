@@ -23,21 +23,24 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
     before, after = _forward_bytes(frame, costs.counted)
     checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
     before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
-    replays = [costs.op(op) for op in frame.tape.ops]
+    records, recording = frame.tape.ops, overheads.recording_units(frame)
+    replays = costs.ops(records)
+    the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
+    first_runs = iter(costs.ops(the_long_way))
     ops, unit = [], costs.bench.view_seconds()
-    recording = overheads.recording_units(frame)
-    for index, (op, again) in enumerate(zip(frame.tape.ops, replays, strict=True)):
-        first = costs.op(replace(op, shortcut=None, note=None)) if op.shortcut else again
-        seconds = again.seconds + again.added_by(unit * overheads.replay_units(frame.tape, op))
+    for index, (op, again) in enumerate(zip(records, replays, strict=True)):
+        first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
         ops.append(
-            replace(
-                uncosted_op(frame, op),
-                seconds=seconds,
-                first_run_seconds=first.seconds,
-                recording_seconds=first.added_by(unit * recording[index]),
-                workspace=again.workspace,
-                before=before[index],
-                after=after[index] + first.workspace - again.workspace,
+            plan.Op(
+                bare.inputs,
+                bare.outputs,
+                again.seconds + again.added_by(unit * overheads.replay_units(frame.tape, op)),
+                again.workspace,
+                bare.overwrites,
+                before[index],
+                after[index] + first.workspace - again.workspace,
+                first.seconds,
+                first.added_by(unit * recording[index]),
             )
         )
     overhead = sum(op.recording_seconds for op in ops)
@@ -56,14 +59,17 @@ def plain_problem(
         plan.Value(counted.of(value) if value.index in saved else 0, planned.released)
         for value, planned in zip(frame.tape.values, problem.values, strict=True)
     )
-    ops = tuple(replace(op, inputs=(), outputs=(), overwrites=()) for op in problem.ops)
+    ops = tuple(
+        plan.Op((), (), op.seconds, op.workspace, (), op.before, op.after, op.first_run_seconds)
+        for op in problem.ops
+    )
     return plan.Problem(values, ops, nodes, problem.returned)
 
 
 def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
     """The problem when the caller holds these values, of these sizes, all through backward."""
     values, ballast = list(problem.values), problem.ballast
-    must_save = set(held).difference(*(op.outputs for op in problem.ops))
+    must_save = set(held).difference(value for op in problem.ops for value in op.outputs)
     for index, nbytes in held.items():
         if values[index].survives or (index in must_save and values[index].nbytes):
             values[index] = replace(values[index], held=True)
