@@ -51,7 +51,8 @@ def frames_of(model):
 
     def note(*_):
         frame = current_hooks().frame
-        found.append((weakref.ref(frame), frame.state))
+        is_resized = frame.fast_call and frame.fast_call.is_resized
+        found.append((weakref.ref(frame), State.RESIZED if is_resized else frame.state))
 
     model[0].register_forward_hook(note)
     return found

@@ -62,25 +62,6 @@ def test_ordinary_tensors():
     assert _torch.negated_view(dense).is_neg()
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_facts_tell_all_but_the_data():
-    dense = torch.ones(2, 2, dtype=torch.cfloat)
-    others = [
-        dense.t(),
-        dense.conj(),
-        _torch.negated_view(dense),
-        dense.clone().requires_grad_(),
-        dense.to("meta"),
-        dense.to(torch.cdouble),
-        dense.repeat(2, 1)[2:],
-        dense.to_sparse(),
-        torch.nested.nested_tensor(list(dense)),
-        torch._efficientzerotensor((2, 2), dtype=torch.cfloat),
-    ]
-    assert _torch.facts_of([dense]) == _torch.facts_of([dense * 2])
-    assert all(_torch.facts_of([other]) != _torch.facts_of([dense]) for other in others)
-
-
 def test_a_handler_can_detach_and_share_the_version():
     aliases = []
 

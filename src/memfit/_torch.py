@@ -32,7 +32,7 @@ _USED_LATER = (
     "fx._symbolic_trace.is_fx_symbolic_tracing nn.Module._wrapped_call_impl "
     "_C._autograd._profiler_enabled _C._profiler._EventType Tensor._post_accumulate_grad_hooks "
     "_C._select_conv_backend _subclasses.FakeTensorMode _C._set_mkldnn_enabled "
-    "_lazy_clone _C._data_address _C._autograd._saved_tensors_hooks_disable "
+    "_C._autograd._saved_tensors_hooks_disable "
     "_C._autograd._push_saved_tensors_default_hooks _C._ExcludeDispatchKeyGuard "
     "_C._set_cudnn_enabled nn.parallel.DistributedDataParallel._active_ddp_module"
 )
@@ -62,6 +62,17 @@ try:
     read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default
     is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+    # The CPU's kernel serves any device. Going straight to it gets past every mode.
+    _lazy_clone = functools.partial(
+        torch.ops.aten._lazy_clone.default._handle.redispatch_boxed,
+        _C.DispatchKeySet(_C.DispatchKey.CPU),
+    )
+    address_to_read: Callable[[Tensor], int] = _C._data_address
+    """That of its storage. Unlike `data_ptr`, this leaves it copy-on-write."""
+    TransposeNode = _C._functions.TBackward0
+    read_version, read_base = operator.attrgetter("_version"), operator.attrgetter("_base")
+    restrided: Callable[..., Tensor] = _C._dynamo.guards._reinterpret_tensor
+    """`as_strided` with no dispatch and no autograd. Its offset is added to the tensor's own."""
     _use_count = _C._storage_Use_Count
     _top_hooks = _C._autograd._top_saved_tensors_default_hooks
     _exclude_key = _C._SetExcludeDispatchKeyGuard
@@ -134,7 +145,7 @@ address_of: Callable[[UntypedStorage], int] = id
 
 
 def tensor_count(storage: UntypedStorage) -> int:
-    return int(_use_count(storage._cdata)) - 1
+    return _use_count(storage._cdata) - 1  # type: ignore[no-any-return]
 
 
 def has_tensors(storage: UntypedStorage) -> bool:
@@ -142,19 +153,29 @@ def has_tensors(storage: UntypedStorage) -> bool:
     return bool(_use_count(storage._cdata) > 1)
 
 
-def make_copy_on_write(tensor: Tensor) -> bool:
+def set_copy_on_write(tensor: Tensor) -> bool:
     """The flag outlasts the clone, and with no clone left a write copies nothing."""
-    with without_dispatch_modes(), without_torch_function():
-        try:
-            torch._lazy_clone(tensor)
-        except RuntimeError:  # the memory is NumPy's, a file's or shared between processes
-            return False
-    storage = tensor.untyped_storage()
-    vars(storage)["resize_"] = MethodType(_resize_writable, weakref.ref(storage))
+    try:
+        _lazy_clone(tensor)
+    except RuntimeError:  # the memory is NumPy's, a file's or shared between processes
+        return False
     return True
 
 
-def _resize_writable(reference: weakref.ref[Any], size: int) -> Any:
+def quickest_copy_on_write() -> Callable[[Tensor], object]:
+    """For use in the handler of a mode that is about to be switched on. It may raise."""
+    return _lazy_clone if dispatch_mode_is_set() else torch._lazy_clone
+
+
+def make_copy_on_write(tensor: Tensor) -> bool:
+    if not set_copy_on_write(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    vars(storage)["resize_"] = MethodType(resize_writable, weakref.ref(storage))
+    return True
+
+
+def resize_writable(reference: weakref.ref[Any], size: int) -> Any:
     """torch 2.14 can never again write to a storage that it resized while copy-on-write."""
     if (storage := reference()) is None:
         return torch.UntypedStorage(size)
@@ -162,18 +183,13 @@ def _resize_writable(reference: weakref.ref[Any], size: int) -> Any:
     return type(storage).resize_(storage, size)
 
 
-def empty_tensor_on(storage: UntypedStorage) -> Tensor:
+def empty_tensor_on(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
     """By the CPU's `set_`, which only moves metadata. Another backend's may ask for a pointer."""
     with without_dispatch_modes(), without_torch_function():
-        tensor = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        tensor = torch.empty(0, dtype=dtype, device=storage.device)
         set_ = torch.ops.aten.set_.source_Storage_storage_offset
         set_.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), tensor, storage, 0, [0], [1])
     return tensor
-
-
-def address_to_read(tensor: Tensor) -> int:
-    """That of its storage. Unlike `data_ptr`, this leaves it copy-on-write."""
-    return int(_C._data_address(tensor))
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -192,25 +208,13 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
-_FIELDS = operator.attrgetter("layout", "dtype", "device", "requires_grad", "shape")
+def place_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor._version
 
 
-def facts_of(tensors: Iterable[Tensor]) -> list[Any] | None:
-    """Between tensors of one type, if one is ordinary, these are equal only if all but data is."""
-    try:
-        return [
-            (
-                _FIELDS(t),
-                t.stride(),
-                t.storage_offset(),
-                t.is_conj(),
-                t.is_neg(),
-                t._is_zerotensor(),
-            )
-            for t in tensors
-        ]
-    except RuntimeError:  # it has no shape or no strides
-        return None
+def owner_of(tensor: Tensor) -> Tensor:
+    """Its base, or itself if it is no view."""
+    return tensor if (base := tensor._base) is None else base
 
 
 def base_of(tensor: Tensor) -> Tensor | None:

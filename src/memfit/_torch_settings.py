@@ -105,11 +105,12 @@ def _older_precision(name: str, *newer: Switch) -> Switch:
 (_DENORMAL,) = struct.unpack("<d", struct.pack("<q", 1))
 _get_warn_only = _C._get_deterministic_algorithms_warn_only
 
+# torch has no getter, but Python's floats obey the same mode of the processor.
+FLUSHES_DENORMALS = Switch(partial(operator.eq, _DENORMAL, 0.0), torch.set_flush_denormal)
 FOR_EVERY_OP = [
     Switch(torch.get_default_dtype, torch.set_default_dtype),
     Switch(torch.get_num_threads, torch.set_num_threads),
-    # torch has no getter, but Python's floats obey the same mode of the processor.
-    Switch(partial(operator.eq, _DENORMAL, 0.0), torch.set_flush_denormal),
+    FLUSHES_DENORMALS,
     Switch(
         _C._get_deterministic_algorithms,
         lambda mode: _C._set_deterministic_algorithms(mode, warn_only=_get_warn_only()),

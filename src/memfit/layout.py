@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(t: Tensor) -> Layout:
-        return _shared_layout(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg())
+        return shared_layout(t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg())
 
     @staticmethod
     def contiguous(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Layout:
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
 
 # A tape's many equal objects would make Python's cycle collector the largest cost of recording.
-_shared_layout = functools.lru_cache(maxsize=2**12)(Layout)
+shared_layout = functools.lru_cache(maxsize=2**12)(Layout)
 
 
 @functools.lru_cache(maxsize=2**12)

@@ -116,6 +116,7 @@ BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
 _ANY_OTHER = Backend()
 
 
+@functools.cache
 def backend_of(device: torch.device) -> Backend:
     return BACKENDS.get(device.type, _ANY_OTHER)
 

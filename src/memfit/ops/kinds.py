@@ -31,6 +31,10 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
 UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 IDENTITY_VIEWS = names("detach alias _conj _neg_view")
 """Each element stays in its place."""
+LAZY_VIEWS = names("_conj _neg_view")
+"""They only set a bit, which the next kernel or torch itself has to apply."""
+REINTERPRETING_VIEWS = names("view_as_real view_as_complex")
+"""With the overload `view.dtype`."""
 _RESHAPES = names("view _unsafe_view squeeze unsqueeze")
 RESHAPES = _RESHAPES | {"_reshape_alias"}
 EXPORTED_RESHAPES = _RESHAPES | names("reshape flatten unflatten")
@@ -109,6 +113,7 @@ COPIES = names("clone detach alias _to_copy")
 """The result has the values of the one operand."""
 MOVES = names("t transpose permute cat stack slice_backward select_backward")
 """The result has each element of the operands once, and zeros for the rest."""
+ROUNDS_ONCE = names("add sub mul neg")
 ADDITIONS = names("add sub rsub")
 
 # Ops that combine elements

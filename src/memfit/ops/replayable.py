@@ -29,6 +29,12 @@ def may_race(info: OpInfo, args: Arguments, kwargs: dict[str, Any], device: torc
     return name in kinds.RACING_OFF_HOST
 
 
+def may_race_by_name(info: OpInfo) -> bool:
+    """Whether any call of it may, on any device."""
+    name = info.base_name
+    return name in kinds.RACING_OFF_HOST | kinds.SCANS or "backward" in name
+
+
 def repeats(info: OpInfo, args: Arguments, kwargs: dict[str, Any], device: torch.device) -> bool:
     if not may_race(info, args, kwargs, device):
         return True

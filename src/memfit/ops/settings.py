@@ -71,7 +71,7 @@ def group_for_modules(device_types: frozenset[str]) -> Group:
 
 
 def current(group: Group) -> Snapshot:
-    return _shared(group, tuple(map(operator.call, group.getters)))
+    return snapshot_of(group, tuple(map(operator.call, group.getters)))
 
 
 def still_hold(settings: Snapshot) -> bool:
@@ -80,7 +80,7 @@ def still_hold(settings: Snapshot) -> bool:
 
 
 @functools.cache
-def _shared(*settings: Any) -> Snapshot:
+def snapshot_of(*settings: Any) -> Snapshot:
     return settings
 
 

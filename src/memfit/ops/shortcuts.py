@@ -28,6 +28,10 @@ class Shortcut(NamedTuple):
     """The few numbers to keep from the first run's results."""
 
 
+def has_shortcut(func: Any) -> bool:
+    return id(func) in _SHORTCUTS
+
+
 def shortcut_for(func: Any, args: tuple[Any, ...]) -> Shortcut | None:
     shortcut = _SHORTCUTS.get(id(func))
     return shortcut if shortcut and shortcut.applies(*args) else None

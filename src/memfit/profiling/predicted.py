@@ -44,7 +44,7 @@ def _entries(taped: TapedCall, decision: Decision | None) -> Iterator[TimelineEn
         simulator, groups = taped.planner.plain, analysis.plain_groups
         choice = simulator.choose(simulator.needed)
     saves = {saved.save: saved for saved in analysis.saved}
-    ops = [op_info(call[0]).name for call in analysis.calls]  # type: ignore[index]
+    ops = [op_info(op.func).name for op in analysis.ops]
     done = settled = 0
     for kind, subject, stored, extra in levels(simulator, choice):
         node = simulator.problem.nodes[done]

@@ -128,6 +128,11 @@ def exact_codec(tape: Tape, value: ValueRecord, rules: Collection[str]) -> Codec
     return None
 
 
+def resized_codec(codec: Codec, maker: Callable[[], OpRecord]) -> Codec | None:
+    """For the same value at other sizes. `maker` gives the op that has made it."""
+    return _window_positions(maker()) if isinstance(codec, WindowPositions) else codec
+
+
 def _mask_dtype(tape: Tape, op: OpRecord, value: ValueRecord) -> torch.dtype | None:
     """The dtype of a value that is a dropout mask: Bernoulli draws, perhaps scaled."""
     name, args = op_info(op.func).name, op.args or ()

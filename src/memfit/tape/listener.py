@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -10,7 +10,6 @@ from torch import Tensor, UntypedStorage
 
 from memfit.layout import Layout
 from memfit.ops import Role
-from memfit.tape.op_guard import OpGuard
 from memfit.tape.records import Buffer, OpRecord, ValueRecord
 
 Result = TypeVar("Result")
@@ -29,14 +28,15 @@ class TensorArgument:
 
 
 class Listener(Protocol):
-    def op_guards(self) -> dict[int, OpGuard] | None:
-        """By the op's index, for as long as the call runs the very ops of an earlier one."""
+    expected_ops: Sequence[OpRecord]
+    """Those of the plan, for as long as the call follows one."""
+    dropped: Container[int]
+    """New values that it has no use for, unless they must be saved."""
 
-    def has_plan(self) -> bool: ...
+    def before_op(self, func: Any) -> None: ...
 
-    def before_op(self, op: OpRecord) -> None: ...
-
-    def after_op(self, op: OpRecord) -> None: ...
+    def after_op(self, op: OpRecord, is_alike: bool) -> None:
+        """Not for the expected record itself. `is_alike` says that only sizes or numbers differ."""
 
     def on_node(self, result: Tensor) -> bool:
         """The last op's result has got its autograd node. Returns whether that was of any use."""
@@ -51,6 +51,9 @@ class Listener(Protocol):
 
     def hold_for_replay(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
         """Hold on to an input that can't be recomputed, or decline. May answer with a copy."""
+
+    def make_room(self, error: Exception) -> bool:
+        """Whether it has freed memory, so that the work which raised this may be tried again."""
 
     def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
         """Do the work, and if memory runs out, perhaps free some and do it once more."""

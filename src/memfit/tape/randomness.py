@@ -29,7 +29,7 @@ def run_recorded(
     """Run the op as usual. Returns its result and a copy of the generator from before."""
     with _lock:
         before = generator.clone_state()
-        if "generator" not in info.positions:
+        if "generator" not in info.positions or threading.active_count() == 1:
             try:
                 return info.kernel(*args, **kwargs), before
             except torch.OutOfMemoryError:  # it may be tried again

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
@@ -28,9 +28,10 @@ from memfit.device.streams import stream_of
 from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
 from memfit.ops.replayable import repeats, waits
-from memfit.ops.shortcuts import shortcut_for
+from memfit.ops.shortcuts import Shortcut, shortcut_for
 from memfit.tape import randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
+from memfit.tape.generated import MISS, record_for
 from memfit.tape.listener import Listener, TensorArgument
 from memfit.tape.records import SCRATCH, SHAPE_ONLY, Buffer, OpRecord, TensorRef
 from memfit.tape.replay import returned_tensors
@@ -40,6 +41,7 @@ from memfit.tape.tape import Tape
 HIDDEN = "a compiled region or inference mode may write to it"
 SHARED = "a special kind of tensor may share it"
 DERIVED = "it is made from a pinned tensor that is not kept"
+_UNEXPECTED = OpRecord(None, None)
 _hide_their_writes: set[str] = set()
 _shared_ref = functools.lru_cache(maxsize=2**15)(TensorRef)
 
@@ -55,13 +57,18 @@ class Invocation:
     arguments: list[TensorArgument]
     written: list[TensorArgument]
     """One argument for each storage that is written to."""
+    device: torch.device
+    are_ordinary: bool
 
 
 class Recorder(_torch.DispatchMode):
+    """Most ops are recorded by the code of `generated.py`, which calls the public methods here."""
+
     def __init__(self, tape: Tape, listener: Listener, recompute: bool) -> None:
         super().__init__()
-        self.tape, self.listener, self.recompute = tape, listener, recompute
-        self._last_result: weakref.ref[Tensor] | None = None
+        self.tape, self.listener = tape, listener
+        self.must_save = None if recompute else "recompute is off"
+        self.last_result: weakref.ref[Tensor] | None = None
         self._units = Units(tape)
         self._is_gathering = False
         self._thread = get_ident()
@@ -72,8 +79,21 @@ class Recorder(_torch.DispatchMode):
     ) -> Any:
         if get_ident() != self._thread:
             self._note_thread()
-        self.announce_node()
-        return self._dispatch(func, args, kwargs or {})
+        if self.last_result is not None:
+            self.announce_node()
+        kwargs, planned, index = kwargs or {}, self.listener.expected_ops, len(self.tape.ops)
+        expected = planned[index] if index < len(planned) else _UNEXPECTED
+        record = expected.record if expected.func is func else None
+        if record and (result := record(self, args, kwargs, expected)) is not MISS:
+            return result
+        info = op_info(func)
+        if not info.is_view:
+            record = record_for(info, args, kwargs)
+            if record and (result := record(self, args, kwargs, expected)) is not MISS:
+                return result
+        elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            return run_view(info, args, kwargs)
+        return self._dispatch(info, args, kwargs)
 
     def _note_thread(self) -> None:
         """A backward pass in the call runs on the device's thread, which has its own count."""
@@ -82,57 +102,33 @@ class Recorder(_torch.DispatchMode):
         start = nodes[get_ident()].start if get_ident() in nodes else end - 2
         nodes[get_ident()] = range(start, end + 2)
 
-    def announce_node(self) -> bool:
+    def announce_node(self) -> None:
         """Autograd attaches a node only after the mode has returned, so look one op later."""
-        result = self._last_result() if self._last_result else None
-        self._last_result = None
-        if result is None or _torch.base_of(result) is not None or result.grad_fn is None:
-            return False
-        return self.listener.on_node(result)
+        result = self.last_result() if self.last_result else None
+        self.last_result = None
+        if result is not None and _torch.base_of(result) is None and result.grad_fn is not None:
+            self.tape.ops[-1].has_rules = self.listener.on_node(result)
 
-    def _buffer_of(self, tensor: Tensor, storage: UntypedStorage) -> Buffer:
-        """For an argument. If it shows signs of a write that the tape missed, it must be saved."""
-        buffer = self.tape.buffer_of(storage)
-        if buffer.value.op is not None and not writes.is_marked(tensor):
-            self.listener.require_saving(buffer, storage, writes.UNSEEN)
-        buffer.last_read = len(self.tape.ops)
-        return buffer
-
-    def _dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        info, is_hidden = op_info(func), hides_its_work()
+    def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_hidden = hides_its_work()
         for tensor in returned_tensors((args, tuple(kwargs.values()))) if is_hidden else ():
             if _torch.is_ordinary(tensor) and (buffer := self.tape.find(tensor.untyped_storage())):
                 self.listener.require_saving(buffer, tensor.untyped_storage(), HIDDEN)
         if info.name == _torch.PROFILER_MARK:
             for leaving in self._units.leaving(args):
                 self.listener.require_saving(*leaving, LEAVES_A_UNIT)
-        if not info.is_view:
-            return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
-        # On a backend with a generic fallback, even a view asks for a writable pointer.
-        was_marked = (
-            type(args[0]) is Tensor
-            and args[0].layout is torch.strided
-            and writes.is_marked(args[0])
-        )
-        view = info.kernel(*args, **kwargs)
-        if was_marked and not info.reshapes_in_place and not writes.is_marked(args[0]):
-            writes.restore_mark(args[0])
-        return view
+        if info.is_view:
+            return run_view(info, args, kwargs)
+        return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
 
     def _record(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], must_save: str | None
     ) -> Any:
-        arguments, are_ordinary = self._arguments(info, args, kwargs)
-        func, grad_enabled = info.func, torch.is_grad_enabled()
-        inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
-        op = OpRecord(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
-        written = list({a.buffer: a for a in arguments if a.role in WRITES}.values())
-        invocation = Invocation(op, info, args, kwargs, arguments, written)
+        self.listener.before_op(info.func)
+        invocation = self._invocation(info, args, kwargs, checks_marks=True)
+        arguments, device = invocation.arguments, invocation.device
+        are_ordinary = invocation.are_ordinary
         self._start(invocation)
-
-        devices = [argument.layout.device for argument in arguments]
-        device = kwargs.get("device") or next((each for each in devices if each != HOST), HOST)
-        op.stream = stream_of(device)
         can_rerun, generator = info.can_rerun and are_ordinary, None
         if can_rerun and draws(info, args, kwargs):
             generator = info.argument("generator", args, kwargs)
@@ -142,15 +138,60 @@ class Recorder(_torch.DispatchMode):
 
         if not are_ordinary:
             self._require_saving_all(arguments)
-        if not repeats(info, args, kwargs, device):
-            must_save = must_save or f"{info.name} is not known to repeat"
-        if waits(info, [(a.layout, a.role) for a in arguments], device):
-            must_save = must_save or f"{info.name} makes the host wait for the device"
+        must_save = must_save or _why_not_replayed(invocation)
         self._end(invocation, returned_tensors(result), must_save, can_rerun)
         return result
 
+    def end_in_full(
+        self,
+        info: OpInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        generator: torch.Generator | None,
+        loses_mark: bool,
+    ) -> Any:
+        """For an op that generated code has run, and that did not end in the usual way."""
+        invocation = self._invocation(info, args, kwargs, checks_marks=False)
+        invocation.op.generator = generator
+        for argument in invocation.arguments:
+            argument.loses_mark = loses_mark
+        self._end(
+            invocation, returned_tensors(result), _why_not_replayed(invocation), info.can_rerun
+        )
+        return result
+
+    def may_retry(
+        self,
+        error: Exception,
+        info: OpInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        were_marked: Iterable[tuple[Tensor, bool]],
+    ) -> bool:
+        """After a kernel has failed in generated code. If not, the failure goes on the tape."""
+        writes.restore_marks(were_marked)
+        invocation = self._invocation(info, args, kwargs, checks_marks=False)
+        if not invocation.written and self.listener.make_room(error):
+            return True
+        self._end(invocation, [], f"{info.name} failed", can_rerun=False)
+        return False
+
+    def _invocation(
+        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
+    ) -> Invocation:
+        arguments, are_ordinary = self._arguments(info, args, kwargs, checks_marks)
+        func, grad_enabled = info.func, torch.is_grad_enabled()
+        inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
+        op = OpRecord(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
+        written = list({a.buffer: a for a in arguments if a.role in WRITES}.values())
+        devices = [argument.layout.device for argument in arguments]
+        device = kwargs.get("device") or next((each for each in devices if each != HOST), HOST)
+        op.stream = stream_of(device)
+        return Invocation(op, info, args, kwargs, arguments, written, device, are_ordinary)
+
     def _arguments(
-        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
     ) -> tuple[list[TensorArgument], bool]:
         """The ordinary tensors among the arguments, and whether those are all the tensors."""
         if info.name == "lift_fresh":  # `torch.tensor` shows its finished result
@@ -163,12 +204,14 @@ class Recorder(_torch.DispatchMode):
                     are_ordinary = False
                     continue
                 role, storage = roles.get(place, Role.READ), tensor.untyped_storage()
-                buffer, layout = self._buffer_of(tensor, storage), Layout.of(tensor)
+                buffer, layout = self.tape.buffer_of(storage), Layout.of(tensor)
+                if checks_marks and buffer.value.op is not None and not writes.is_marked(tensor):
+                    self.listener.require_saving(buffer, storage, writes.UNSEEN)
+                buffer.last_read = len(self.tape.ops)
                 arguments += [TensorArgument(tensor, storage, buffer, buffer.value, layout, role)]
         return arguments, are_ordinary
 
     def _start(self, invocation: Invocation) -> None:
-        self.listener.before_op(invocation.op)
         if invocation.written:
             self._is_gathering = self.tape.is_sharded and called_from(_torch.FSDP_CODE)
         for argument in invocation.written:
@@ -219,7 +262,7 @@ class Recorder(_torch.DispatchMode):
             is_queued = backend_of(argument.layout.device).is_asynchronous
             if is_queued and invocation.info.name in _hide_their_writes:
                 continue
-            if argument.value.op is not None and not (is_queued and self.listener.has_plan()):
+            if argument.value.op is not None and not (is_queued and self.listener.expected_ops):
                 doubts[writes.WriteGuard(argument.tensor, False)] = argument.buffer
             if argument.value.op is not None or is_queued:
                 trusted.append(argument)
@@ -248,9 +291,9 @@ class Recorder(_torch.DispatchMode):
             must_save = must_save or "FSDP gathers it"
         for argument in updated:
             must_save = must_save or argument.value.must_save
-        must_save = must_save or (None if self.recompute else "recompute is off")
+        must_save = must_save or self.must_save
 
-        fresh = self._fresh(results)
+        fresh = self.fresh_among(results)
         result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
         result_bytes += sum(argument.buffer.nbytes for argument in written)
         is_replayable = bool(fresh or written) and not must_save
@@ -258,18 +301,19 @@ class Recorder(_torch.DispatchMode):
         if lacking:
             must_save = lacking if lacking.startswith(DERIVED) else f"{DERIVED} ({lacking})"
         op.shortcut = None if must_save else shortcut_for(op.func, invocation.args)
-        if op.shortcut and op.shortcut.note_of:
-            note = op.shortcut.note_of(results)
-            held = self.listener.hold_copy(note.untyped_storage())
-            op.note = TensorRef(held.index, Layout.of(note), 0)
+        op.note = op.shortcut and self.note_for(op.shortcut, results)
 
         first = len(tape.values)
-        self._add_values(list(fresh.values()), written, origin, must_save)
+        self.add_fresh(fresh.values(), origin, must_save)
+        for each in written:
+            self.add_written(each.tensor, each.storage, each.buffer, each.role, origin, must_save)
         op.created = tuple(zip(fresh, itertools.count(first)))
         op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
         op.refs = (*refs, op.note) if op.note else tuple(refs)
         op.inputs = tuple({ref.value: None for ref in op.refs if ref.value >= 0})
         op.replayable = is_replayable and not lacking
+        op.returned = len(results)
+        op.loses_mark = any(argument.loses_mark for argument in invocation.arguments)
         op.layouts = tuple(map(Layout.of, fresh.values()))
         if can_rerun:
             remaining = iter(refs)
@@ -278,18 +322,17 @@ class Recorder(_torch.DispatchMode):
             on_host = all(backend_of(tensor.device).is_host for tensor in results)
             op.settings = settings.current(info.switches.on_host if on_host else info.switches)
         if results and op.grad_enabled:
-            self._last_result = weakref.ref(results[0])
-        self.listener.after_op(op)
+            self.last_result = weakref.ref(results[0])
+        self.listener.after_op(op, False)
         tape.append(op)
-        if origin is not None and not lacking:
-            self._on_recorded(invocation, results, must_save)
 
-    def _on_recorded(
-        self, invocation: Invocation, results: list[Tensor], must_save: str | None
-    ) -> None:
-        """For subclasses: an op that was seen in full has gone on the tape."""
+    def note_for(self, shortcut: Shortcut, results: list[Tensor]) -> TensorRef | None:
+        if shortcut.note_of is None:
+            return None
+        note = shortcut.note_of(results)
+        return TensorRef(self.listener.hold_copy(note.untyped_storage()).index, Layout.of(note), 0)
 
-    def _fresh(self, results: list[Tensor]) -> dict[int, Tensor]:
+    def fresh_among(self, results: list[Tensor]) -> dict[int, Tensor]:
         """By its position, the first tensor in each storage that the tape does not know."""
         found: dict[int, tuple[int, Tensor]] = {}
         for position, tensor in enumerate(results):
@@ -312,37 +355,59 @@ class Recorder(_torch.DispatchMode):
             refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
         return refs, lacking
 
-    def _add_values(
+    def add_fresh(self, fresh: Iterable[Tensor], origin: int | None, must_save: str | None) -> None:
+        """Give new storages their values, and mark those that the tape can vouch for."""
+        for tensor in fresh:
+            storage = tensor.untyped_storage()
+            buffer = self.tape.add_buffer(storage, len(self.tape.ops), origin, must_save)
+            if origin is not None:
+                _torch.make_copy_on_write(tensor)
+            self.listener.on_value(buffer, storage)
+
+    def add_written(
         self,
-        fresh: list[Tensor],
-        written: list[TensorArgument],
+        tensor: Tensor,
+        storage: UntypedStorage,
+        buffer: Buffer,
+        role: Role,
         origin: int | None,
         must_save: str | None,
     ) -> None:
-        """Give an op's results their values, and mark those that the tape can vouch for."""
-        tape, listener = self.tape, self.listener
-        for tensor in fresh:
-            storage = tensor.untyped_storage()
-            buffer = tape.add_buffer(storage, len(tape.ops), origin, must_save)
-            if origin is not None:
-                _torch.make_copy_on_write(tensor)
-            listener.on_value(buffer, storage)
-        for argument in written:
-            buffer = argument.buffer
-            if self._is_gathering:
-                buffer.allocated_at = None
-                tape.set_value(buffer, None, must_save).is_gathered = True
-            elif argument.role is Role.TRACK:
-                tape.set_value(buffer, None, "it is a running statistic")
-            else:
-                tape.set_value(buffer, None if buffer.allocated_at is None else origin, must_save)
-            if buffer.value.op is not None:
-                _torch.make_copy_on_write(argument.tensor)
-            listener.on_value(buffer, argument.storage)
+        """The same for a storage that an op has written to."""
+        if self._is_gathering:
+            buffer.allocated_at = None
+            self.tape.set_value(buffer, None, must_save).is_gathered = True
+        elif role is Role.TRACK:
+            self.tape.set_value(buffer, None, "it is a running statistic")
+        elif buffer.allocated_at is None or origin is None:
+            self.tape.set_value(buffer, None, must_save)
+        else:
+            self.tape.set_value(buffer, origin, must_save)
+            _torch.make_copy_on_write(tensor)
+        self.listener.on_value(buffer, storage)
 
     def _require_saving_all(self, arguments: list[TensorArgument]) -> None:
         for argument in arguments:
             self.listener.require_saving(argument.buffer, argument.storage, SHARED)
+
+
+def _why_not_replayed(invocation: Invocation) -> str | None:
+    info, device = invocation.info, invocation.device
+    if not repeats(info, invocation.args, invocation.kwargs, device):
+        return f"{info.name} is not known to repeat"
+    if waits(info, [(each.layout, each.role) for each in invocation.arguments], device):
+        return f"{info.name} makes the host wait for the device"
+    return None
+
+
+def run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """On a backend with a generic fallback, even a view asks for a writable pointer."""
+    base = args[0]
+    was_marked = type(base) is Tensor and base.layout is torch.strided and writes.is_marked(base)
+    view = info.kernel(*args, **kwargs)
+    if was_marked and not writes.is_marked(base) and not info.reshapes_in_place:
+        writes.restore_mark(base)
+    return view
 
 
 def _call_kernel(invocation: Invocation, generator: torch.Generator | None) -> Any:

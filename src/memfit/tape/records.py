@@ -62,6 +62,9 @@ class ValueRecord:
     """The op that left it as it is, if that is certain."""
     must_save: str | None
     """Why it can't be recomputed, if so. Reports call such a value "pinned"."""
+    first: int
+    """The index of the first value in the same storage."""
+    made_at: int
     is_source: bool = False
     """Whether it lives in a storage that is older than the call."""
     is_untouched: bool = False
@@ -76,7 +79,7 @@ class ValueRecord:
 @dataclass(slots=True, eq=False)
 class OpRecord:
     func: Any
-    call: Hashable
+    call: Any
     """The op and its inputs: what is known of it before it runs."""
     args: tuple[Any, ...] | None = None
     """With a `TensorRef` for each tensor, and as tuples the lists that have none.
@@ -102,6 +105,18 @@ class OpRecord:
     shortcut: Shortcut | None = None
     note: TensorRef | None = None
     """What the shortcut needs of the first run. It is among `inputs`."""
+    returned: int = 0
+    """How many tensors it returned."""
+    loses_mark: bool = False
+    """Whether its kernel took writable pointers to what it only read."""
+    record: Any = None
+    """The generated function that made this, if one did. It sets the next two for its own use."""
+    outline: Any = None
+    details: Any = None
+    rerun: Any = None
+    """Its generated replay, which gives None if the settings have changed."""
+    has_rules: bool = True
+    """False once it is known that no saving rule has any use for the op's node."""
 
     @property
     def result(self) -> Hashable:

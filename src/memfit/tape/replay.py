@@ -10,7 +10,7 @@ The op runs under its recorded grad mode, backend settings and random state, so 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,8 @@ def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tens
     assert op.args is not None
     # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
     _torch.set_grad_enabled(op.grad_enabled)
+    if op.rerun and (tensors := op.rerun(op, tensor_for)):
+        return tensors  # type: ignore[no-any-return]
     if op.shortcut:
         given = op.args[: op.shortcut.arity]
         return op.shortcut.run(*_filled_in((op.note, *given) if op.note else given, tensor_for))
@@ -63,30 +65,30 @@ def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tens
     return returned_tensors(settings.with_undo(run))
 
 
-def check_result(op: OpRecord, tensor: Tensor, layout: Layout) -> None:
-    if (tensor.shape, tensor.stride(), tensor.dtype) != layout[:3]:
-        raise MemfitError(
-            f"{op.func} gave {Layout.of(tensor)} when it was replayed, but {layout} in the "
-            "forward pass. Keep torch's backend settings the same until backward has run, "
-            "or pass recompute=False."
-        )
+def refuse_result(op: OpRecord, tensor: Tensor, layout: Layout) -> NoReturn:
+    raise MemfitError(
+        f"{op.func} gave {Layout.of(tensor)} when it was replayed, but {layout} in the "
+        "forward pass. Keep torch's backend settings the same until backward has run, "
+        "or pass recompute=False."
+    )
 
 
 def _filled_in(args: Iterable[Any], tensor_for: Callable[[TensorRef], Tensor]) -> list[Any]:
     filled = []
     for arg in args:
         if type(arg) is TensorRef:
-            arg = tensor_for(arg) if arg.value >= 0 else _unread(arg)
+            arg = tensor_for(arg) if arg.value >= 0 else unread(arg.value, arg.layout)
         elif type(arg) is list:
             arg = _filled_in(arg, tensor_for)
         filled.append(arg)
     return filled
 
 
-def _unread(ref: TensorRef) -> Tensor:
-    if ref.value == SHAPE_ONLY:
-        return stand_in(ref.layout)
-    return ref.layout.view(zeros(ref.layout.span, ref.layout.device))
+def unread(kind: int, layout: Layout) -> Tensor:
+    """For an argument that is `SHAPE_ONLY` or `SCRATCH`."""
+    if kind == SHAPE_ONLY:
+        return stand_in(layout)
+    return layout.view(zeros(layout.span, layout.device))
 
 
 def returned_tensors(result: Any) -> list[Tensor]:

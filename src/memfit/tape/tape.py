@@ -16,11 +16,12 @@ from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.tape.records import Buffer, OpRecord, ValueRecord
 
+COPY = "it is a copy"
 MAX_OPS = 250_000
 """Views do not count. A language model has about fifty ops a layer."""
 
 
-class _StorageRef(weakref.ref[UntypedStorage]):
+class StorageRef(weakref.ref[UntypedStorage]):
     __slots__ = ("address",)
     address: int
 
@@ -35,10 +36,10 @@ class Tape:
         self.streams: set[Stream] = set()
         self.nodes_by_thread: dict[int, range] = {}
         """The sequence numbers of the nodes that were made on other threads than the call's."""
-        self._living: dict[int, Buffer] = {}
-        self._dead: list[_StorageRef] = []
+        self.by_address: dict[int, Buffer] = {}
+        self.dead: list[StorageRef] = []
         # No Python code may run in a weak reference's callback: it would swallow a Ctrl-C.
-        self._on_death: Any = self._dead.append
+        self.on_death: Any = self.dead.append
 
     def append(self, op: OpRecord) -> None:
         if len(self.ops) >= MAX_OPS:
@@ -46,16 +47,16 @@ class Tape:
                 f"This call has run {MAX_OPS:,} ops, the most that memfit records. Optimize a "
                 "smaller part, such as one part of the sequence, and call that repeatedly."
             )
-        if self._dead:
-            self._note_deaths()
+        if self.dead:
+            self.note_deaths()
         if op.stream is not None:
             self.streams.add(op.stream)
         self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:
-        if self._dead:
-            self._note_deaths()
-        return self._living.get(_torch.address_of(storage))
+        if self.dead:
+            self.note_deaths()
+        return self.by_address.get(_torch.address_of(storage))
 
     def buffer_of(self, storage: UntypedStorage) -> Buffer:
         """A storage's record. One that no op on the tape has made is a source."""
@@ -80,18 +81,23 @@ class Tape:
 
     def follow(self, buffer: Buffer, storage: UntypedStorage) -> None:
         """Take a storage for a new buffer's, or for a dead one's that has been rebuilt."""
-        if self._dead:
-            self._note_deaths()
-        watch = buffer.storage = _StorageRef(storage, self._on_death)
+        if self.dead:
+            self.note_deaths()
+        watch = buffer.storage = StorageRef(storage, self.on_death)
         watch.address = _torch.address_of(storage)
-        self._living[watch.address] = buffer
+        self.by_address[watch.address] = buffer
+
+    def forget(self, buffer: Buffer, storage: UntypedStorage) -> None:
+        """No op can get at this storage again, although it lives on."""
+        del self.by_address[_torch.address_of(storage)]
+        if buffer.freed_at is None:
+            buffer.freed_at = len(self.ops)
 
     def add_copy(self, storage: UntypedStorage) -> ValueRecord:
         """A value in a storage of memfit's own."""
-        value = ValueRecord(
-            len(self.values), storage.nbytes(), storage.device, None, "it is a copy"
-        )
-        value.overwritten_at = len(self.ops)
+        index, now = len(self.values), len(self.ops)
+        value = ValueRecord(index, storage.nbytes(), storage.device, None, COPY, index, now)
+        value.overwritten_at = now
         self.values.append(value)
         return value
 
@@ -102,6 +108,8 @@ class Tape:
             buffer.device,
             op,
             must_save,
+            buffer.value.first if hasattr(buffer, "value") else len(self.values),
+            len(self.ops),
             buffer.allocated_at is None,
         )
         self.values.append(value)
@@ -113,14 +121,14 @@ class Tape:
         if buffer.freed_at is None:
             buffer.freed_at = len(self.ops) if before_op is None else before_op
 
-    def _note_deaths(self) -> None:
-        while self._dead:
-            if buffer := self._living.pop(self._dead.pop().address, None):
+    def note_deaths(self) -> None:
+        while self.dead:
+            if buffer := self.by_address.pop(self.dead.pop().address, None):
                 self.note_freed(buffer)
 
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:
-        self._note_deaths()
-        for buffer in list(self._living.values()):
+        self.note_deaths()
+        for buffer in list(self.by_address.values()):
             storage = buffer.storage() if buffer.storage else None
             if storage is not None:
                 yield buffer, storage
@@ -129,5 +137,5 @@ class Tape:
         """Stop following storages."""
         for buffer in self.buffers:
             buffer.storage = None
-        self._living.clear()
-        self._dead.clear()
+        self.by_address.clear()
+        self.dead.clear()

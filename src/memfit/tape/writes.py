@@ -19,7 +19,7 @@ import functools
 import operator
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.device import backend_of
-from memfit.device.fingerprint import Fingerprint, fingerprint_of
+from memfit.device.fingerprint import Fingerprint, dense_fingerprint_of, fingerprint_of
 from memfit.layout import Layout
 
 Fingerprints = dict[tuple[Layout, int], Fingerprint]
@@ -48,12 +48,8 @@ def storage_is_marked(storage: UntypedStorage) -> bool:
     return is_marked(_torch.empty_tensor_on(storage))
 
 
-def _owner_of(tensor: Tensor) -> Tensor:
-    return tensor if (base := _torch.base_of(tensor)) is None else base
-
-
 def is_parameter_or_view(tensor: Tensor) -> bool:
-    owner = _owner_of(tensor)
+    owner = _torch.owner_of(tensor)
     # `Parameter` has a slow `isinstance`, so settle the two usual types first.
     return type(owner) is nn.Parameter or (
         type(owner) is not Tensor and isinstance(owner, nn.Parameter)
@@ -75,6 +71,12 @@ def restore_mark(tensor: Tensor) -> None:
         _torch.make_copy_on_write(tensor)
 
 
+def restore_marks(were_marked: Iterable[tuple[Tensor, bool]]) -> None:
+    for tensor, was_marked in were_marked:
+        if was_marked and not is_marked(tensor):
+            restore_mark(tensor)
+
+
 def unmark(storage: UntypedStorage) -> None:
     """Stop watching. A marked storage can't be written first in a parallel loop, for one."""
     vars(storage).pop(_TABLE, None)
@@ -84,7 +86,9 @@ def unmark(storage: UntypedStorage) -> None:
 class WriteGuard:
     """Tells whether the bytes that a tensor shows have changed. It holds none of its memory."""
 
-    def __init__(self, tensor: Tensor, trusts_mark: bool | None = None) -> None:
+    def __init__(
+        self, tensor: Tensor, trusts_mark: bool | None = None, layout: Layout | None = None
+    ) -> None:
         """A pointer that was taken earlier writes without clearing the mark.
 
         So by default the mark is trusted only where comparing would be dear: for weights, which
@@ -94,10 +98,16 @@ class WriteGuard:
         if trusts_mark is None:
             trusts_mark = is_weight or backend_of(tensor.device).is_asynchronous
         storage = tensor.untyped_storage()
-        self._layout, self._offset = place = Layout.of(tensor), int(tensor.storage_offset())
+        self._layout, self._offset = place = (
+            layout or Layout.of(tensor),
+            int(tensor.storage_offset()),
+        )
         self._storage, self._trusts_mark = weakref.ref(storage), trusts_mark
         if backend_of(self._layout.device).is_asynchronous:
-            self._owner, self._version = weakref.ref(_owner_of(tensor)), _torch.version_of(tensor)
+            self._owner, self._version = (
+                weakref.ref(_torch.owner_of(tensor)),
+                _torch.version_of(tensor),
+            )
         if trusts_mark and not is_weight:
             self._on_death = weakref.ref(self, _unmarker(self._storage))
         self._table = table = self._watch(tensor, storage)
@@ -106,10 +116,27 @@ class WriteGuard:
             fingerprint = fingerprint_of(tensor, *place)
             if table is not None and not is_marked(tensor):  # the checksum's own kernel did that
                 restore_mark(tensor)
-        self._fingerprint = fingerprint
+        self._fingerprint: Fingerprint = fingerprint
         # A frozen weight keeps its mark from step to step, and is read only once.
         if table is not None and not tensor.requires_grad and len(table) < 8:
             table[place] = fingerprint
+
+    @classmethod
+    def of_weight(cls, tensor: Tensor, place: tuple[Layout, int]) -> WriteGuard:
+        """`WriteGuard(tensor, True)` in a third of the time, for a dense weight on the host."""
+        storage = tensor.untyped_storage()
+        if not (storage.resizable() and (is_marked(tensor) or mark(tensor))):
+            return cls(tensor, True)
+        guard, table = object.__new__(cls), vars(storage).setdefault(_TABLE, {})
+        guard._layout, guard._offset = place
+        guard._storage, guard._trusts_mark, guard._table = weakref.ref(storage), True, table
+        if tensor.requires_grad:
+            guard._fingerprint = dense_fingerprint_of(tensor, place[1])
+        elif (fingerprint := table.get(place)) is not None:
+            guard._fingerprint = fingerprint
+        else:
+            return cls(tensor, True)
+        return guard
 
     def is_certain(self, tensor: Tensor) -> bool:
         """Whether the mark alone shows that nothing has changed. `tensor` is on the storage."""

@@ -41,6 +41,9 @@ from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Decision, Planner
 from memfit.training.report import report_of
 from memfit.training.runtime.execution_plan import ExecutionPlan
+from memfit.training.runtime.fast_path.call import FastCall
+from memfit.training.runtime.fast_path.restore import leave_fast_path
+from memfit.training.runtime.fast_path.template import template_after
 from memfit.training.runtime.forward import ForwardHooks, inside_a_call, run_as_call
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.watch import OutputWatch
@@ -121,25 +124,26 @@ class Runner:
             return run_as_call(None, call)
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
-        guards = entry.op_guards.setdefault(rules, {}) if entry else {}
-        frame = CallFrame(
-            rules, expected.execution_plan if expected else None, guards, HeapWatch(self)
-        )
+        frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
         if expected and entry and self.settings.budget == "auto":
             frame.lower_budget = partial(self._lower_budget, entry, expected)
+        template = entry and frame.plan and entry.template
+        if template and frame.plan and template.rules == rules and template.is_worth_trying():
+            frame.fast_call = FastCall(template, frame.plan, frame)
         hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
                 outputs = differentiable_outputs(output)
-                if outputs or any(frame.live_saves()):
+                if outputs or frame.fast_call or any(frame.live_saves()):
                     entry, sizes = self._entry_for(frame, ended_in, entry, outputs, nodes)
                     if sizes is None:
+                        entry.template = template_after(frame, entry.template)
                         self._plans.expect(inputs, entry)
                     self._seal(frame, entry, expected, sizes)
         except BaseException:
-            frame.abandon_plan()
+            hooks.abandon_plan()
             raise
         finally:
             hooks.close()
@@ -198,6 +202,10 @@ class Runner:
         nodes: range,
     ) -> tuple[CacheEntry, Sizes | None]:
         """Tell what kind of call this was. With the entry of other sizes come the call's own."""
+        if followed and frame.fast_call:
+            if ended_in is State.FOLLOWING:
+                return followed, None
+            return followed, Sizes.of(frame)
         ops, ending = frame.tape.ops, (frame.ending(), tuple(tensor.shape for tensor in outputs))
 
         def key() -> Hashable:
@@ -213,12 +221,13 @@ class Runner:
             return analysis
 
         if followed and ended_in is State.FOLLOWING:
-            if (len(ops), ending) == (len(followed.analysis.calls), followed.analysis.ending):
+            if (len(ops), ending) == (len(followed.analysis.ops), followed.analysis.ending):
                 return followed, None
         elif followed and ended_in is State.RESIZED:
             is_reusable = followed.holding_all.growth and followed.analysis.can_serve(frame)
             if is_reusable and not self._plans.comes_again(key()):
                 return followed, Sizes.of(frame)
+        leave_fast_path(frame)
         frame.abandon_plan()
         return without_collecting(self._plans.entry_for, key(), analyze), None
 
@@ -232,7 +241,8 @@ class Runner:
             map_large_blocks(self)
         if not self._plans.can_fit(entry):
             self._refuse(entry, entry.holding_all)
-        summary.outputs = OutputWatch(frame.tape, frame.saves, entry.observed)
+        observed = {v: storage for v, storage in frame.outputs.items() if v in entry.observed}
+        summary.outputs = OutputWatch(observed, frame.saves)
         if self.settings.budget == "auto":
             frame.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         frame.seal(partial(self._choose_plan, summary))

@@ -47,13 +47,12 @@ class Analysis:
     def __init__(self, frame: CallFrame, graph: Graph, ending: Hashable, quick: bool) -> None:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
         tape = frame.tape
-        self.calls = tuple(op.call for op in tape.ops)
-        self.results = tuple(op.result for op in tape.ops)
+        self.ops = tuple(tape.ops)
         self.ending = ending
         self.value_bytes = [value.nbytes for value in tape.values]
         self.outline = outline_of(tape)
         self.structure = structure_of(frame)
-        self.modules = tuple(saved.module for saved in frame.saves)
+        self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
 
         counted = Accounting.for_call(frame)
         self.device = counted.device

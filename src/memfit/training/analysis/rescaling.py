@@ -27,6 +27,8 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def of(frame: CallFrame) -> Sizes:
+        if frame.fast_call:
+            return Sizes(*frame.fast_call.sizes())
         values = tuple([value.nbytes for value in frame.tape.values])
         return Sizes(values, tuple([saved.layout for saved in frame.saves]))
 

@@ -15,10 +15,10 @@ from typing import TypeVar
 
 from memfit.budgets import LEAST_BYTES
 from memfit.collector import without_collecting
-from memfit.tape.op_guard import OpGuard
 from memfit.training.analysis.analysis import Analysis
 from memfit.training.planning.inputs import NEAR, Inputs
 from memfit.training.planning.planner import Decision, Planner
+from memfit.training.runtime.fast_path.template import Template
 from memfit.training.settings import Settings
 
 Key = TypeVar("Key")
@@ -46,8 +46,8 @@ class CacheEntry:
         """What a budget may count on the caller to drop: all but what the loss is taken of."""
         self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
         self._start_over(None)
-        self.op_guards: dict[tuple[str, ...], dict[int, OpGuard]] = {}
-        """By the rules in use. The calls that follow a plan fill these in."""
+        self.template: Template | None = None
+        """One of its calls, by which later ones can take the fast path."""
 
     def _start_over(self, room: int | None) -> None:
         self._room = room

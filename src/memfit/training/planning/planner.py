@@ -167,9 +167,9 @@ class Decision:
         self.execution_plan = ExecutionPlan(
             plan,
             self.simulator,
-            analysis.calls,
-            analysis.results,
-            analysis.modules,
+            analysis.ops,
+            frozenset(range(len(analysis.value_bytes))) - plan.kept - plan.coded,
+            analysis.save_outlines,
             analysis.groups,
             MappingProxyType(analysis.node_of),
             None if growth == math.inf else [int(growth * size) for size in analysis.value_bytes],

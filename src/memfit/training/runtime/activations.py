@@ -17,11 +17,11 @@ from memfit import _torch
 from memfit.device import backend_of, streams
 from memfit.errors import OverwrittenError
 from memfit.layout import Layout
-from memfit.plan import schedule
+from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
 from memfit.plan.simulator import Action
 from memfit.rules import Codec
-from memfit.tape.records import OpRecord, TensorRef
-from memfit.tape.replay import check_result, replay
+from memfit.tape.records import OpRecord
+from memfit.tape.replay import refuse_result, replay
 from memfit.tape.tape import Tape
 from memfit.tape.writes import WriteGuard, is_marked, restore_mark
 
@@ -50,13 +50,21 @@ class ActivationCache:
         """For the values that others can still write to."""
         self._intact: set[WriteGuard] = set()
         self._views: dict[int, tuple[Layout, int, Tensor]] = {}
-        """The last tensor that a replay had on each value, since making one takes a while."""
+        """A tensor on each value, since making one from a storage takes a while."""
 
     def at_hand(self) -> set[int]:
         return self.whole.keys() | self.codes.keys()
 
     def keep(self, value: int, storage: UntypedStorage, is_source: bool = False) -> None:
         (self.sources if is_source else self.whole)[value] = storage
+
+    def forget_from(self, first: int) -> None:
+        for table in (self.whole, self.codes, self.sources, self.guards):
+            for value in [value for value in table if value >= first]:
+                del table[value]
+
+    def keep_view(self, value: int, layout: Layout, offset: int, tensor: Tensor) -> None:
+        self._views[value] = layout, offset, tensor
 
     def drop(self, value: int) -> None:
         self.whole.pop(value, None)
@@ -75,6 +83,9 @@ class ActivationCache:
                 tensor = _torch.empty_tensor_on(storage)
                 self._intact |= {guard for guard in guards.values() if guard.is_certain(tensor)}
 
+    def is_broken(self, guard: WriteGuard, tensor: Tensor) -> bool:
+        return guard.is_broken(tensor, may_wait=guard not in self._intact)
+
     def if_changed(self, value: int) -> UntypedStorage | None:
         """The storage of a value that is guarded as a whole, if it has been written to."""
         guard = self.guards.get(value, {}).get(None)
@@ -84,6 +95,7 @@ class ActivationCache:
         """Its storage is about to be overwritten, so hold a copy of the value, or nothing."""
         self.sources.pop(value, None)
         self.whole.pop(value, None)
+        self._views.pop(value, None)
         if copy:
             self.whole[value] = storage.clone()
             # A guard that is broken already stays, since the copy has the wrong data too.
@@ -138,76 +150,98 @@ class ActivationCache:
         check_room: Callable[[], object] | None,
     ) -> dict[int, UntypedStorage]:
         served: dict[int, UntypedStorage] = {}
-        whole = self.whole
         for action in actions:
-            kind, subject = action.kind, action.subject
-            if kind == schedule.REPLAY:
-                op = self.tape.ops[subject]
-                if op.stream is None or streams.is_current(op.stream):
-                    self._replay(op, action)
-                else:
-                    streams.fenced([op.stream], streams.run_on, op.stream, self._replay, op, action)
-            elif kind == schedule.RUN:
+            if action.kind == RUN:
                 if check_room:
                     check_room()
-                for value in needs:
-                    if value not in served:
-                        served[value] = whole[value]
-            elif kind == schedule.DECODE:
-                whole[subject] = self.decode(subject)
-            elif kind == schedule.DECODE_FOR_NODE:
-                served[subject] = self.decode(subject)
-            elif kind == schedule.ENCODE and not self._encode(subject, codec_for(subject)):
-                raise UncodableError(subject)
-            for value in action.frees:
-                whole.pop(value, None)
-                self._views.pop(value, None)
-                self.guards.pop(value, None)
-            for value in action.code_frees:
-                self.codes.pop(value, None)
+                served = {
+                    value: served[value] if value in served else self.whole[value]
+                    for value in needs
+                }
+            elif action.kind == DECODE_FOR_NODE:
+                served[action.subject] = self.decode(action.subject)
+            self.carry_out(action, codec_for)
         return served
+
+    def carry_out(self, action: Action, codec_for: Callable[[int], Codec | None]) -> None:
+        """All of an action but what it hands to a node."""
+        kind, subject, whole, views = action.kind, action.subject, self.whole, self._views
+        if kind == REPLAY:
+            op = self.tape.ops[subject]
+            if op.stream is None or streams.is_current(op.stream):
+                self._replay(op, action)
+            else:
+                streams.fenced([op.stream], streams.run_on, op.stream, self._replay, op, action)
+        elif kind == DECODE:
+            whole[subject] = self.decode(subject)
+        elif kind == ENCODE and not self._encode(subject, codec_for(subject)):
+            raise UncodableError(subject)
+        for value in action.frees:
+            whole.pop(value, None)
+            views.pop(value, None)
+            if value in self.guards:
+                del self.guards[value]
+        for value in action.code_frees:
+            self.codes.pop(value, None)
 
     def forget_views(self) -> None:
         """For when the forward pass goes on, and may overwrite what they show."""
         self._views.clear()
 
     def _replay(self, op: OpRecord, action: Action) -> None:
-        whole, views = self.whole, self._views
-        marked = self._check(op) if not self.guards.keys().isdisjoint(op.inputs) else ()
-        spared = {}
+        whole, views, guards = self.whole, self._views, self.guards
+        marked = () if guards.keys().isdisjoint(op.inputs) else self._check(op)
+        tensors = self._overwrite(op, action) if op.written else replay(op, self.tensor_for)
+        for tensor in marked:
+            if not is_marked(tensor):
+                restore_mark(tensor)
+        for (position, value), layout in zip(op.created, op.layouts):  # noqa: B905
+            tensor = tensors[position]
+            if (
+                tensor.stride() != layout.stride
+                or tensor.shape != layout.size
+                or tensor.dtype is not layout.dtype
+            ):
+                refuse_result(op, tensor, layout)
+            if value not in action.discards:
+                whole[value] = tensor.untyped_storage()
+                views[value] = layout, tensor.storage_offset(), tensor  # type: ignore[assignment]
+                if value in guards:
+                    del guards[value]
+
+    def _overwrite(self, op: OpRecord, action: Action) -> list[Tensor]:
+        """Replay an in-place op. It takes over its input's storage, or a copy if that must stay."""
+        whole, views, spared = self.whole, self._views, {}
         for old, _ in op.written:
             if old not in action.frees:
                 spared[old], whole[old] = whole[old], whole[old].clone()
                 views.pop(old, None)
         try:
-            tensors = replay(op, self._tensor_for)
-            results = {new: (whole[old], views.get(old)) for old, new in op.written}
+            tensors = replay(op, self.tensor_for)
+            for old, new in op.written:
+                if new not in action.discards:
+                    whole[new] = whole[old]
+                    self.guards.pop(new, None)
+                    if old in views:
+                        views[new] = views[old]
         finally:
             for old, _ in op.written:
                 views.pop(old, None)
                 del whole[old]
             whole |= spared
-        for tensor in marked:
-            if not is_marked(tensor):
-                restore_mark(tensor)
-        for (position, value), layout in zip(op.created, op.layouts, strict=True):
-            tensor = tensors[position]
-            check_result(op, tensor, layout)
-            offset = int(tensor.storage_offset())
-            results[value] = tensor.untyped_storage(), (layout, offset, tensor)
-        for value, (storage, view) in results.items():
-            if value not in action.discards:
-                whole[value] = storage
-                self.guards.pop(value, None)
-                if view:
-                    views[value] = view
+        return tensors
 
-    def _tensor_for(self, ref: TensorRef) -> Tensor:
+    def tensor_for(self, ref: tuple[int, Layout, int]) -> Tensor:
         value, layout, offset = ref
-        view = self._views.get(value)
-        if view is None or view[0] is not layout or view[1] != offset:
-            view = self._views[value] = layout, offset, layout.view(self._storage_of(value), offset)
-        return view[2]
+        if view := self._views.get(value):
+            known, known_offset, tensor = view
+            if known is layout and known_offset == offset:
+                return tensor
+            if known[2:] == layout[2:]:
+                return _torch.restrided(tensor, layout.size, layout.stride, offset - known_offset)
+        tensor = layout.view(self._storage_of(value), offset)
+        self._views[value] = layout, offset, tensor
+        return tensor
 
     def _storage_of(self, value: int) -> UntypedStorage:
         return self.sources[value] if value in self.sources else self.whole[value]
@@ -222,8 +256,7 @@ class ActivationCache:
                 continue
             # A view would make a storage that has been freed grow again.
             is_freed = self._storage_of(ref.value).nbytes() < self.tape.values[ref.value].nbytes
-            may_wait = guard not in self._intact
-            if is_freed or guard.is_broken(tensor := self._tensor_for(ref), may_wait):
+            if is_freed or self.is_broken(guard, tensor := self.tensor_for(ref)):
                 raise OverwrittenError(
                     f"Backward has to replay {op.func}, but its input [{ref.layout.dtype} "
                     f"{list(ref.layout.size)}] was modified in place or freed after it was read. "

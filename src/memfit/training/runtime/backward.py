@@ -10,18 +10,25 @@ made again from what is at hand, so the order changes no value:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.device import streams
 from memfit.device.backends import is_out_of_memory
 from memfit.device.stand_ins import stand_in
 from memfit.plan.ancestry import irreplaceable
+from memfit.plan.schedule import APPROACH
+from memfit.plan.simulator import Action
 from memfit.tape.replay import replaying
 from memfit.training.runtime.activations import UncodableError
 from memfit.training.runtime.execution_plan import ExecutionPlan
+from memfit.training.runtime.fast_path import turns
+from memfit.training.runtime.fast_path.call import FastCall
+from memfit.training.runtime.fast_path.restore import leave_fast_path
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.handles import Handle
 from memfit.training.runtime.on_demand import possible, recompute_on_demand
@@ -39,6 +46,9 @@ class Recomputer:
         self.frame = frame
 
     def serve(self, handle: Handle) -> Tensor:
+        if self.frame.fast_call and (tensor := self._serve_quickly(handle)) is not None:
+            return tensor
+        handle.saved.check_version()
         if not self.frame.in_forward:
             return self._tensor_for(handle)
         handle.saved.follow_rebinding()
@@ -47,11 +57,51 @@ class Recomputer:
         with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
             return self._tensor_for(handle)
 
+    def _serve_quickly(self, handle: Handle) -> Tensor | None:
+        """None if the handle has a record of its own by now, to be served by as usual."""
+        frame, saved = self.frame, handle.saved
+        with frame.lock:
+            if frame.state not in (State.SEALED, State.BACKWARD):
+                leave_fast_path(frame)
+            elif (call := frame.fast_call) and saved.need == "shape":
+                pack = call.template.pack_of[saved.index]
+                if saved is call.template.packs[pack].saved:
+                    return replaying(stand_in, call.layout_of(pack))
+            elif call and handle.ready is None and handle.settled is None:
+                replaying(self._take_turn, call, handle)
+        return handle.settled
+
+    def _take_turn(self, call: FastCall, handle: Handle) -> None:
+        frame = self.frame
+        try:
+            with _torch.profiler_range(REBUILDING):
+                plan = self._settle_plan()
+                if plan and turns.advance(call, plan, plan.node_of.get(handle.saved.index)):
+                    return
+        except BaseException as error:
+            leave_fast_path(frame)
+            if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
+                raise
+        else:
+            leave_fast_path(frame)
+            return
+        frame.plan = self._lower_plan(frame.plan)
+
+    def _settle_plan(self) -> ExecutionPlan | None:
+        frame = self.frame
+        if frame.state is State.SEALED and frame.choose_plan:
+            self._keep_changed_outputs()
+            frame.plan = frame.choose_plan()
+            frame.move_to(State.BACKWARD)
+        return frame.plan if frame.state is State.BACKWARD else None
+
     def _tensor_for(self, handle: Handle) -> Tensor:
         saved, storage = handle.saved, handle.ready
         if storage is None and saved.need != "shape":
             with self.frame.lock:
                 storage = replaying(self._recompute, handle)
+        if handle.settled is not None:
+            return handle.settled
         if handle.tensor is not None and (override := handle.override()) is not None:
             return override
         if storage is None:
@@ -63,12 +113,8 @@ class Recomputer:
         with _torch.profiler_range(REBUILDING):
             if handle.ready is not None:  # another thread came first
                 return handle.ready
-            if frame.state is State.SEALED and frame.choose_plan:
-                self._keep_changed_outputs()
-                frame.plan = frame.choose_plan()
-                frame.move_to(State.BACKWARD)
-            if frame.state is State.BACKWARD and frame.plan:
-                return self._advance(frame.plan, handle)
+            if plan := self._settle_plan():
+                return self._advance(plan, handle)
             return recompute_on_demand(frame, handle)
 
     def _keep_changed_outputs(self) -> None:
@@ -92,10 +138,9 @@ class Recomputer:
         if is_new_pass or not (frame.schedule and frame.schedule[-1][0] == node):
             self._reschedule(plan, node)
         schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
-        needs = plan.simulator.problem.nodes[node].needs
         check_room = partial(plan.check_room, node) if frame.lower_budget and tries else None
         try:
-            storages = frame.cache.run(schedule.pop()[1], needs, frame.codec_for, check_room)
+            self._serve_nodes(plan, schedule, check_room)
         except RuntimeError as error:
             if not (check_room and is_out_of_memory(error)):
                 raise
@@ -104,13 +149,55 @@ class Recomputer:
             kept, coded = plan.choices.kept | {error.value}, plan.choices.coded - {error.value}
             frame.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
         else:
-            frame.schedule, handles = schedule, self._handles_of(plan, node)
+            frame.schedule = schedule
+            assert handle.ready is not None
+            return handle.ready
+        return self._advance(frame.plan, handle, tries)
+
+    def _serve_nodes(
+        self,
+        plan: ExecutionPlan,
+        schedule: list[tuple[int, list[Action]]],
+        check_room: Callable[[], object] | None,
+    ) -> None:
+        """Run the next node's actions, and give its handles their storages."""
+        frame, cache, saves = self.frame, self.frame.cache, self.frame.saves
+        is_retained = _torch.graph_is_retained()
+        is_careful = (
+            is_retained
+            or plan.requests
+            or (frame.tape.streams and streams.others_among(frame.tape.streams))
+        )
+        node, actions = schedule.pop()
+        if is_careful or cache.codes or check_room:
+            needs = plan.simulator.problem.nodes[node].needs
+            storages, handles = (
+                cache.run(actions, needs, frame.codec_for, check_room),
+                self._handles_of(plan, node),
+            )
             for each in handles:
                 each.ready = storages[each.saved.buffer.value.index]
-            if _torch.graph_is_retained():
+            if is_retained:
                 frame.served = [each.saved.handle for each in handles]
-            return storages[handle.saved.buffer.value.index]
-        return self._advance(frame.plan, handle, tries)
+            if is_careful or not (schedule and len(schedule[-1][1]) == 2):
+                return
+            node, actions = schedule.pop()
+        # The nodes that follow and need no work are served at once. Their handles then hold what
+        # the schedule frees, for just as long as it would have.
+        while True:
+            for action in actions[:-1]:
+                if action.frees or action.code_frees or action.kind != APPROACH:
+                    cache.carry_out(action, frame.codec_for)
+            for index in plan.saves_of[node]:
+                if handle := (saved := saves[index]).handle():
+                    value = saved.buffer.value.index
+                    handle.ready = cache.whole[value]
+                    if saved.alias is None and saved.final_version == saved.version:
+                        handle.settled = cache.tensor_for((value, saved.layout, saved.offset))
+            cache.carry_out(actions[-1], frame.codec_for)
+            if not (schedule and len(schedule[-1][1]) == 2):
+                return
+            node, actions = schedule.pop()
 
     def _lower_plan(self, plan: ExecutionPlan) -> ExecutionPlan:
         """Memory has run out. Dropping all that can be replayed lets its blocks merge again."""
@@ -126,11 +213,13 @@ class Recomputer:
         return frame.choose_plan()
 
     def _waiting(self, plan: ExecutionPlan) -> list[int]:
-        return [
+        saves = self.frame.saves
+        nodes = {
             node
-            for node in range(len(plan.saves_of))
-            if any(handle.ready is None for handle in self._handles_of(plan, node))
-        ]
+            for index, node in plan.node_of.items()
+            if (handle := saves[index].handle()) and handle.ready is None
+        }
+        return sorted(nodes)
 
     def _reschedule(self, plan: ExecutionPlan, first: int) -> None:
         cache, problem, waiting = self.frame.cache, plan.simulator.problem, self._waiting(plan)

@@ -11,7 +11,7 @@ those, either exactly or in all but their sizes:
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
+from memfit.tape.records import OpRecord
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +30,12 @@ class ExecutionPlan:
     """Which values the forward pass keeps or encodes, and which are recomputed how often."""
     simulator: Simulator
     """Turns the choices into a schedule, by the same code that has predicted their peak."""
-    op_calls: tuple[Hashable, ...]
-    op_results: tuple[Hashable, ...]
-    """The `call` and the `result` of each expected `OpRecord`."""
-    modules: tuple[str, ...]
-    """For each saved tensor, the name of the module that saves it."""
+    ops: tuple[OpRecord, ...]
+    """The expected records. A call puts these very ones on its tape, where its ops agree."""
+    dropped: frozenset[int]
+    """The values that are neither kept nor encoded."""
+    saves: tuple[tuple[str, int | None], ...]
+    """For each saved tensor, the name of the module that saves it, and its `released_at`."""
     saves_of: tuple[tuple[int, ...], ...]
     """For each of the problem's nodes, the indices of its saved tensors."""
     node_of: Mapping[int, int]
@@ -49,21 +51,17 @@ class ExecutionPlan:
         if self.requests:
             _ = [torch.UntypedStorage(size, device=self.device) for size in self.requests[node]]
 
-    def admits_call(self, call: Any, planned: Any) -> bool:
-        """Whether an op's `call` differs from the planned one in sizes alone."""
-        if call[:2] != planned[:2] or len(call[2]) != len(planned[2]):
-            return False
-        return all(
-            mine[::2] == its[::2] and mine[1][2:] == its[1][2:]
-            for mine, its in zip(call[2], planned[2], strict=True)
-        )
-
-    def admits_result(self, result: Any, planned: Any) -> bool:
-        """The same for its `result`."""
-        if result[0] != planned[0] or len(result[1]) != len(planned[1]):
-            return False
-        return all(mine[2:] == its[2:] for mine, its in zip(result[1], planned[1], strict=True))
-
     def has_room_for(self, value: int, nbytes: int) -> bool:
         limits = self.limits
         return limits is None or (value < len(limits) and nbytes <= limits[value])
+
+
+def is_like(op: OpRecord, planned: OpRecord) -> bool:
+    """Whether two records differ in sizes alone."""
+    return _without_sizes(op) == _without_sizes(planned)
+
+
+def _without_sizes(op: OpRecord) -> tuple[Any, ...]:
+    func, grad_enabled, inputs = op.call
+    reads = [(value, layout[2:], requires_grad) for value, layout, requires_grad in inputs]
+    return func, grad_enabled, reads, op.replayable, [layout[2:] for layout in op.layouts]

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -27,15 +27,18 @@ from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
 from memfit.rules import needs_of, result_serves
 from memfit.tape import writes
-from memfit.tape.guarded import GuardedRecorder
-from memfit.tape.op_guard import OpGuard
 from memfit.tape.recorder import Recorder
 from memfit.tape.records import Buffer, Hint, OpRecord, ValueRecord
 from memfit.tape.replay import replaying
 from memfit.training.runtime.backward import Recomputer
+from memfit.training.runtime.execution_plan import is_like
+from memfit.training.runtime.fast_path.call import FastCall
+from memfit.training.runtime.fast_path.recorder import FastRecorder
+from memfit.training.runtime.fast_path.restore import leave_fast_path
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, unpack
 from memfit.training.runtime.substitutes import offer_substitute, take_substitutes
+from memfit.training.runtime.watch import Watched
 
 Result = TypeVar("Result")
 CROWDED = 64
@@ -65,13 +68,19 @@ class ForwardHooks:
 
     def __init__(self, frame: CallFrame, module_name: Callable[[], str]) -> None:
         self.frame, self.tape, self.cache = frame, frame.tape, frame.cache
-        self._module_name, self._recomputer = module_name, Recomputer(frame)
+        self._module_name, self.recomputer = module_name, Recomputer(frame)
         self.hold_for_replay = frame.replay_inputs.hold
         self.hold_copy = frame.replay_inputs.hold_copy
+        self.expected_ops: Sequence[OpRecord] = frame.plan.ops if frame.plan else ()
+        self.dropped: Container[int] = frame.plan.dropped if frame.plan else ()
 
     def run(self, function: Callable[[], Any], recompute: bool) -> tuple[Any, State]:
         """The function's result, and the state in which the forward pass ended."""
-        recorder = (GuardedRecorder if self.frame.plan else Recorder)(self.tape, self, recompute)
+        frame = self.frame
+        if frame.fast_call:
+            recorder: Recorder = FastRecorder(frame, self, recompute)
+        else:
+            recorder = Recorder(self.tape, self, recompute)
 
         def recorded() -> Any:
             with recorder:
@@ -83,11 +92,21 @@ class ForwardHooks:
         except BaseException:
             recorder.__exit__()  # an interrupt can strike between switching it on and the `with`
             raise
+        if (call := frame.fast_call) and replaying(call.finish, frame):
+            frame.move_to(State.UNPLANNED)
+            return output, State.RESIZED if call.is_resized else State.FOLLOWING
+        leave_fast_path(frame)
         ended_in = self.frame.state
         self.frame.move_to(State.UNPLANNED)
         recorder.announce_node()
         replaying(self._finish)
+        self._unmark_unguarded()
         return output, ended_in
+
+    def abandon_plan(self) -> None:
+        self.expected_ops = self.dropped = ()
+        leave_fast_path(self.frame)
+        self.frame.abandon_plan()
 
     def close(self) -> None:
         """Let go of all that only the forward pass and its analysis need, however they ended."""
@@ -95,36 +114,60 @@ class ForwardHooks:
             self.frame.move_to(State.UNPLANNED)
         self.frame.watch.clear()
         self.frame.to_encode.clear()
-        self._unmark_unguarded()
+        if self.frame.state is not State.SEALED:
+            self._unmark_unguarded()
         self.tape.close()
 
     def pack(self, tensor: Tensor) -> Handle | Passthrough:
+        frame = self.frame
+        leave_fast_path(frame)
         if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
-            return Passthrough(tensor)
-        frame, storage = self.frame, tensor.untyped_storage()
-        buffer, index = self.tape.find(storage), len(frame.saves)
-        if buffer is None or buffer.allocated_at is None:
-            return Passthrough(tensor, is_input=buffer is None or buffer.value.is_untouched)
-        self._check_mark(buffer, tensor)
-        modules = frame.plan.modules if frame.plan else ()
+            return self._pass_through(tensor, is_input=False)
+        storage = tensor.untyped_storage()
+        buffer = self.tape.by_address.get(id(storage))
+        if buffer is None or (watch := buffer.storage) is None or watch() is not storage:
+            return self._pass_through(tensor, is_input=True)
+        if buffer.allocated_at is None:
+            return self._pass_through(tensor, buffer.value.is_untouched)
+        if buffer.value.op is not None and not writes.is_marked(tensor):
+            self.require_saving(buffer, storage, writes.UNSEEN)
+        index, planned = len(frame.saves), frame.plan.saves if frame.plan else ()
+        module, due = planned[index] if index < len(planned) else (self._module_name(), -1)
+        with _torch.without_torch_function():
+            alias, version = _torch.detached(tensor), _torch.version_of(tensor)
+        offset = int(tensor.storage_offset())
         saved = SavedTensor(
             index,
             buffer,
             Layout.of(tensor),
-            int(tensor.storage_offset()),
-            frame.watch.guard_version(tensor, buffer, storage),
+            offset,
+            offset,
             _torch.next_sequence_number(),
-            modules[index] if index < len(modules) else self._module_name(),
+            module,
             weakref.ref(tensor),
-            weakref.ref(storage),
+            watch,
+            alias,
+            version,
+            version,
         )
-        frame.add(saved)
-        frame.watch.add(saved, tensor)
+        handle = Handle(saved, self.recomputer)
+        saved.handle = weakref.ref(handle)
+        frame.saves.append(saved)
+        frame.packs.append((len(self.tape.ops), saved, False))
+        frame.saves_on.setdefault(buffer, []).append(saved)
+        frame.watch.add(
+            saved, tensor, storage, -1 if due is not None and due < len(self.tape.ops) else due
+        )
         if buffer.value.must_save:
             self._hold(buffer, storage, encode=True)
-        return Handle(saved, self._recomputer)
+        return handle
+
+    def _pass_through(self, tensor: Tensor, is_input: bool) -> Passthrough:
+        self.frame.packs.append((len(self.tape.ops), None, is_input))
+        return Passthrough(tensor, is_input)
 
     def hint(self, tensor: Tensor, hint: Hint) -> None:
+        leave_fast_path(self.frame)
         buffer = self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
         if buffer is None or buffer.value.must_save:
             return
@@ -135,61 +178,60 @@ class ForwardHooks:
 
     # What the recorder reports
 
-    def op_guards(self) -> dict[int, OpGuard] | None:
-        return self.frame.op_guards if self.frame.state is State.FOLLOWING else None
-
-    def has_plan(self) -> bool:
-        return self.frame.plan is not None
-
-    def before_op(self, op: OpRecord) -> None:
-        frame = self.frame
-        if plan := frame.plan:
-            index = frame.ops_followed
-            planned = plan.op_calls[index] if index < len(plan.op_calls) else None
-            if planned is op.call or planned == op.call:
-                op.call = planned  # one copy less for the cycle collector to visit
-            elif planned and plan.admits_call(op.call, planned):
-                frame.move_to(State.RESIZED)
-            else:
-                frame.abandon_plan()
-            frame.ops_followed += frame.plan is not None
-        frame.watch.poll(self._check_mark)
+    def before_op(self, func: Any) -> None:
+        frame, index, ops = self.frame, len(self.tape.ops), self.expected_ops
+        if frame.plan and (index >= len(ops) or ops[index].func is not func):
+            self.abandon_plan()
+        if index in frame.watch.due or frame.watch.polled:
+            frame.watch.poll(index, self._on_release)
         if frame.to_encode:
             self._encode_released()
         if frame.spent:
             self._release_spent()
 
-    def after_op(self, op: OpRecord) -> None:
+    def after_op(self, op: OpRecord, is_alike: bool) -> None:
         frame, values = self.frame, self.tape.values
         if not (plan := frame.plan):
             return
-        planned = plan.op_results[len(self.tape.ops)]
-        if not all(plan.has_room_for(value, values[value].nbytes) for _, value in op.created):
-            frame.abandon_plan()
-        elif op.result != planned:
-            if plan.admits_result(op.result, planned):
-                frame.move_to(State.RESIZED)
-            else:
-                frame.abandon_plan()
+        planned = plan.ops[len(self.tape.ops)]
+        if is_alike:
+            op.has_rules = planned.has_rules
+        elif not is_like(op, planned):
+            self.abandon_plan()
+            return
+        if frame.state is State.FOLLOWING and (op.call, op.layouts) != (
+            planned.call,
+            planned.layouts,
+        ):
+            frame.move_to(State.RESIZED)
+        for _, value in op.created if plan.limits is not None else ():
+            if not plan.has_room_for(value, values[value].nbytes):
+                self.abandon_plan()
+
+    def make_room(self, error: Exception) -> bool:
+        frame = self.frame
+        if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
+            return False
+        self.abandon_plan()
+        frame.lower_budget()
+        return True
 
     def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
-        frame = self.frame
         try:
             return work(*args)
         except RuntimeError as error:
-            if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
+            if not self.make_room(error):
                 raise
-        frame.abandon_plan()
-        frame.lower_budget()
         return work(*args)
 
     def on_node(self, result: Tensor) -> bool:
         node, saves_less = result.grad_fn, False
         for slot, rule in needs_of(node, self.frame.rules):
             for packed in _torch.packed_in(node, slot):
-                if isinstance(packed, Handle) and packed.server is self._recomputer:
+                if isinstance(packed, Handle) and packed.server is self.recomputer:
                     packed.saved.need = rule(node, packed.saved.layout)
-                    saves_less = saves_less or packed.saved.need != "whole"
+                    if packed.saved.need != "whole":
+                        packed.saved.owner, saves_less = len(self.tape.ops) - 1, True
                     if result_serves(node, packed.saved.need):
                         offer_substitute(self.frame, packed.saved, result)
         return saves_less
@@ -230,7 +272,7 @@ class ForwardHooks:
         self.cache.vacate(value.index, storage, copy=is_wanted and bool(is_kept))
 
     def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
-        old = buffer.value
+        old, self.frame.is_irregular = buffer.value, True
         if old.must_save:
             old.op = None
             return
@@ -251,9 +293,19 @@ class ForwardHooks:
         self.frame.to_encode.pop(buffer, None)
         self.cache.drop(buffer.value.index)
 
-    def _check_mark(self, buffer: Buffer, tensor: Tensor) -> None:
-        if buffer.value.op is not None and not writes.is_marked(tensor):
-            self.require_saving(buffer, tensor.untyped_storage(), writes.UNSEEN)
+    def _on_release(self, watched: Watched, is_shared: bool) -> None:
+        """The watch's last look at a buffer."""
+        buffer, storage, saves, aliases, _ = watched
+        frame, value = self.frame, buffer.value
+        if value.op is not None and not writes.is_marked(aliases[0]):
+            self.require_saving(buffer, storage, writes.UNSEEN)
+            return
+        is_kept = frame.plan and value.index in self.cache.whole and buffer not in frame.to_encode
+        if is_kept and not (is_shared or value.must_save or frame.has_inner_backward):
+            # It is out of everyone's reach, and needs no more checks.
+            self.tape.forget(buffer, storage)
+            writes.unmark(storage)
+            self.cache.keep_view(value.index, saves[0].layout, saves[0].offset, aliases[0])
 
     def _encode_released(self) -> None:
         """Give each waiting buffer that the model has let go of its smallest form."""
@@ -287,7 +339,7 @@ class ForwardHooks:
     def _finish(self) -> None:
         """Note what outlives the call. Others may write to it, so it serves its own savers only."""
         frame, cache = self.frame, self.cache
-        frame.watch.finish(self._check_mark)
+        frame.watch.finish(len(self.tape.ops), self._on_release)
         self._encode_released()
         take_substitutes(frame)
         for buffer, storage in self.tape.living():
@@ -296,6 +348,7 @@ class ForwardHooks:
             value, survives = buffer.value, _torch.has_tensors(storage)
             if survives:
                 frame.survivors.append(buffer)
+                frame.outputs[value.index] = weakref.ref(storage)
             if survives and frame.is_needed(buffer):
                 cache.keep(value.index, storage)
                 if not value.must_save:
@@ -305,9 +358,8 @@ class ForwardHooks:
                 cache.drop(value.index)
             elif not value.must_save and not writes.storage_is_marked(storage):
                 self._let_go(buffer)  # it may have changed since its last read
-        self._unmark_unguarded()
         frame.to_encode.clear()
-        for saved in frame.live_saves():
+        for saved in frame.saves:
             # Where a stand-in takes memory, the real thing is no dearer if it is there anyway.
             if saved.need == "shape" and not backend_of(saved.layout.device).has_free_zeros:
                 saved.need = "whole" if frame.is_needed_whole(saved.buffer) else "shape"
@@ -320,5 +372,7 @@ class ForwardHooks:
 
 @_torch.never_compiled
 def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Passthrough:
-    hooks = reference()
-    return hooks.pack(tensor) if hooks else Passthrough(tensor)
+    if (hooks := reference()) is None:
+        return Passthrough(tensor)
+    call: FastCall | None = hooks.frame.fast_call
+    return (call and call.pack(tensor, hooks.recomputer)) or hooks.pack(tensor)

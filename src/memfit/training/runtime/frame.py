@@ -14,6 +14,7 @@ import enum
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from torch import UntypedStorage
 
@@ -21,7 +22,6 @@ from memfit import _torch
 from memfit.device.allocator import HeapWatch
 from memfit.plan.simulator import Action
 from memfit.rules import Codec, exact_codec
-from memfit.tape.op_guard import OpGuard
 from memfit.tape.records import Buffer, Hint, ValueRecord
 from memfit.tape.tape import Tape
 from memfit.training.runtime.activations import ActivationCache
@@ -57,22 +57,18 @@ _COMES_FROM = {
 
 
 class CallFrame:
-    def __init__(
-        self,
-        rules: tuple[str, ...],
-        plan: ExecutionPlan | None,
-        op_guards: dict[int, OpGuard],
-        heap: HeapWatch,
-    ) -> None:
-        """The calls that follow one plan share `op_guards`, which only spare them work."""
-        self.rules, self.plan, self.op_guards, self.heap = rules, plan, op_guards, heap
+    def __init__(self, rules: tuple[str, ...], plan: ExecutionPlan | None, heap: HeapWatch) -> None:
+        self.rules, self.plan, self.heap = rules, plan, heap
         self.state = State.FOLLOWING if plan else State.RECORDING
         self.tape = Tape()
         self.cache = ActivationCache(self.tape)
         self.saves: list[SavedTensor] = []
-        self._saves_on: dict[Buffer, list[SavedTensor]] = {}
+        self.saves_on: dict[Buffer, list[SavedTensor]] = {}
         self._buffers: dict[int, Buffer] = {}
 
+        self.fast_call: Any = None
+        """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
+        self.has_left_fast_path = False
         self.lower_budget: Callable[[], None] | None = None
         """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
 
@@ -90,8 +86,14 @@ class CallFrame:
         self.hints: list[tuple[int, Hint]] = []
         self.spent: list[SavedTensor] = []
         """What a backward pass in the call has been served, and is about to free."""
+        self.packs: list[tuple[int, SavedTensor | None, bool]] = []
+        """For each tensor that autograd saves: the ops before it, and its record or `is_input`."""
+        self.has_inner_backward = self.is_irregular = False
+        """The second says that a write or a rebinding may have happened which no op shows."""
         self.survivors: list[Buffer] = []
         """What was made in the call and outlives it."""
+        self.outputs: dict[int, weakref.ref[UntypedStorage]] = {}
+        """Their storages, by value."""
 
         # The backward pass
         self.lock = threading.RLock()
@@ -122,6 +124,8 @@ class CallFrame:
         if plan is None:
             return
         tape, planned = self.tape, plan.simulator.problem.values
+        self.ops_followed = len(tape.ops)
+        self.watch.forget_plan()
         # Holding a buffer has hidden when the model let go of it, so go by the plan's record.
         for buffer, storage in tape.living():
             if not _torch.has_tensors(storage) and buffer.value.index < len(planned):
@@ -134,22 +138,18 @@ class CallFrame:
 
     # What autograd has saved
 
-    def add(self, saved: SavedTensor) -> None:
-        self.saves.append(saved)
-        self._saves_on.setdefault(saved.buffer, []).append(saved)
-
     def substitute(self, saved: SavedTensor, buffer: Buffer, offset: int) -> None:
-        self._saves_on[saved.buffer].remove(saved)
-        self._saves_on[buffer].append(saved)
+        self.saves_on[saved.buffer].remove(saved)
+        self.saves_on[buffer].append(saved)
         saved.instead_of, saved.buffer, saved.offset = saved.buffer, buffer, offset
 
     def live_saves(self, buffer: Buffer | None = None) -> Iterator[SavedTensor]:
         """The saved tensors that autograd still has, all of them or those on one buffer."""
-        saves = self.saves if buffer is None else self._saves_on.get(buffer, ())
+        saves = self.saves if buffer is None else self.saves_on.get(buffer, ())
         return (saved for saved in saves if saved.handle() is not None)
 
     def has_saves(self, buffer: Buffer) -> bool:
-        return buffer in self._saves_on and any(self.live_saves(buffer))
+        return buffer in self.saves_on and any(self.live_saves(buffer))
 
     def is_needed(self, buffer: Buffer) -> bool:
         """Whether backward reads any of a buffer's data."""
@@ -171,12 +171,14 @@ class CallFrame:
     def codec_for(self, value: int) -> Codec | None:
         """`codec_of` by the value's index, once the forward pass is over."""
         if not self._buffers:
-            self._buffers = {buffer.value.index: buffer for buffer in self._saves_on}
+            self._buffers = {buffer.value.index: buffer for buffer in self.saves_on}
         return self.codec_of(self._buffers[value]) if value in self._buffers else None
 
     def ending(self) -> Hashable:
         """With the ops, what tells this call from another that needs a different plan."""
-        saves = [(s.index, s.buffer.value.index, s.layout, s.need) for s in self.live_saves()]
+        saves = [
+            (s.index, s.buffer.value.index, s.layout, s.need) for s in self.saves if s.handle()
+        ]
         return len(self.tape.values), tuple(saves), self.constraints()
 
     def constraints(self) -> Hashable:

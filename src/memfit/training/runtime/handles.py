@@ -7,9 +7,11 @@ a weight or an input     a `Passthrough`, which holds the tensor as autograd wou
 from __future__ import annotations
 
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
@@ -18,27 +20,19 @@ from memfit.layout import Layout
 from memfit.rules import Need
 from memfit.tape.records import Buffer
 
+GONE: Any = weakref.ref(set[None]())
+"""A dead weak reference."""
 
-class VersionGuard:
-    """Autograd's check of a saved tensor's version, which it leaves out under hooks."""
 
-    __slots__ = ("expected", "final", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor: Tensor | None = tensor
-        """One that shares the version counter. None once nothing is left that could write."""
-        self.expected = self.final = _torch.version_of(tensor)
-
-    def check(self, layout: Layout | Tensor) -> None:
-        version = self.final if self.tensor is None else _torch.version_of(self.tensor)
-        if version != self.expected:
-            size = layout.size if isinstance(layout, Layout) else layout.shape
-            raise OverwrittenError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: [{layout.dtype} {list(size)}] is at version {version}; "
-                f"expected version {self.expected} instead. "
-                "Write to a copy, or write after the backward pass."
-            )
+def _check_version(version: int, expected: int, dtype: torch.dtype, size: Sequence[int]) -> None:
+    """Autograd leaves out this check under hooks."""
+    if version != expected:
+        raise OverwrittenError(
+            "one of the variables needed for gradient computation has been modified by an "
+            f"inplace operation: [{dtype} {list(size)}] is at version {version}; "
+            f"expected version {expected} instead. "
+            "Write to a copy, or write after the backward pass."
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -52,23 +46,39 @@ class SavedTensor:
     buffer: Buffer
     layout: Layout
     offset: int
-    version_guard: VersionGuard
+    own_offset: int
+    """That in its own storage. `offset` may be that in a substitute's."""
     sequence: int
     """The number that autograd's next node was to get."""
     module: str
     tensor: weakref.ref[Tensor]
     storage: weakref.ref[UntypedStorage]
+    alias: Tensor | None
+    """A tensor that shares its version counter. None once nothing is left that could write."""
+    version: int
+    final_version: int
     need: Need = "whole"
     instead_of: Buffer | None = None
     """What plain PyTorch would hold, if `buffer` is a substitute."""
-    handle: weakref.ref[Handle] = field(init=False)
+    released_at: int | None = None
+    """The first op that ran after the model let go of its storage. Set on the first save there."""
+    owner: int | None = None
+    """The op whose node has saved it, if a rule has found that to need less."""
+    handle: weakref.ref[Handle] = GONE
+
+    def check_version(self) -> None:
+        version = self.final_version if self.alias is None else _torch.version_of(self.alias)
+        _check_version(version, self.version, self.layout.dtype, self.layout.size)
 
     def is_rebound(self, tensor: Tensor) -> bool:
         """`tensor.data = other` moves a tensor, and counts no version."""
-        return (
+        layout = self.layout
+        return bool(
             tensor.untyped_storage() is not self.storage()
-            or int(tensor.storage_offset()) != self.offset
-            or (tensor.shape, tensor.stride(), tensor.dtype) != self.layout[:3]
+            or tensor.storage_offset() != self.own_offset
+            or tensor.stride() != layout.stride
+            or tensor.shape != layout.size
+            or tensor.dtype is not layout.dtype
         )
 
     def follow_rebinding(self) -> None:
@@ -84,16 +94,17 @@ class Server(Protocol):
 class Handle:
     """Handles own their call's frame, so that it goes when autograd drops the last of them."""
 
-    __slots__ = ("__weakref__", "if_rebound", "ready", "saved", "server", "tensor")
+    __slots__ = ("__weakref__", "if_rebound", "ready", "saved", "server", "settled", "tensor")
 
     def __init__(self, saved: SavedTensor, server: Server) -> None:
         self.saved, self.server = saved, server
         self.ready: UntypedStorage | None = None
+        self.settled: Tensor | None = None
+        """`ready` as the very tensor to unpack, if nothing is left to check."""
         self.tensor: Tensor | None = None
         """What backward gets, whatever the plan says."""
         self.if_rebound = False
         """Whether that is so only if the tensor has been rebound by then."""
-        saved.handle = weakref.ref(self)
 
     def override(self) -> Tensor | None:
         if self.tensor is None or (self.if_rebound and not self.saved.is_rebound(self.tensor)):
@@ -109,7 +120,7 @@ class Handle:
         ):
             return
         if saved.is_rebound(tensor):
-            saved.version_guard.tensor = tensor
+            saved.alias = tensor
             self.tensor, saved.need = tensor, "shape"  # the plan has nothing to provide
         elif saved.need != "shape":
             self.tensor, self.if_rebound = tensor, True
@@ -119,17 +130,20 @@ def handles_in(node: Any) -> list[Handle]:
     return [packed for packed in _torch.all_packed(node) if isinstance(packed, Handle)]
 
 
-class Passthrough(VersionGuard):
+class Passthrough:
     """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
 
-    __slots__ = ("stand_in",)
-    tensor: Tensor
+    __slots__ = ("stand_in", "tensor", "version")
 
     def __init__(self, tensor: Tensor, is_input: bool = False) -> None:
         """`is_input` says that no op of the call has made it or written to it."""
-        self.expected = _torch.version_of(tensor)
+        self.version = _torch.version_of(tensor)
         # Like autograd, hold an input itself, and of a node's own result an alias.
-        if (node := tensor.grad_fn) is not None and not (is_input and _is_older(node)):
+        node = tensor.grad_fn
+        # A transposed weight is by far the most common, and is no result of an op that saves it.
+        if node is not None and not (
+            is_input and (type(node) is _torch.TransposeNode or _is_older(node))
+        ):
             tensor = _torch.detached(tensor) if _torch.is_ordinary(tensor) else tensor.detach()
         self.tensor = tensor
         self.stand_in: Tensor | None = None
@@ -144,8 +158,9 @@ def _is_older(node: Any) -> bool:
 
 @_torch.never_compiled
 def unpack(packed: Handle | Passthrough) -> Tensor:
-    if isinstance(packed, Handle):
-        packed.saved.version_guard.check(packed.saved.layout)
-        return packed.server.serve(packed)
-    packed.check(packed.tensor)
-    return packed.tensor if packed.stand_in is None else packed.stand_in
+    if type(packed) is Handle:
+        return packed.server.serve(packed) if packed.settled is None else packed.settled
+    assert isinstance(packed, Passthrough)
+    if (version := _torch.version_of(tensor := packed.tensor)) != packed.version:
+        _check_version(version, packed.version, tensor.dtype, tensor.shape)
+    return tensor if packed.stand_in is None else packed.stand_in

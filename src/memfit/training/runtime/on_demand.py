@@ -28,6 +28,8 @@ PASSING = "it was rebuilt for a backward pass inside the call"
 
 def recompute_on_demand(frame: CallFrame, handle: Handle) -> UntypedStorage:
     recording = frame.in_forward
+    if recording and not frame.has_inner_backward:
+        _follow_all_kept(frame)
     cache, value = frame.cache, handle.saved.buffer.value.index
     lasts = not recording or _torch.graph_is_retained()
     if lasts and not handle.saved.buffer.value.must_save:
@@ -65,6 +67,17 @@ def possible(actions: list[list[Action]] | None) -> list[list[Action]]:
             "Pass retain_graph=True to the earlier backward pass."
         )
     return actions
+
+
+def _follow_all_kept(frame: CallFrame) -> None:
+    """They are about to be read by ops again, so the tape must know those that it has forgotten."""
+    frame.has_inner_backward = True
+    frame.cache.forget_views()
+    for buffer in frame.saves_on:
+        storage = buffer.storage() if buffer.storage else None
+        if storage is not None and not frame.tape.find(storage):
+            frame.tape.follow(buffer, storage)
+            writes.mark(_torch.empty_tensor_on(storage))
 
 
 def _drop_doubtful(frame: CallFrame) -> None:

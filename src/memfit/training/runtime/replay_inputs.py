@@ -11,14 +11,14 @@ memfit must not hold what plain PyTorch would free, so it depends on the input:
 from __future__ import annotations
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from memfit.device import backend_of
-from memfit.layout import flat
+from memfit.layout import Layout, flat
 from memfit.ops import Role
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import ValueRecord
-from memfit.tape.tape import Tape
+from memfit.tape.tape import COPY, Tape
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
 from memfit.training.runtime.activations import ActivationCache
 
@@ -34,7 +34,7 @@ class ReplayInputs:
     def __init__(self, tape: Tape, cache: ActivationCache) -> None:
         self.tape, self.cache = tape, cache
         self._held: set[int] = set()
-        self._copies: dict[int, tuple[ValueRecord, WriteGuard]] = {}
+        self._copies: dict[int, tuple[int, WriteGuard]] = {}
         self._small_sources: dict[int, dict[int, int]] = {}
         """For each op, the sizes of those that it reads from copies."""
 
@@ -59,7 +59,8 @@ class ReplayInputs:
         # What NumPy has an array on is too likely to change again.
         if not (is_source or (value.index in self.cache.whole and read.storage.resizable())):
             return self._copy(read) if size * TINY <= result_bytes else None
-        if not self._guard(read, is_weight):
+        offset = int(read.tensor.storage_offset())
+        if not self.guard(value.index, read.tensor, read.layout, offset, read.loses_mark):
             return None
         if is_source:
             self.cache.keep(value.index, read.storage, is_source=True)
@@ -71,6 +72,16 @@ class ReplayInputs:
         self.cache.keep(value.index, storage)
         self._held.add(value.index)
         return value
+
+    def values(self) -> frozenset[int]:
+        return frozenset(self._held)
+
+    def restore(self, held: frozenset[int], count: int) -> None:
+        """When a call leaves the fast path, on which it has made the first so many values."""
+        cache, values = self.cache, self.tape.values
+        self._copies = {value: each for value, each in self._copies.items() if each[0] < count}
+        copies = {v for v in held if v < count and values[v].must_save == COPY}
+        self._held = {v for v in held if v < count and v in cache.guards} | copies
 
     def _is_small(self, read: TensorArgument, result_bytes: int) -> bool:
         """Counted together, or stacking many samples would copy them all."""
@@ -84,20 +95,29 @@ class ReplayInputs:
         )
         return len(sizes) <= TINY and (is_vector or sum(sizes.values()) * TINY <= result_bytes)
 
-    def _guard(self, read: TensorArgument, is_weight: bool) -> bool:
+    def guard(
+        self, value: int, tensor: Tensor, layout: Layout, offset: int, loses_mark: bool
+    ) -> bool:
         """False if it has changed since an earlier op read it."""
-        place = read.layout, int(read.tensor.storage_offset())
-        if guard := self.cache.guards.get(read.value.index, {}).get(place):
-            return not guard.is_broken(read.tensor)
+        guards = self.cache.guards.setdefault(value, {})
+        if guard := guards.get((layout, offset)):
+            return not guard.is_broken(tensor)
         # Threads that share a weight must not both find it marked, and take it over at once.
-        must_not_wait = backend_of(read.layout.device).is_asynchronous
-        trusts_mark = must_not_wait or (is_weight and not read.loses_mark)
-        self.cache.guard(read.value.index, WriteGuard(read.tensor, trusts_mark), place)
+        must_not_wait = backend_of(layout.device).is_asynchronous
+        trusts_mark = must_not_wait or (not loses_mark and is_parameter_or_view(tensor))
+        guards[layout, offset] = WriteGuard(tensor, trusts_mark, layout)
         return True
 
+    def copy_of(self, value: int, tensor: Tensor) -> int | None:
+        """The last copy, if it is still true."""
+        copy, guard = self._copies.get(value, (None, None))
+        return None if guard is None or guard.is_broken(tensor) else copy
+
+    def note_copy(self, value: int, copy: int, storage: UntypedStorage) -> None:
+        self._copies[value] = copy, WriteGuard(flat(storage, torch.uint8))
+
     def _copy(self, read: TensorArgument) -> ValueRecord:
-        copy, guard = self._copies.get(read.value.index, (None, None))
-        if copy is None or guard is None or guard.is_broken(read.tensor):
-            copy = self.hold_copy(read.storage.clone())
-            self._copies[read.value.index] = copy, WriteGuard(flat(read.storage, torch.uint8))
-        return copy
+        if (copy := self.copy_of(read.value.index, read.tensor)) is None:
+            copy = self.hold_copy(read.storage.clone()).index
+            self.note_copy(read.value.index, copy, read.storage)
+        return self.tape.values[copy]

@@ -24,14 +24,19 @@ def offer_substitute(frame: CallFrame, saved: SavedTensor, result: Tensor) -> No
 def take_substitutes(frame: CallFrame) -> None:
     """Those that spare a tensor. Only the end of the forward pass shows which do."""
     for saved, buffer, value, offset in frame.substitutes:
-        if buffer.value is not value or any(map(_may_change, (buffer, saved.buffer))):
+        if (
+            buffer.value is not value
+            or _may_change(frame, buffer)
+            or _may_change(frame, saved.buffer)
+        ):
             continue
         if frame.is_needed_whole(buffer) and not frame.is_needed_whole(saved.buffer):
             frame.substitute(saved, buffer, offset)
 
 
-def _may_change(buffer: Buffer) -> bool:
+def _may_change(frame: CallFrame, buffer: Buffer) -> bool:
     """Unseen, or by others once the call is over."""
     storage = buffer.storage() if buffer.storage else None
+    storage = storage if storage is not None and frame.tape.find(storage) else None
     is_shared = storage is not None and (_torch.has_tensors(storage) or not storage.resizable())
     return is_shared or bool(buffer.value.must_save)

@@ -8,102 +8,131 @@ Plain PyTorch holds the very tensor that was saved, so backward sees all that ha
 
 No op need follow that would show this to the recorder. So the watch holds each saved tensor, and an
 alias on its storage, until nobody else does. It checks them then, before the next op allocates.
+A plan says at which op that will be. Without one, or if it is later, the watch tries at each op.
 """
 
 from __future__ import annotations
 
-import itertools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.tape.records import Buffer
-from memfit.tape.tape import Tape
-from memfit.training.runtime.handles import Handle, SavedTensor, VersionGuard
+from memfit.training.runtime.handles import Handle, SavedTensor
 
-Key = TypeVar("Key")
-Check = Callable[[Buffer, Tensor], object]
 RECENT = 32
-"""So many are polled at each op. Any others wait their turn, so that the cost stays linear."""
+"""So many are tried at each op. Any others wait their turn, so that the cost stays linear."""
+
+
+class Watched(NamedTuple):
+    buffer: Buffer
+    storage: UntypedStorage
+    saves: list[SavedTensor]
+    aliases: list[Tensor]
+    """One for each save."""
+    tensors: list[Tensor]
+
+
+Release = Callable[[Watched, bool], object]
+"""Is told whether others still have tensors on the storage."""
 
 
 class SavedWatch:
     def __init__(self) -> None:
-        self._tensors: dict[int, Tensor] = {}
-        self._saves: dict[int, list[SavedTensor]] = {}
-        """Both by the tensor's `id`."""
-        self._storages: dict[Buffer, tuple[UntypedStorage, dict[VersionGuard, Tensor]]] = {}
-        """Each with the aliases that the watch has made on it."""
-        self._polls = 0
+        self._watched: dict[Buffer, Watched] = {}
+        self.due: dict[int | None, list[Watched]] = {}
+        """By the op before which the plan expects them to be let go of."""
+        self.polled: dict[Buffer, Watched] = {}
 
-    def guard_version(
-        self, tensor: Tensor, buffer: Buffer, storage: UntypedStorage
-    ) -> VersionGuard:
-        with _torch.without_torch_function():
-            guard = VersionGuard(alias := _torch.detached(tensor))
-        self._storages.setdefault(buffer, (storage, {}))[1][guard] = alias
-        return guard
+    def add(
+        self, saved: SavedTensor, tensor: Tensor, storage: UntypedStorage, due: int | None
+    ) -> None:
+        """`due` is -1 if it is not known, and None for the end of the call."""
+        alias: Any = saved.alias
+        if watched := self._watched.get(buffer := saved.buffer):
+            watched.saves.append(saved)
+            watched.aliases.append(alias)
+            watched.tensors.append(tensor)
+            return
+        watched = self._watched[buffer] = Watched(buffer, storage, [saved], [alias], [tensor])
+        if due == -1:
+            self.polled[buffer] = watched
+        else:
+            self.due.setdefault(due, []).append(watched)
 
-    def add(self, saved: SavedTensor, tensor: Tensor) -> None:
-        self._tensors[id(tensor)] = tensor
-        self._saves.setdefault(id(tensor), []).append(saved)
+    def forget_plan(self) -> None:
+        self.due.clear()
+        self.polled.update(self._watched)
 
-    def poll(self, check: Check) -> None:
-        """Let go of all that the model has let go of. `check` sees each such storage first."""
-        self._polls += 1
-        tensors, storages = self._tensors, self._storages
-        # The two references are the table's and the argument. A view holds its base, so go on.
-        while unused := [key for key in self._due(tensors) if sys.getrefcount(tensors[key]) == 2]:
-            for key in unused:
-                for saved in self._saves.pop(key):
-                    saved.follow_rebinding()
-                del tensors[key]
-        for buffer in list(self._due(storages)):
-            if _torch.tensor_count(storages[buffer][0]) == len(storages[buffer][1]):
-                self._release(buffer, check, is_shared=False)
+    def poll(self, index: int, release: Release) -> None:
+        """Before the op of this index, let go of all that the model has let go of."""
+        if polled := self.polled:
+            is_everyones_turn = not index % (len(polled) // RECENT + 1)
+            for watched in list(
+                islice(reversed(polled.values()), None if is_everyones_turn else RECENT)
+            ):
+                is_its_turn = not index % (len(watched.saves) // RECENT + 1)
+                if is_its_turn and self._try(watched, index, release):
+                    del polled[watched.buffer]
+        for watched in self.due.pop(index, ()):
+            if not self._try(watched, index, release):
+                polled[watched.buffer] = watched
 
-    def finish(self, check: Check) -> None:
+    def _try(self, watched: Watched, index: int, release: Release) -> bool:
+        """Whether anyone else holds a tensor shows by letting go of it."""
+        buffer, storage, saves, aliases, tensors = watched
+        for saved in saves:
+            if (tensor := saved.tensor()) is not None and saved.is_rebound(tensor):
+                saved.follow_rebinding()
+        tensor = None
+        tensors.clear()
+        if _torch.tensor_count(storage) > len(aliases):
+            tensors += [tensor for saved in saves if (tensor := saved.tensor()) is not None]
+            return False
+        del self._watched[buffer]
+        saves[0].released_at = index
+        self._end(watched, release, is_shared=False)
+        return True
+
+    def finish(self, index: int, release: Release) -> None:
         """The handles take over the tensors that outlive the call."""
-        self._polls = -1  # so that all are due
-        self.poll(check)
-        for key, tensor in self._tensors.items():
-            for saved in self._saves[key]:
-                if handle := saved.handle():
+        for watched in list(self._watched.values()):
+            self._try(watched, index, release)
+        for watched in self._watched.values():
+            for saved in watched.saves:
+                if (handle := saved.handle()) and (tensor := saved.tensor()) is not None:
                     handle.take_over(tensor)
-        self.clear(check)
+        self.clear(release)
 
-    def clear(self, check: Check = lambda *_: None) -> None:
-        for buffer in list(self._storages):
-            self._release(buffer, check, is_shared=True)
-        self._tensors.clear()
-        self._saves.clear()
+    def clear(self, release: Release = lambda *_: None) -> None:
+        self.due.clear()
+        self.polled.clear()
+        while self._watched:
+            self._end(self._watched.popitem()[1], release, is_shared=True)
 
-    def _release(self, buffer: Buffer, check: Check, is_shared: bool) -> None:
-        """If others can still write, a guard goes on with a tensor that holds no memory."""
-        for guard, alias in self._storages.pop(buffer)[1].items():
-            check(buffer, alias)
-            if guard.tensor is alias:
-                guard.final = _torch.version_of(alias)
-                guard.tensor = _torch.version_counter_of(alias) if is_shared else None
-
-    def _due(self, table: dict[Key, Any]) -> Iterable[Key]:
-        if self._polls % (len(table) // RECENT + 1):
-            return itertools.islice(reversed(table), RECENT)
-        return table
+    def _end(self, watched: Watched, release: Release, is_shared: bool) -> None:
+        """If others can still write, each goes on with an alias that holds no memory."""
+        for saved, alias in zip(watched.saves, watched.aliases):  # noqa: B905
+            if saved.alias is alias:
+                saved.final_version = _torch.version_of(alias)
+                saved.alias = _torch.version_counter_of(alias) if is_shared else None
+        release(watched, is_shared)
 
 
 class OutputWatch:
     """Tells which of the values that outlived a call the caller has let go of since."""
 
-    def __init__(self, tape: Tape, saves: list[SavedTensor], values: Collection[int]) -> None:
-        self._storages = {
-            b.value.index: weakref.ref(s) for b, s in tape.living() if b.value.index in values
-        }
-        self._handles = [s.handle for s in saves if (handle := s.handle()) and handle.if_rebound]
+    def __init__(
+        self, storages: dict[int, weakref.ref[UntypedStorage]], saves: list[SavedTensor]
+    ) -> None:
+        self._storages = storages
+        shared = [saved.handle for saved in saves if saved.alias is not None]
+        self._handles = [each for each in shared if (handle := each()) and handle.if_rebound]
 
     def dropped(self) -> frozenset[int]:
         _release_unused([handle for reference in self._handles if (handle := reference())])

@@ -4,12 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerators import skip_if_simulated
-from oracle import assert_identical, device_type, outside_view, snapshot, tower
-from torch import nn
+from oracle import assert_identical, outside_view, snapshot, tower
 
 import memfit
 from memfit.plan import Plan
-from memfit.tape.recorder import Recorder
+from memfit.training.runtime.fast_path.template import Template
 
 SIDE = 16
 
@@ -18,25 +17,13 @@ def keep_nothing(problem):
     return Plan()
 
 
-@pytest.fixture
-def recorded_in_full(monkeypatch):
-    names, record = [], Recorder._record
-    monkeypatch.setattr(
-        Recorder,
-        "_record",
-        lambda self, effects, *rest: names.append(effects.name) or record(self, effects, *rest),
-    )
-    return names
+@pytest.fixture(params=["fast path", "tape"])
+def _either_way(request, monkeypatch):
+    if request.param == "tape":
+        monkeypatch.setattr(Template, "is_worth_trying", lambda _: False)
 
 
-@pytest.mark.parametrize("options", [{"budget": "min"}, {"recompute": False}])
-def test_only_random_ops_are_recorded_again(options, recorded_in_full):
-    model = tower(lambda: nn.Sequential(nn.BatchNorm1d(64), nn.ReLU(True), nn.Dropout()), 3)
-    memfit.optimize(model, **options)
-    for _ in range(3):
-        recorded_in_full.clear()
-        model(torch.randn(1024, 64)).sum().backward()
-    assert recorded_in_full == ["bernoulli_" if device_type() == "cpu" else "native_dropout"] * 3
+pytestmark = pytest.mark.usefixtures("_either_way")
 
 
 def through_numpy(a, b):
