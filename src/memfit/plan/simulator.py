@@ -7,6 +7,7 @@ simulator.schedule(plan, plan.kept, plan.coded, order)  # for the runtime
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
-from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, allocate, tabulate
+from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Tables, allocate, tabulate
 
 Values = Collection[int]
 SEARCH_PASSES = 8
@@ -73,6 +74,12 @@ class Simulator:
         self.needed = np.zeros(len(values), np.bool_)
         self.needed[[value for node in problem.nodes for value in node.needs]] = True
         self._last_schedule: tuple[object, list[list[Action]] | None] = None, None
+
+    def resized(self, tables: Tables, time_factor: float) -> Simulator:
+        """For the same step with other bytes and seconds. `problem` keeps the old ones."""
+        other = copy.copy(self)
+        other.tables, other.plain_seconds = tables, self.plain_seconds * time_factor
+        return other
 
     def choose(self, kept: Array, coded: Array | None = None) -> Choice:
         """The nearest allowed choice to these two masks. Keeping wins over coding."""

@@ -2,6 +2,7 @@
 
     a new kind of call    record ──► analyze ──► plan ──► backward follows the plan
     the same again        follow the plan, forward and backward
+    other sizes           rescale ──► pick a known plan ──► follow it, forward and backward
     one that strays       follow ──► record the rest ──► analyze ──► plan ──► backward
 
 Whether a plan can fit is checked when the forward pass ends. The plan itself is chosen when
@@ -34,11 +35,12 @@ from memfit.reports import Report
 from memfit.rules import rule_names
 from memfit.training.analysis.analysis import Analysis, outline_of
 from memfit.training.analysis.graph import Graph
-from memfit.training.analysis.rescaling import Sizes, rescaled
+from memfit.training.analysis.rescaling import Sizes
 from memfit.training.module_names import ModuleNames
-from memfit.training.planning.cache import CacheEntry, PlanCache
+from memfit.training.planning.cache import CacheEntry, PlanCache, Resized
 from memfit.training.planning.inputs import Inputs
-from memfit.training.planning.planner import Decision, Planner
+from memfit.training.planning.planner import Decision, Planner, forward_bytes
+from memfit.training.planning.resizing import Fit
 from memfit.training.report import report_of
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.fast_path.call import FastCall
@@ -71,14 +73,14 @@ class CallSummary:
 
     entry: CacheEntry
     planner: Planner
-    expected: Decision | None
+    expected: Decision | Fit | None
     """What it set out to follow."""
     strayed_after: int | None = None
     """For how many ops it did, if not to the end."""
-    sizes: Sizes | None = None
-    """Its own, if it has reused the plan of other sizes."""
+    resized: Resized | None = None
+    """If its sizes are not the entry's."""
     outputs: OutputWatch | None = None
-    chosen: Decision | None = None
+    chosen: Decision | Fit | None = None
     """What its backward pass follows."""
 
     def current_planner(self) -> Planner:
@@ -92,7 +94,8 @@ class CallSummary:
         planner, budget = self.planner, self.planner.budget_bytes
         if budget is None or planner.is_lowered or not (self.expected and self.strayed_after):
             return False
-        return self.expected.forward_bytes(planner.simulator.problem, self.strayed_after) > budget
+        problem = planner.simulator.problem
+        return forward_bytes(self.expected.plan, problem, self.strayed_after) > budget
 
 
 class Runner:
@@ -102,7 +105,7 @@ class Runner:
         self._plans = PlanCache(settings)
         self._last: CallSummary | None = None
         self._calls = 0
-        self._warned = {"budget", "device", "hooks", "path"} if quiet else set()
+        self._warned = {"budget", "device", "hooks", "outputs", "path"} if quiet else set()
 
     def run(
         self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
@@ -113,14 +116,12 @@ class Runner:
         warm_up()
         inputs, call = Inputs.of(module, args, kwargs), partial(function, *args, **kwargs)
         with self._lock:
-            own = self._plans.expected_for(inputs)
-            entry = own or self._plans.reusable_for(inputs)
-        expected = entry.expected if entry else None
+            entry, expected, resized, may_bypass = self._plans.outlook(inputs)
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
         self._calls += 1
-        if own and expected and expected.is_idle and self._calls % IDLE_CALLS:
-            self._last = CallSummary(own, expected.planner, expected)
+        if entry and expected and may_bypass and self._calls % IDLE_CALLS:
+            self._last = CallSummary(entry, expected.planner, expected, resized=resized)
             return run_as_call(None, call)
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
@@ -137,11 +138,13 @@ class Runner:
             with self._lock, _torch.without_torch_function():
                 outputs = differentiable_outputs(output)
                 if outputs or frame.fast_call or any(frame.live_saves()):
-                    entry, sizes = self._entry_for(frame, ended_in, entry, outputs, nodes)
-                    if sizes is None:
+                    entry, resized = self._entry_for(
+                        frame, ended_in, entry, expected, inputs, outputs, nodes
+                    )
+                    if resized is None:
                         entry.template = template_after(frame, entry.template)
-                        self._plans.expect(inputs, entry)
-                    self._seal(frame, entry, expected, sizes)
+                    self._plans.expect(inputs, entry, resized)
+                    self._seal(frame, entry, expected, resized)
         except BaseException:
             hooks.abandon_plan()
             raise
@@ -155,18 +158,26 @@ class Runner:
                 raise MemfitError(
                     "There is nothing to report yet. Call the model once with gradients enabled."
                 )
-            entry, decision = last.entry, self._plans.decide(last.entry, last.planner)
-            refilled = decision is not last.expected or last.strayed_after is not None
-            if last.sizes:
-                entry = CacheEntry(rescaled(entry.analysis, last.sizes), self.settings)
-                decision = entry.planner_for(last.planner.dropped).decision(decision.plan, False)
+            entry, decision = self._outcome_of(last)
+            is_followed = last.expected is not None and last.expected.plan is decision.plan
+            refilled = not is_followed or last.strayed_after is not None
             return report_of(decision, refilled, entry.minimum_bytes(decision), self._plans.made)
+
+    def _outcome_of(self, call: CallSummary) -> tuple[CacheEntry, Decision]:
+        """The plan that its backward pass follows, at its own sizes."""
+        entry, decision = call.entry, self._plans.decide(call.entry, call.planner)
+        if call.resized is None:
+            return entry, decision
+        inputs, sizes, fit = self._plans.refit(entry, call.planner, call.resized)
+        analysis = entry.analysis.rescaled(sizes, inputs.shapes)
+        entry = CacheEntry(analysis, self.settings, inputs, entry.forecast)
+        planner = entry.planner_for(call.planner.dropped)
+        return entry, planner.decision((fit or decision).plan, searched=False)
 
     @property
     def is_settled(self) -> bool:
-        """Whether a call like the last would follow a plan of its own, if it needs one."""
-        last = self._last
-        return last is None or (last.sizes is None and last.entry.expected is not None)
+        """Whether a call like the last would follow a plan, if it needs one."""
+        return self._last is None or self._last.entry.expected is not None
 
     def foresee(self) -> Planner | None:
         """The last call, as a backward pass that started now would find it."""
@@ -174,7 +185,7 @@ class Runner:
 
     def last_decision(self) -> Decision | None:
         with self._lock:
-            return self._plans.decide(self._last.entry, self._last.planner) if self._last else None
+            return self._outcome_of(self._last)[1] if self._last else None
 
     def adopt_plans(self, other: Runner) -> None:
         with self._lock:
@@ -198,14 +209,19 @@ class Runner:
         frame: CallFrame,
         ended_in: State,
         followed: CacheEntry | None,
+        plan: Decision | Fit | None,
+        inputs: Inputs,
         outputs: Any,
         nodes: range,
-    ) -> tuple[CacheEntry, Sizes | None]:
+    ) -> tuple[CacheEntry, Resized | None]:
         """Tell what kind of call this was. With the entry of other sizes come the call's own."""
-        if followed and frame.fast_call:
-            if ended_in is State.FOLLOWING:
-                return followed, None
-            return followed, Sizes.of(frame)
+        if followed and ended_in is State.FOLLOWING and frame.fast_call:
+            return followed, None
+        if followed and plan and ended_in is State.RESIZED:
+            is_alike = frame.fast_call or followed.analysis.can_serve(frame)
+            if is_alike and (resized := self._plans.go_on(followed, plan, inputs, Sizes.of(frame))):
+                return followed, resized
+        leave_fast_path(frame)
         ops, ending = frame.tape.ops, (frame.ending(), tuple(tensor.shape for tensor in outputs))
 
         def key() -> Hashable:
@@ -214,30 +230,35 @@ class Runner:
         def analyze() -> Analysis:
             quick = self._plans.has_seen(outline_of(frame.tape))
             graph = Graph(outputs, nodes, *frame.tape.nodes_by_thread.values())
-            analysis = Analysis(frame, graph, ending, quick)
+            analysis = Analysis(frame, graph, ending, quick, inputs.shapes)
             if lacks := " and ".join(shortcomings(analysis.device)):
                 message = f"on this {analysis.device.type} device the numbers stay the same, but"
                 self._warn_once("device", f"{message} {lacks}.")
             return analysis
 
-        if followed and ended_in is State.FOLLOWING:
-            if (len(ops), ending) == (len(followed.analysis.ops), followed.analysis.ending):
-                return followed, None
-        elif followed and ended_in is State.RESIZED:
-            is_reusable = followed.holding_all.growth and followed.analysis.can_serve(frame)
-            if is_reusable and not self._plans.comes_again(key()):
-                return followed, Sizes.of(frame)
-        leave_fast_path(frame)
+        is_followed = (
+            followed and ended_in is State.FOLLOWING and len(ops) == len(followed.analysis.ops)
+        )
+        if followed and is_followed and ending == followed.analysis.ending:
+            return followed, None
         frame.abandon_plan()
-        return without_collecting(self._plans.entry_for, key(), analyze), None
+        if not self._plans.is_known(tape := key()):
+            found = self._plans.take_over(inputs, Sizes.of(frame), lambda a: a.resembles(frame))
+            if found:
+                return found
+        return without_collecting(self._plans.entry_for, tape, inputs, analyze), None
 
     def _seal(
-        self, frame: CallFrame, entry: CacheEntry, expected: Decision | None, sizes: Sizes | None
+        self,
+        frame: CallFrame,
+        entry: CacheEntry,
+        expected: Decision | Fit | None,
+        resized: Resized | None,
     ) -> None:
         planner = entry.expected.planner if entry.expected else entry.holding_all
         strayed_after = None if frame.plan else frame.ops_followed
-        self._last = summary = CallSummary(entry, planner, expected, strayed_after, sizes)
-        if entry.holding_all.fills_the_host:
+        self._last = summary = CallSummary(entry, planner, expected, strayed_after, resized)
+        if ((resized and resized.fit) or entry.holding_all).fills_the_host:
             map_large_blocks(self)
         if not self._plans.can_fit(entry):
             self._refuse(entry, entry.holding_all)
@@ -247,7 +268,7 @@ class Runner:
             frame.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         frame.seal(partial(self._choose_plan, summary))
 
-    def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:
+    def _lower_budget(self, entry: CacheEntry, failed: Decision | Fit | None) -> None:
         with self._lock:
             if failed:
                 entry.lower(failed)
@@ -256,6 +277,16 @@ class Runner:
         with self._lock:
             planner = call.current_planner()
             decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
+            if call.resized:
+                call.resized = self._plans.refit(call.entry, planner, call.resized)
+                call.chosen = call.resized.fit or decision
+                if not call.chosen.fits and not planner.is_lowered:
+                    self._warn_once(
+                        "outputs",
+                        "a call at a new size holds more of its outputs than the last one did, "
+                        "and may exceed its budget.",
+                    )
+                return call.chosen.execution_plan
             if not decision.fits:
                 self._refuse(call.entry, planner)
             elif call.has_overshot():

@@ -24,6 +24,11 @@ class Settings:
     """None is all, also those that are registered later."""
     planner: PlanFunction | None = None
 
+    @property
+    def plans_suit_any_size(self) -> bool:
+        """Whether there is no figure that a plan must keep to, and that sizes could upset."""
+        return self.budget in (None, "min", 1.0) and not self.planner
+
     @staticmethod
     def checked(
         budget: object,

@@ -1,5 +1,7 @@
 """Calls whose sizes vary reuse a plan, and mostly without measuring or refilling anything."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,7 +21,10 @@ from oracle import (
 from torch import nn
 
 import memfit
+from memfit.plan.simulator import Simulator
 from memfit.training import runner
+from memfit.training.planning import cache
+from memfit.training.runtime.forward import current_hooks
 
 BYTES = 3 * 2**20
 
@@ -32,14 +37,15 @@ def measured(monkeypatch):
     return analyses
 
 
-@pytest.mark.parametrize("budget", [3 * 2**20, 0.5])
-def test_new_sizes_reuse_a_plan_and_stay_within_the_budget(budget):
+@pytest.mark.parametrize("budget", [BYTES, 0.5])
+def test_new_sizes_reuse_a_plan_and_stay_within_the_budget(budget, measured):
     plain, model = tower(), memfit.optimize(tower(), budget=budget)
-    for size in (700, 1024, 300, 700, 555, 1300, 901, 1024):
+    for size in (700, 1024, 400, 700, 555, 1300, 901, 1024):
         x = torch.randn(size, 64)
         limit = budget if budget > 1 else budget * step_peak(plain, x)
-        assert step_peak(model, x) <= 1.005 * limit
+        assert step_peak(model, x) <= limit + 64  # the loss is outside
     assert memfit.report(model).plans_made == 1
+    assert len(measured) == 1
 
 
 @pytest.mark.parametrize("budget", [BYTES, None, "min", "auto", 1.0])
@@ -50,14 +56,136 @@ def test_a_slightly_smaller_call_replays_no_more_than_the_planned_one(budget, me
     model = memfit.optimize(tower(), budget=budget)
     replays(1024)
     planned = replays(1024)
-    assert [replays(size) for size in (1000, 830, 911)] == [planned] * 3
+    assert max(replays(size) for size in (1000, 830, 911)) <= planned
     assert len(measured) == 1
 
 
-@pytest.mark.parametrize("sizes", [(1024, 1025), (1024, 700), (1024, 1000, 900, 1000, 1000)])
-def test_larger_far_smaller_and_recurring_sizes_get_a_plan_of_their_own(sizes, measured):
+@pytest.mark.parametrize(
+    "sizes", [(300, 1300), (1024, 250), (3, 1), (1024, *[1000] * (cache.SETTLED + 3))]
+)
+def test_far_and_lasting_sizes_get_a_plan_of_their_own(sizes, measured):
     model = memfit.optimize(tower(), budget=BYTES)
-    assert max(step_peak(model, torch.randn(size, WIDTH)) for size in sizes) <= 1.005 * BYTES
+    for size in sizes[:-1]:
+        backprop(model, torch.randn(size, WIDTH))
+    assert step_peak(model, torch.randn(sizes[-1], WIDTH)) <= BYTES + 64
+    assert len(measured) == 2
+
+
+@pytest.mark.parametrize("budget", [BYTES, 0.5])
+def test_a_new_size_replays_as_much_as_later_and_little_more_than_if_measured(budget):
+    def replays(model, size):
+        counts = op_counts(loss_of(model(torch.randn(size, WIDTH))).backward)
+        return 3 * counts["addmm"] + counts["gelu"]  # about what they cost
+
+    model = memfit.optimize(tower(), budget=budget)
+    replays(model, 700), replays(model, 800)
+    for size in (1300, 420, 1000):
+        fresh = memfit.optimize(tower(), budget=budget)
+        replays(fresh, size)
+        assert replays(model, size) == replays(model, size) <= 1.25 * replays(fresh, size) + 3
+
+
+@pytest.mark.parametrize("budget", [BYTES, 0.5, "min"])
+def test_sizes_with_one_plan_share_its_schedule(budget, monkeypatch):
+    model, trace, plans = memfit.optimize(tower(), budget=budget), Simulator._trace, []
+    for size in (700, 800):  # these refill their plans, which takes another schedule
+        backprop(model, torch.randn(size, WIDTH))
+    monkeypatch.setattr(Simulator, "_trace", lambda *args: plans.append(args[1]) or trace(*args))
+    for size in (size + shift for shift in (0, 2, 4) for size in (1200, 420, 1000, 650)):
+        backprop(model, torch.randn(size, WIDTH))
+    assert len(plans) <= 6
+    assert all(plans.count(plan) == 1 for plan in plans)
+
+
+def test_only_a_measurement_refuses_a_budget(measured):
+    model = memfit.optimize(tower(), budget=BYTES // 2)
+    backprop(model, torch.randn(400, WIDTH))
+    with pytest.raises(memfit.BudgetError) as caught:
+        model(torch.randn(1500, WIDTH))
+    assert len(measured) == 2
+    memfit.optimize(model, budget=caught.value.minimum_bytes)
+    for size in (400, 500, 1500, 1499):
+        assert step_peak(model, torch.randn(size, WIDTH)) <= caught.value.minimum_bytes + 64
+
+
+def test_a_planner_of_the_users_sees_each_size():
+    problems = []
+    model = memfit.optimize(tower(), planner=lambda p: problems.append(p) or memfit.plan.sqrt_n(p))
+    for size in (1024, 1000, 1024):
+        backprop(model, torch.randn(size, WIDTH))
+    assert [max(v.nbytes for v in p.values) // (4 * WIDTH) for p in problems] == [1024, 1000]
+
+
+def test_a_new_size_with_nothing_to_do_is_taped_once(measured):
+    model, taped = memfit.optimize(tower(), budget=1.0), []
+    model[0].register_forward_hook(lambda *_: taped.append(current_hooks()))
+    for size in (1024, 100, 100, 1024):
+        backprop(model, torch.randn(size, WIDTH))
+        assert memfit.report(model).rows[0].shape == (size, WIDTH)
+    assert [hooks is not None for hooks in taped] == [True, True, False, False]
+    assert len(measured) == 1
+
+
+class Attention(nn.Module):
+    """Its scores go with the square of the length, which starts out equal to the width."""
+
+    def __init__(self):
+        super().__init__()
+        self.project, self.norm = nn.Linear(WIDTH, 3 * WIDTH), nn.LayerNorm(WIDTH)
+
+    def forward(self, x):
+        query, key, value = self.project(self.norm(x)).chunk(3, -1)
+        return x + F.dropout((query @ key.mT).softmax(-1), 0.1) @ value
+
+
+def convolutions():
+    def stage(stride):
+        return nn.Conv2d(16, 16, 3, stride, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 1)
+
+    return nn.Sequential(*(layer for stride in (1, 1, 1, 2, 1, 2, 2) for layer in stage(stride)))
+
+
+GROWING = {
+    "squares": (
+        lambda: nn.Sequential(*(Attention() for _ in range(6))),
+        [(16, length, WIDTH) for length in (64, 40, 110, 33, 87)],
+    ),
+    "rounded": (convolutions, [(4, 16, side, side) for side in (48, 44, 57, 36, 41, 61)]),
+    "batches": (convolutions, [(batch, 16, 24, 24) for batch in (20, 17, 40, 16, 31)]),
+    "other kernels": (convolutions, [(batch, 16, 24, 24) for batch in (12, 20, 15, 17, 9)]),
+}
+
+
+@pytest.mark.cpu_only("an accelerator's padding leaves no room in budgets this small")
+@pytest.mark.parametrize("is_share", [True, False])
+@pytest.mark.parametrize("case", GROWING)
+def test_budgets_hold_however_tensors_grow(case, is_share, measured):
+    build, shapes = GROWING[case]
+    plain, inputs = build(), [torch.randn(shape) for shape in shapes]
+    peaks = [step_peak(plain, x) for x in inputs]
+    budget = 0.7 if is_share else int(0.65 * max(peaks))
+    model = memfit.optimize(copy.deepcopy(plain), budget=budget)
+    for x, peak in zip(inputs, peaks, strict=True):
+        assert step_peak(model, x) <= (budget * peak if is_share else budget) + 64
+    assert len(measured) == 1 or case == "other kernels"
+
+
+def test_a_caller_who_stops_holding_an_output_stays_within_the_budget():
+    def step(x, hold):
+        model.zero_grad()
+        outputs = [model(x)]
+        (outputs[0] if hold else outputs.pop()).mean().backward()
+
+    model = memfit.optimize(nn.Sequential(tower()[:-1], nn.Linear(64, 256)), budget=2 * BYTES)
+    for size, hold in [(1024, True), (900, True), (1100, False), (1200, False), (1200, False)]:
+        x = torch.randn(size, WIDTH)
+        assert peak_bytes(lambda x=x, hold=hold: step(x, hold)) <= 2 * BYTES + 64
+
+
+def test_another_memory_format_inside_is_measured(measured):
+    model = memfit.optimize(convolutions(), budget="1GiB")
+    backprop(model, torch.randn(4, 16, 16, 16))
+    backprop(model.to(memory_format=torch.channels_last), torch.randn(4, 16, 15, 15))
     assert len(measured) == 2
 
 
@@ -76,6 +204,7 @@ def test_the_report_of_a_resized_call_is_its_own(measured):
         work.clear()
         peak = peak_bytes(work.step)
     report = memfit.report(model)
+    work.clear()
     assert len(measured) == 1
     assert_planned(report.planned_bytes, peak, rel=0.03)
     assert report.plain_bytes == pytest.approx(peak_bytes(lambda: work.step(plain)), rel=0.03)

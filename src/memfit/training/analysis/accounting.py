@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from memfit.device import HOST, allocated_bytes, backend_of
 from memfit.device.backends import most_allocated_bytes
 from memfit.layout import Layout
+from memfit.plan.tables import Array
 from memfit.tape.records import Buffer, ValueRecord
 from memfit.training.runtime.frame import CallFrame
 
@@ -39,3 +41,20 @@ class Accounting(NamedTuple):
 
     def of(self, thing: ValueRecord | Buffer | Layout) -> int:
         return self(thing.nbytes, thing.device)
+
+    def each(self, raw: Array, on_host: Array) -> Array:
+        """The same for an array of requests."""
+        if self.device == HOST:
+            return raw
+        backend = backend_of(self.device)
+        counted = -(-raw // backend.block_bytes) * backend.block_bytes
+        counted += self.is_worst_case * backend.unsplit_bytes * (raw > backend.unsplit_bytes)
+        return np.where(on_host, np.minimum(raw, 1), counted)
+
+    def requested(self, counted: Array, at_most: bool) -> Array:
+        """The largest or the smallest requests that count so much."""
+        backend = backend_of(self.device)
+        unsplit = self.is_worst_case * backend.unsplit_bytes
+        largest = np.where(counted > 2 * unsplit, counted - unsplit, counted)
+        least = np.maximum(largest - backend.block_bytes + 1, np.minimum(largest, 2))
+        return largest if at_most else least

@@ -6,27 +6,38 @@ costs.py       each distinct op, node and codec, measured alone
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
 stages.py      which node needs which saved tensors
 problems.py    all that as a `plan.Problem`
+rescaling.py   that problem at other sizes, by the factors in proportions.py
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import copy
+import functools
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from memfit import _torch
 from memfit.layout import Layout
+from memfit.ops.kinds import is_convolution
+from memfit.plan.tables import Array
 from memfit.tape.tape import Tape
 from memfit.training.analysis import problems
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench
 from memfit.training.analysis.costs import Costs
-from memfit.training.analysis.gradients import Load, loads
+from memfit.training.analysis.gradients import Load, dry_run
 from memfit.training.analysis.graph import Graph
+from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.training.analysis.stages import Stage, nodes_of, requests_after, stages_of
+from memfit.training.runtime.execution_plan import is_like
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
+
+Shapes = Sequence[torch.Size]
 
 
 class SavedInfo(NamedTuple):
@@ -44,14 +55,18 @@ class SavedInfo(NamedTuple):
 
 
 class Analysis:
-    def __init__(self, frame: CallFrame, graph: Graph, ending: Hashable, quick: bool) -> None:
+    def __init__(
+        self, frame: CallFrame, graph: Graph, ending: Hashable, quick: bool, inputs: Shapes
+    ) -> None:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
-        tape = frame.tape
+        tape, self._inputs = frame.tape, inputs
+        self._is_own = np.array([not value.is_source for value in tape.values], np.bool_)
         self.ops = tuple(tape.ops)
         self.ending = ending
         self.value_bytes = [value.nbytes for value in tape.values]
         self.outline = outline_of(tape)
         self.structure = structure_of(frame)
+        self._layouts = [saved.layout for saved in frame.saves]
         self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
 
         counted = Accounting.for_call(frame)
@@ -65,15 +80,18 @@ class Analysis:
         burden += sum(code.nbytes for _, code in frame.cache.codes.values())
         with Bench(quick, burden, self.device) as bench:
             costs = Costs(frame, bench, counted)
-            stages = stages_of(frame, graph, loads(graph, costs))
+            stages = stages_of(frame, graph, (run := dry_run(graph, costs)).loads)
+            ledger = Ledger(frame, run, stages, counted, plainly=False)
             nodes, self.groups = nodes_of(stages, counted, plainly=False)
             self.problem = problem = problems.costed_problem(frame, costs, nodes)
             if counted.is_worst_case:
                 costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
-                stages = stages_of(frame, graph, loads(graph, costs))
+                stages = stages_of(frame, graph, (run := dry_run(graph, costs)).loads)
                 problem = problems.costed_problem(frame, costs, nodes)
         plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
         self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
+        self._ledgers = ledger, Ledger(frame, run, stages, counted, plainly=True)
+        self.convolves = any(is_convolution(stage.name) for stage in stages)
         self.requests = requests_after(stages, nodes)
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
@@ -84,6 +102,39 @@ class Analysis:
     def can_serve(self, frame: CallFrame) -> bool:
         """Whether a call differs from this one in sizes alone."""
         return outline_of(frame.tape) == self.outline and structure_of(frame) == self.structure
+
+    def resembles(self, frame: CallFrame) -> bool:
+        """`can_serve` for a call whose ops have not been compared as they ran."""
+        if not self.can_serve(frame) or [v.nbytes for v in frame.tape.values] == self.value_bytes:
+            return False  # at equal sizes something else must have changed
+        return all(map(is_like, frame.tape.ops, self.ops))
+
+    def has_order_of(self, saves: Sequence[Layout]) -> bool:
+        """Kernels choose their algorithm, and so their workspace, by the order of dimensions."""
+        pairs = {(id(a), id(b)): (a, b) for a, b in zip(saves, self._layouts, strict=False)}
+        return all(_memory_order(a, b) == _memory_order(b, a) for a, b in pairs.values())
+
+    def own_bytes(self, values: Sequence[int]) -> Array:
+        """A call's raw bytes with 0 for the sources, since an input may lie in any storage."""
+        found: Array = np.array(values, np.int64) * self._is_own
+        return found
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        return Scaling(self.problem, self._ledgers[0], self._inputs)
+
+    @functools.cached_property
+    def plain_scaling(self) -> Scaling:
+        return Scaling(self.plain, self._ledgers[1], self._inputs)
+
+    def rescaled(self, sizes: Sizes, inputs: Shapes) -> Analysis:
+        """An estimate for a call that differs in sizes alone, to report on."""
+        raw, scaling, other = self.own_bytes(sizes.values), self.scaling, copy.copy(self)
+        other.problem, other.plain = (s.problem(raw, inputs) for s in (scaling, self.plain_scaling))
+        counted = scaling.counted(raw).tolist()
+        other.survivors = {value: counted[value] for value in self.survivors}
+        other.saved = [saved._replace(layout=sizes.saves[saved.save]) for saved in self.saved]
+        return other
 
 
 def outline_of(tape: Tape) -> Hashable:
@@ -103,6 +154,14 @@ def structure_of(frame: CallFrame) -> Hashable:
         tuple([codec and codec.exact for codec in codecs]),
         frame.constraints(),
     )
+
+
+def _memory_order(layout: Layout, other: Layout) -> list[tuple[int, bool]]:
+    """Of the dimensions that have a say in both."""
+    dims = [
+        dim for dim, pair in enumerate(zip(layout.size, other.size, strict=False)) if min(pair) > 1
+    ]
+    return [(dim, layout.stride[dim] == 0) for dim in sorted(dims, key=layout.stride.__getitem__)]
 
 
 def _describe(saved: SavedTensor, stage: Stage) -> SavedInfo:

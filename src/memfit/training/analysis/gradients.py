@@ -6,12 +6,13 @@ copy and whether sums happen in place. So the dry run follows each storage.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.layout import Layout
@@ -32,26 +33,45 @@ class Load(NamedTuple):
     """The part of `running` that ends up in `.grad`."""
     requests: tuple[int, ...] = ()
     """The size of each block that it allocates."""
+    marks: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """The count of `changes` as it starts, has run, has let go of its gradients, and is done."""
+    blocks: tuple[int, ...] = ()
+    """Those of the gradients that it takes and returns."""
 
 
 @dataclass(eq=False)
-class _Block:
+class Block:
+    """The storage of some gradients."""
+
     nbytes: int
     holders: int = 0
     made_by: int = 0
     """The node's place in the order, from 1."""
+    index: int = -1
+    size: tuple[int, ...] = ()
+    """That of the first gradient in it."""
+    causes: tuple[int, ...] = ()
+    """The blocks that its node was given."""
+    is_for_parameter: bool = False
+
+
+class DryRun(NamedTuple):
+    loads: list[Load]
+    """One for each node in `graph.order`."""
+    blocks: list[Block]
+    changes: list[int]
+    """Each allocation as its block's index plus 1, and each release as the negative of that."""
 
 
 @dataclass(eq=False)
 class _Gradient:
     layout: Layout
-    block: _Block
+    block: Block
     is_view: bool = False
     holders: int = 0
 
 
-def loads(graph: Graph, costs: Costs) -> list[Load]:
-    """One for each node in `graph.order`."""
+def dry_run(graph: Graph, costs: Costs) -> DryRun:
     engine = _Engine(costs)
     for root in graph.roots:
         if _torch.is_ordinary(root):
@@ -59,7 +79,8 @@ def loads(graph: Graph, costs: Costs) -> list[Load]:
             engine.deliver(gradient, root.grad_fn, root.output_nr)
     found = [engine.run(node) for node in graph.order]
     _, *totals = accumulate(engine.settled[place] for place in range(len(found) + 1))
-    return [load._replace(settled=total) for load, total in zip(found, totals, strict=True)]
+    loads = [load._replace(settled=total) for load, total in zip(found, totals, strict=True)]
+    return DryRun(loads, engine.blocks, engine.changes)
 
 
 class _Engine:
@@ -71,9 +92,17 @@ class _Engine:
         self.requests: list[int] = []
         self.inboxes: defaultdict[Any, dict[int, _Gradient]] = defaultdict(dict)
         self.unreduced: list[_Gradient] = []
+        self.blocks: list[Block] = []
+        self.changes: list[int] = []
+        self.given: tuple[int, ...] = ()
 
     def hold(self, gradient: _Gradient) -> _Gradient:
-        self.live += 0 if gradient.block.holders else gradient.block.nbytes
+        if not (block := gradient.block).holders:
+            block.index, block.size = len(self.blocks), tuple(gradient.layout.size)
+            block.causes = self.given
+            self.blocks.append(block)
+            self.changes.append(block.index + 1)
+            self.live += block.nbytes
         self.peak = max(self.peak, self.live)
         gradient.holders += 1
         gradient.block.holders += 1
@@ -82,10 +111,12 @@ class _Engine:
     def release(self, gradient: _Gradient) -> None:
         gradient.holders -= 1
         gradient.block.holders -= 1
-        self.live -= 0 if gradient.block.holders else gradient.block.nbytes
+        if not gradient.block.holders:
+            self.changes.append(-gradient.block.index - 1)
+            self.live -= gradient.block.nbytes
 
     def new(self, layout: Layout) -> _Gradient:
-        block = _Block(self.costs.counted.of(layout), made_by=self.place)
+        block = Block(self.costs.counted.of(layout), made_by=self.place)
         self.requests.append(block.nbytes)
         return self.hold(_Gradient(layout, block))
 
@@ -106,6 +137,10 @@ class _Engine:
             original, gradient = gradient, self.new(_dense(gradient.layout))
             self.release(original)
         self.settled[gradient.block.made_by] += gradient.block.nbytes
+        # The gradient of a weight that is concatenated with activations is a view of theirs.
+        is_whole = math.prod(gradient.block.size) == math.prod(gradient.layout.size)
+        is_dense = math.prod(gradient.layout.size) == leaf.numel()
+        gradient.block.is_for_parameter = isinstance(leaf, nn.Parameter) and is_whole and is_dense
         tape = self.costs.frame.tape
         buffer = tape.is_sharded and _torch.is_ordinary(leaf) and tape.find(leaf.untyped_storage())
         if buffer and buffer.value.is_gathered:
@@ -115,14 +150,17 @@ class _Engine:
         self.place += 1
         inbox = self.inboxes.pop(node, {})
         waiting, self.peak, self.seconds, self.requests = self.live, self.live, 0.0, []
+        start, self.given = len(self.changes), tuple([each.block.index for each in inbox.values()])
         if is_accumulator(node):
             if inbox:
                 self.accumulate(inbox[0], node.variable)
-            return Load(waiting, self.peak, self.live, 0.0, requests=tuple(self.requests))
+            end = len(self.changes)
+            marks = start, end, end, end
+            return Load(waiting, self.peak, self.live, 0.0, 0, 0, tuple(self.requests), marks)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
         effect = self.costs.node(node, [each.layout if each else None for each in incoming])
-        new = [_Block(nbytes, made_by=self.place) for nbytes in effect.new_blocks]
+        new = [Block(nbytes, made_by=self.place) for nbytes in effect.new_blocks]
         outgoing = []
         for flow, (successor, position) in zip(effect.flows, node.next_functions, strict=True):
             if flow is None:
@@ -132,17 +170,20 @@ class _Engine:
             passed_on = source if flow.is_same else None
             gradient = passed_on or _Gradient(flow.layout, block, flow.is_view)
             outgoing.append((self.hold(gradient), successor, position))
-        running = self.live + effect.cost.workspace
+        running, ran = self.live + effect.cost.workspace, len(self.changes)
         for gradient in inbox.values():
             self.release(gradient)
         while self.unreduced and type(node).__name__ == _torch.FSDP_REDUCES:
             self.release(self.unreduced.pop())
-        self.peak = self.live
+        self.peak, released = self.live, len(self.changes)
         for delivery in outgoing:
             self.deliver(*delivery)
         seconds = effect.cost.seconds + self.seconds
         requests = *effect.new_blocks, effect.cost.workspace, *self.requests
-        return Load(waiting, running, self.peak, seconds, effect.cost.workspace, 0, requests)
+        marks = start, ran, released, len(self.changes)
+        blocks = *self.given, *[gradient.block.index for gradient, _, _ in outgoing]
+        workspace = effect.cost.workspace
+        return Load(waiting, running, self.peak, seconds, workspace, 0, requests, marks, blocks)
 
 
 def _dense(layout: Layout) -> Layout:

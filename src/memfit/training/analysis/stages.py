@@ -20,13 +20,15 @@ from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.gradients import Load
 from memfit.training.analysis.graph import Graph, op_name
 from memfit.training.runtime.frame import CallFrame
-from memfit.training.runtime.handles import Handle, SavedTensor
+from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor
 
 
 class Stage(NamedTuple):
     name: str
     saves: list[SavedTensor]
     load: Load
+    outside_bytes: int = 0
+    """Of the weights and inputs that its node has saved."""
 
 
 def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
@@ -38,7 +40,10 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
         packed = _torch.all_packed(node)
         saves = [h.saved for h in packed if isinstance(h, Handle) and h.saved in unclaimed]
         unclaimed.difference_update(saves)
-        stages.append(Stage(op_name(type(node).__name__, _torch.is_generated(node)), saves, load))
+        outside = [each.tensor for each in packed if isinstance(each, Passthrough)]
+        name = op_name(type(node).__name__, _torch.is_generated(node))
+        nbytes = sum(tensor.nbytes for tensor in outside if _torch.is_ordinary(tensor))
+        stages.append(Stage(name, saves, load, nbytes))
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 
@@ -52,13 +57,14 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
     # The rest belong to side branches, such as a loss that a hook has collected.
     pending = sorted(strays)
     merged: list[Stage] = []
-    waiting = 0
+    waiting = mark = 0
     for node, stage in zip([*graph.order, None], [*stages, None], strict=True):
-        waiting = stage.load.waiting if stage else waiting
+        waiting, mark = (stage.load.waiting, stage.load.marks[0]) if stage else (waiting, mark)
         while pending and (node is None or pending[-1] > _torch.sequence_number(node)):
             saves = strays[pending.pop()]
             running = waiting + 2 * max(saved.layout.nbytes for saved in saves)
-            merged.append(Stage("side branch", saves, Load(waiting, running, waiting, 0.0)))
+            load = Load(waiting, running, waiting, 0.0, marks=(mark, mark, mark, mark))
+            merged.append(Stage("side branch", saves, load))
         merged += [stage] if stage else []
     return merged
 
@@ -73,9 +79,9 @@ def nodes_of(
     """
     nodes, groups = [], []
     approach, seconds = 0, 0.0
-    for _, saves, load in stages:
-        needed = [saved for saved in saves if plainly or saved.need != "shape"]
-        running = load.running + (0 if plainly else sum(_stand_in_bytes(s, counted) for s in saves))
+    for stage in stages:
+        load, needed = stage.load, needed_by(stage, plainly)
+        running = load.running + (0 if plainly else stand_in_bytes(stage, counted))
         seconds += load.seconds
         if needed:
             buffers = [(plainly and saved.instead_of) or saved.buffer for saved in needed]
@@ -91,7 +97,7 @@ def nodes_of(
 def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tuple[int, ...], ...]:
     """For each node, the largest blocks that autograd holds at once from there to the next."""
     made: list[list[int]] = [[]]
-    for _, saves, load in stages:
+    for _, saves, load, _ in stages:
         made += [[]] if any(saved.need != "shape" for saved in saves) else []
         made[-1] += load.requests
     found = []
@@ -103,6 +109,11 @@ def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tupl
     return tuple(found)
 
 
-def _stand_in_bytes(saved: SavedTensor, counted: Accounting) -> int:
-    costly = saved.need == "shape" and not backend_of(saved.layout.device).has_free_zeros
-    return counted(saved.layout.span, saved.layout.device) if costly else 0
+def needed_by(stage: Stage, plainly: bool) -> list[SavedTensor]:
+    return [saved for saved in stage.saves if plainly or saved.need != "shape"]
+
+
+def stand_in_bytes(stage: Stage, counted: Accounting) -> int:
+    layouts = [saved.layout for saved in stage.saves if saved.need == "shape"]
+    costly = [layout for layout in layouts if not backend_of(layout.device).has_free_zeros]
+    return sum(counted(layout.span, layout.device) for layout in costly)

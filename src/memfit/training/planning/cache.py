@@ -4,20 +4,29 @@ There are two keys, because a call's kind is certain only once it has run:
 
     before a call    its `Inputs`    a guess at the entry whose plan it should follow
     after it         its tape        the entry that it really belongs to, analyzed if it is new
+
+An entry also serves the calls that differ from its own in sizes alone, within a factor of `REACH`.
 """
 
 from __future__ import annotations
 
 import math
-from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
-from typing import TypeVar
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from memfit.budgets import LEAST_BYTES
 from memfit.collector import without_collecting
+from memfit.device import backend_of
+from memfit.plan import Plan
 from memfit.training.analysis.analysis import Analysis
-from memfit.training.planning.inputs import NEAR, Inputs
+from memfit.training.analysis.rescaling import Sizes
+from memfit.training.planning.forecast import Bounds, Forecast
+from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Decision, Planner
+from memfit.training.planning.resizing import Fit, Resizer
 from memfit.training.runtime.fast_path.template import Template
 from memfit.training.settings import Settings
 
@@ -25,8 +34,16 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 REMEMBERED = 48
 """How many kinds of call keep their plans."""
-RECENT = 4
-"""A size that comes again within so many resized calls gets a plan of its own."""
+REACH = 4
+"""By what factor inputs may be larger or smaller than those of the entry that serves them."""
+NEAR = 1.25
+"""The same where a size matters in ways that can't be estimated."""
+TRIED = 3
+"""How many of the nearest entries are tried, before a call is measured."""
+SETTLED = 32
+"""After so many calls in a row at one size, a plan that is made for it is worth its price."""
+MOST_GROWTH = 20
+"""A value that has grown by more, from nothing perhaps, says little about its kernels."""
 LOWERING = 0.93
 """The share of a plan's peak that is tried next, after memory has run out under it."""
 NEGLIGIBLE = 0.002
@@ -34,14 +51,18 @@ NEGLIGIBLE = 0.002
 
 
 class CacheEntry:
-    """All calls with one tape.
+    """All calls with one tape, and those at other sizes that it serves.
 
     Whether the caller holds on to outputs such as logits or a key-value cache shows only when
     backward starts. So that is when a plan is made, and each call expects what the last one did.
     """
 
-    def __init__(self, analysis: Analysis, settings: Settings) -> None:
+    def __init__(
+        self, analysis: Analysis, settings: Settings, inputs: Inputs, forecast: Forecast
+    ) -> None:
+        """Entries whose calls differ in sizes alone share one `forecast`."""
         self.analysis, self.settings = analysis, settings
+        self.inputs, self.forecast = inputs, forecast
         self.optional = frozenset(analysis.survivors.keys() - analysis.roots)
         """What a budget may count on the caller to drop: all but what the loss is taken of."""
         self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
@@ -54,9 +75,26 @@ class CacheEntry:
         self.holding_all = Planner(self.analysis, self.settings, frozenset(), room)
         self._planners = {frozenset[int](): self.holding_all}
         self.decisions: dict[Planner, Decision] = {}
+        self.resizers: dict[Planner, Resizer] = {}
         self.expected: Decision | None = None
 
-    def lower(self, failed: Decision) -> None:
+    def distance_to(self, inputs: Inputs) -> float:
+        """The factor between these inputs and its own. It is infinite if it can't serve them."""
+        expected, settings = self.expected, self.settings
+        if not (expected and expected.fits) or settings.planner:
+            return math.inf
+        least, most = inputs.factors_over(self.inputs)
+        shrinking = growth = float(REACH)
+        if expected.is_idle:  # a larger call may have time to spare for recomputing
+            shrinking, growth = sys.maxsize, sys.maxsize if settings.budget else NEAR
+        elif self.analysis.convolves and not settings.plans_suit_any_size:  # noqa: SIM102
+            # Other libraries pick among algorithms whose workspaces have nothing in common.
+            if not backend_of(self.analysis.device).convolves_with_onednn:
+                shrinking, growth = NEAR, 1
+        is_within = least * shrinking >= 1 and most <= growth
+        return max(most, 1 / least) if is_within else math.inf
+
+    def lower(self, failed: Decision | Fit) -> None:
         """Memory has run out under this plan, so the next must take less, if any can."""
         room = int(LOWERING * failed.peaks.first)
         lowered = Planner(self.analysis, self.settings, failed.planner.dropped, room)
@@ -79,53 +117,153 @@ class CacheEntry:
         return min(least, max(decision.peaks.first, LEAST_BYTES))
 
 
+class Resized(NamedTuple):
+    """A call that an entry of other sizes serves."""
+
+    inputs: Inputs
+    sizes: Sizes
+    fit: Fit | None
+    """None where any size takes the entry's own plan."""
+
+
+class Outlook(NamedTuple):
+    """What a call is expected to be."""
+
+    entry: CacheEntry | None = None
+    plan: Decision | Fit | None = None
+    resized: Resized | None = None
+    """The last call with such inputs, if that was not the entry's own."""
+    may_bypass: bool = False
+
+
 class PlanCache:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.made = 0
         self._by_tape: OrderedDict[Hashable, CacheEntry] = OrderedDict()
-        self._by_inputs: OrderedDict[Inputs, CacheEntry] = OrderedDict()
-        self._resized: deque[int] = deque(maxlen=RECENT)
+        self._by_inputs: OrderedDict[Inputs, tuple[CacheEntry, Resized | None]] = OrderedDict()
+        self._latest: CacheEntry | None = None
+        self._last_resized: Resized | None = None
+        self._repeats = 0
+        """How often in a row that has come again."""
 
-    def expected_for(self, inputs: Inputs) -> CacheEntry | None:
-        """That of the last call with such inputs."""
-        return self._by_inputs.get(inputs)
+    def outlook(self, inputs: Inputs) -> Outlook:
+        """Before a call. Without a plan it keeps nothing, and gets one when it has its sizes."""
+        entry, resized = self._by_inputs.get(inputs, (None, None))
+        takes_any = self.settings.plans_suit_any_size
+        if self._has_settled(inputs):
+            return Outlook()
+        if entry and (takes_any or not (resized or entry.forecast.depends_on_data)):
+            is_idle = bool(entry.expected and entry.expected.is_idle)
+            return Outlook(entry, entry.expected, resized, is_idle)
+        for near in self._nearest(inputs, entry or self._latest):
+            assert near.expected
+            if takes_any or not (bounds := near.forecast.bounds(inputs.dims)):
+                # Limits keep a budget in bytes. A share may have shrunk by any amount.
+                is_safe = takes_any or not isinstance(self.settings.budget, float)
+                return Outlook(near, near.expected if is_safe else None)
+            resizer = self.resizer(near, near.expected.planner)
+            if (fit := resizer.fit(bounds, inputs.shapes, refills=False)).fits:
+                return Outlook(near, fit)
+        return Outlook(entry, entry.expected) if entry and not resized else Outlook()
 
-    def reusable_for(self, inputs: Inputs) -> CacheEntry | None:
-        """The entry with the nearest larger inputs, if its plan suits these too."""
-        found, nearest = None, 0.0
-        for other, entry in self._by_inputs.items():
-            decision, share = entry.expected, inputs.share_of(other)
-            is_reusable = decision and decision.fits and decision.planner.growth
-            if (
-                decision
-                and is_reusable
-                and share > nearest
-                and (share >= NEAR or decision.keeps_all)
-            ):
-                found, nearest = other, share
-        if found is None:
+    def go_on(
+        self, entry: CacheEntry, plan: Decision | Fit, inputs: Inputs, sizes: Sizes
+    ) -> Resized | None:
+        """After a call that has followed a plan at other sizes, if it can stay with that plan."""
+        if self.settings.plans_suit_any_size:
+            return Resized(inputs, sizes, None)
+        if not (bounds := self._note(entry, inputs, sizes)):
             return None
-        self._by_inputs.move_to_end(found)
-        return self._by_inputs[found]
+        if not (isinstance(plan, Fit) and plan.bounds.contain(bounds.upper)):
+            plan = self.resizer(entry, plan.planner).check(plan.plan, bounds, inputs.shapes)
+        return Resized(inputs, sizes, plan) if plan.fits else None
 
-    def comes_again(self, tape: Hashable) -> bool:
-        """Whether a recent call that reused a plan of other sizes had this tape."""
-        key = hash(tape)
-        is_recent = key in self._resized
-        self._resized.append(key)
-        return is_recent
+    def take_over(
+        self, inputs: Inputs, sizes: Sizes, is_like: Callable[[Analysis], bool]
+    ) -> tuple[CacheEntry, Resized] | None:
+        """After a call that has kept nothing: an entry that serves it, so that none is measured."""
+        if self._has_settled(inputs):
+            return None
+        for entry in self._nearest(inputs, None, is_like):
+            assert entry.expected
+            if self.settings.plans_suit_any_size:
+                return entry, Resized(inputs, sizes, None)
+            if bounds := self._note(entry, inputs, sizes):
+                resizer = self.resizer(entry, entry.expected.planner)
+                fit = resizer.fit(bounds, inputs.shapes, refills=True)
+                if fit.fits and not fit.is_outdated:
+                    return entry, Resized(inputs, sizes, fit)
+        return None
 
-    def expect(self, inputs: Inputs, entry: CacheEntry) -> None:
-        _remember(self._by_inputs, inputs, entry)
+    def refit(self, entry: CacheEntry, planner: Planner, call: Resized) -> Resized:
+        """When backward starts, for a caller who holds other outputs than was expected."""
+        if call.fit is None or call.fit.planner is planner:
+            return call
+        raw = entry.analysis.own_bytes(call.sizes.values)
+        resizer, bounds = self.resizer(entry, planner), Bounds(raw, raw)
+        fit = resizer.fit(bounds, call.inputs.shapes, refills=True, insist=True)
+        return call._replace(fit=fit)
 
-    def entry_for(self, tape: Hashable, analyze: Callable[[], Analysis]) -> CacheEntry:
+    def resizer(self, entry: CacheEntry, planner: Planner) -> Resizer:
+        if planner not in entry.resizers:
+            hints = self._hints(planner, self._relatives(entry))
+            entry.resizers[planner] = Resizer(self.decide(entry, planner), hints)
+        return entry.resizers[planner]
+
+    def expect(self, inputs: Inputs, entry: CacheEntry, resized: Resized | None) -> None:
+        """The next call with these inputs is likely to be like this one."""
+        last = self._last_resized
+        self._repeats = self._repeats + 1 if resized and last and resized[:2] == last[:2] else 0
+        self._latest, self._last_resized = entry, resized
+        _remember(self._by_inputs, inputs, (entry, resized and resized._replace(fit=None)))
+
+    def is_known(self, tape: Hashable) -> bool:
+        return tape in self._by_tape
+
+    def entry_for(
+        self, tape: Hashable, inputs: Inputs, analyze: Callable[[], Analysis]
+    ) -> CacheEntry:
         entry = self._by_tape.get(tape)
         if entry is None or (entry.expected and entry.expected.is_outdated):
             self._by_tape.pop(tape, None)
-            entry = CacheEntry(analyze(), self.settings)
+            analysis = analyze()
+            entry = CacheEntry(analysis, self.settings, inputs, self._forecast(analysis, inputs))
+            entry.forecast.add(inputs.dims, analysis.own_bytes(analysis.value_bytes))
         _remember(self._by_tape, tape, entry)
         return entry
+
+    def _has_settled(self, inputs: Inputs) -> bool:
+        last = self._last_resized
+        return self._repeats >= SETTLED and last is not None and last.inputs == inputs
+
+    def _forecast(self, analysis: Analysis, inputs: Inputs) -> Forecast:
+        for other in self._by_tape.values():
+            if other.inputs.rest == inputs.rest and other.analysis.outline == analysis.outline:
+                return other.forecast
+        return Forecast()
+
+    def _nearest(
+        self,
+        inputs: Inputs,
+        like: CacheEntry | None,
+        is_like: Callable[[Analysis], bool] = lambda _: True,
+    ) -> Iterator[CacheEntry]:
+        """Those that may serve these inputs. Any that ran the same ops as `like` come first."""
+        distances = {entry: entry.distance_to(inputs) for entry in self._by_tape.values()}
+        near = [entry for entry, distance in distances.items() if distance < math.inf]
+        near.sort(key=lambda e: (bool(like and e.forecast is not like.forecast), distances[e]))
+        return islice((entry for entry in near if is_like(entry.analysis)), TRIED)
+
+    def _note(self, entry: CacheEntry, inputs: Inputs, sizes: Sizes) -> Bounds | None:
+        """A call's true sizes, if an estimate for them can be trusted."""
+        if entry.distance_to(inputs) == math.inf or not entry.analysis.has_order_of(sizes.saves):
+            return None
+        raw = entry.analysis.own_bytes(sizes.values)
+        entry.forecast.add(inputs.dims, raw)
+        return (
+            Bounds(raw, raw) if entry.analysis.scaling.factors(raw).max() <= MOST_GROWTH else None
+        )
 
     def adopt(self, other: PlanCache) -> None:
         for tape, entry in other._by_tape.items():
@@ -136,23 +274,27 @@ class PlanCache:
 
     def decide(self, entry: CacheEntry, planner: Planner) -> Decision:
         if planner not in entry.decisions:
-            relatives = [
-                decision
-                for other in self._by_tape.values()
-                if other.analysis.outline == entry.analysis.outline
-                for decision in other.decisions.values()
-            ]
-
-            def distance(other: Decision) -> float:
-                return abs(math.log((other.planner.plain_bytes + 1) / (planner.plain_bytes + 1)))
-
-            # A plan that keeps everything says nothing about what is best dropped.
-            useful = sorted((other for other in relatives if not other.keeps_all), key=distance)
-            nearest = useful[:3] + [other for other in useful[3:] if other.searched]
-            decision = without_collecting(planner.decide, [d.plan for d in nearest])
+            relatives = self._relatives(entry)
+            decision = without_collecting(planner.decide, self._hints(planner, relatives))
             entry.decisions[planner] = decision
             self.made += not relatives or (decision.searched and not decision.keeps_all)
         return entry.decisions[planner]
+
+    def _relatives(self, entry: CacheEntry) -> list[Decision]:
+        return [
+            decision
+            for other in self._by_tape.values()
+            if other.analysis.outline == entry.analysis.outline
+            for decision in other.decisions.values()
+        ]
+
+    def _hints(self, planner: Planner, relatives: list[Decision]) -> list[Plan]:
+        def distance(other: Decision) -> float:
+            return abs(math.log((other.planner.plain_bytes + 1) / (planner.plain_bytes + 1)))
+
+        # A plan that keeps everything says nothing about what is best dropped.
+        useful = sorted((other for other in relatives if not other.keeps_all), key=distance)
+        return [d.plan for d in useful[:3] + [other for other in useful[3:] if other.searched]]
 
     def can_fit(self, entry: CacheEntry) -> bool:
         """Whether a plan fits for some caller. This searches only if it has to."""

@@ -1,13 +1,8 @@
-"""Guessing from a call's inputs, before it runs, which plan it will follow.
-
-Inputs that were seen before get the plan that they had then. New ones may reuse the plan of
-slightly larger ones as it is, with nothing measured: a plan's peak does not rise as tensors shrink.
-So a budget in bytes still holds. A share of the plain peak need not, so there all is measured.
-"""
+"""Guessing from a call's inputs, before it runs, which measured call it is like."""
 
 from __future__ import annotations
 
-import operator
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -16,9 +11,6 @@ from torch import nn
 
 from memfit import _torch
 from memfit.nested import tensors_in
-
-NEAR = 0.8
-"""Inputs below this share of the planned ones do noticeably better under a plan of their own."""
 
 
 class Inputs(NamedTuple):
@@ -39,14 +31,23 @@ class Inputs(NamedTuple):
         )
         return Inputs(tuple(tensor.shape for tensor in tensors), rest)
 
-    def share_of(self, other: Inputs) -> float:
-        """That of the input which has shrunk the most, or 0 if these don't fit in the others."""
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return tuple([dim for shape in self.shapes for dim in shape])
+
+    def factors_over(self, other: Inputs) -> tuple[float, float]:
+        """The least and the most by which a tensor or a dimension is larger than in the others.
+
+        A dimension of 1 or 0 is like no other, since kernels and autograd treat it apart.
+        """
         if self.rest != other.rest:
-            return 0.0
-        pairs = list(zip(self.shapes, other.shapes, strict=True))
-        if not all(all(map(operator.le, *pair)) for pair in pairs):
-            return 0.0
-        return min((mine.numel() / its.numel() for mine, its in pairs if its.numel()), default=1.0)
+            return 0.0, math.inf
+        changed = [(a, b) for a, b in zip(self.dims, other.dims, strict=True) if a != b]
+        if any(min(pair) <= 1 for pair in changed):
+            return 0.0, math.inf
+        changed += [(a.numel(), b.numel()) for a, b in zip(self.shapes, other.shapes, strict=True)]
+        factors = [1.0, *(mine / its for mine, its in changed if its)]
+        return min(factors), max(factors)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 no budget        the smallest plan within `max_slowdown`
 a budget         the fastest plan that fits, or else the smallest, which `BudgetError` names
-a new size       the plan of a nearby size, adjusted in one pass; a search only if that fails
+measured anew    the plan of a nearby size, adjusted in one pass; a search only if that fails
 """
 
 from __future__ import annotations
@@ -55,17 +55,6 @@ class Planner:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
         limit = self.budget_bytes
         return limit is None or peak <= limit or limit >= self.plain_bytes
-
-    @functools.cached_property
-    def growth(self) -> float | None:
-        """By what factor a tensor may be larger in a call that reuses a plan. None allows none."""
-        budget = self.settings.budget
-        if self.settings.planner or (isinstance(budget, float) and budget < 1):
-            return None
-        if self.budget_bytes is None or budget == 1.0:
-            return math.inf
-        most = self.plain_bytes + sum(self.analysis.survivors.values())
-        return max(self.budget_bytes / max(most, 1), 1.0)
 
     @functools.cached_property
     def surely_fits(self) -> bool:
@@ -163,7 +152,10 @@ class Decision:
         self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
         """Whether plain PyTorch does as well, so that calls need no tape."""
         self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
-        analysis, growth = self.analysis, planner.growth or 1
+        analysis, limits = self.analysis, None
+        if not settings.plans_suit_any_size:
+            growth = headroom(planner.budget_bytes or 0, peaks.first)
+            limits = [int(growth * nbytes) for nbytes in analysis.value_bytes]
         self.execution_plan = ExecutionPlan(
             plan,
             self.simulator,
@@ -172,7 +164,7 @@ class Decision:
             analysis.save_outlines,
             analysis.groups,
             MappingProxyType(analysis.node_of),
-            None if growth == math.inf else [int(growth * size) for size in analysis.value_bytes],
+            limits,
             analysis.device,
             analysis.requests if planner.fills_the_device else (),
         )
@@ -185,11 +177,17 @@ class Decision:
         free = available_bytes(self.analysis.device)
         return self.peaks.steady > free if self.fits else self.peaks.first <= AUTO_SHARE * free
 
-    def forward_bytes(self, problem: Problem, ops: int) -> int:
-        """About the most that another call's first ops took, if it followed this plan that far."""
-        added = [0] * (len(problem.ops) + 2)
-        for index, value in enumerate(problem.values):
-            if index in self.plan.kept:
-                added[value.released] += value.nbytes
-        stored = zip(accumulate(added), problem.ops[:ops], strict=False)
-        return max((kept + op.after + op.workspace for kept, op in stored), default=0)
+
+def headroom(budget: int, peak: int) -> float:
+    """By what factor all values may surely grow: workspaces may square, and padding double."""
+    return math.sqrt(max(budget / max(2 * peak, 1), 1))
+
+
+def forward_bytes(plan: Plan, problem: Problem, ops: int) -> int:
+    """About the most that a call's first ops took, if it followed another's plan that far."""
+    added = [0] * (len(problem.ops) + 2)
+    for index, value in enumerate(problem.values):
+        if index in plan.kept:
+            added[value.released] += value.nbytes
+    stored = zip(accumulate(added), problem.ops[:ops], strict=False)
+    return max((kept + op.after + op.workspace for kept, op in stored), default=0)

@@ -76,7 +76,8 @@ class Recomputer:
         try:
             with _torch.profiler_range(REBUILDING):
                 plan = self._settle_plan()
-                if plan and turns.advance(call, plan, plan.node_of.get(handle.saved.index)):
+                node = plan.node_of.get(handle.saved.index) if plan else None
+                if plan and frame.fast_call and turns.advance(call, plan, node):
                     return
         except BaseException as error:
             leave_fast_path(frame)
@@ -91,7 +92,11 @@ class Recomputer:
         frame = self.frame
         if frame.state is State.SEALED and frame.choose_plan:
             self._keep_changed_outputs()
-            frame.plan = frame.choose_plan()
+            chosen = frame.choose_plan()
+            if frame.plan and chosen.limits and chosen.choices != frame.plan.choices:
+                leave_fast_path(frame)
+                frame.abandon_plan()  # a budget has no room for what two plans keep
+            frame.plan = chosen
             frame.move_to(State.BACKWARD)
         return frame.plan if frame.state is State.BACKWARD else None
 
