@@ -1,9 +1,10 @@
-"""How much more of the host's memory this process can get."""
+"""How much more of the host's memory this process can get, and when it has had to."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,15 @@ def available_bytes(root: Path = Path("/")) -> int | None:
     """The tightest of the machine's, the control groups' and the process's limits, if any shows."""
     limits = [*_host(root), *_control_groups(root), *_process_limits(root)]
     return max(min(limits), 0) if limits else None
+
+
+def page_faults() -> int:
+    """How many fresh pages the process has touched so far, or 0 where that does not show."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _read(path: Path) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memfit.collector import without_collecting
 from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
@@ -143,7 +144,7 @@ class Simulator:
         key = plan, frozenset(whole), frozenset(coded), tuple(order), frozenset(lasting)
         known, actions = self._last_schedule
         if known != key:
-            actions = self._trace(*key)
+            actions = without_collecting(self._trace, *key)
             self._last_schedule = key, actions
         return actions
 

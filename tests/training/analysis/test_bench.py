@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import pytest
 import torch
@@ -52,11 +53,10 @@ def runs_after(monkeypatch):
     monkeypatch.setattr(benches, "_view_seconds", lambda: 1e-6)
     monkeypatch.setattr(benches, "seconds", lambda run, _: run() or durations[-1])
 
-    def ask(bench, seconds, scratch_bytes=0):
-        key = seconds, scratch_bytes
+    def ask(bench, seconds):
         durations.append(seconds)
-        bench.cost(key, lambda: Kernel(lambda: runs.update([key]), scratch_bytes), CPU)
-        return runs[key]
+        bench.cost(seconds, lambda: Kernel(lambda: runs.update([seconds]), 0), CPU)
+        return runs[seconds]
 
     return ask
 
@@ -67,10 +67,15 @@ def test_a_quick_measurement_does_not_stand_in_for_a_thorough_one(runs_after):
             assert runs_after(bench, 1e-6) == count
 
 
-def test_a_long_kernel_runs_once_unless_it_is_repeated_or_the_largest_so_far(runs_after):
+def test_a_long_kernel_runs_once_unless_it_is_repeated(runs_after):
     with Bench() as bench:
-        assert runs_after(bench, 1.0, scratch_bytes=2000) == 2
-        assert [runs_after(bench, 1.0, scratch_bytes=1000) for _ in range(3)] == [1, 2, 2]
+        assert [runs_after(bench, 1.0) for _ in range(3)] == [1, 2, 2]
+
+
+def test_a_kernel_that_grew_the_heap_is_timed_again(runs_after, monkeypatch):
+    monkeypatch.setattr(benches.host_memory, "page_faults", itertools.count(step=10**5).__next__)
+    with Bench() as bench:
+        assert runs_after(bench, 1.0) == 2
 
 
 def test_running_out_of_memory_is_raised_and_not_remembered():

@@ -1,7 +1,7 @@
 """The time and the memory of one kernel, run alone.
 
 On the host, one run under a profiler gives both. So that this takes no longer than a plain step, a
-kernel runs again only if that is quick, the step repeats it, or it may have had to grow the heap.
+kernel runs again only if that is quick, the step repeats it, or it has had to grow the heap.
 
 If the caller has a profiler running, memory is measured on a thread of its own, which leaves that
 trace whole. Time is then taken on the caller's thread where there is room: the C allocator gives
@@ -30,7 +30,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import torch
 
 from memfit import _torch, _torch_events
-from memfit.device import HOST, backend_of
+from memfit.device import HOST, backend_of, host_memory
 from memfit.device.backends import is_out_of_memory
 from memfit.device.gauge import Gauge, PeakWindow
 from memfit.device.peak import seconds
@@ -41,6 +41,8 @@ Result = TypeVar("Result")
 CACHE_SIZE = 20_000
 LONG_SECONDS = 0.002
 """A kernel is timed again until its runs add up to this, five times at most."""
+FAULTS_PER_SECOND = 20_000
+"""So many page faults take about a twentieth of a run's time. One with more is timed again."""
 FEWEST_QUEUED, MOST_QUEUED = 2, 16
 """The runs before one wait, on an accelerator."""
 
@@ -152,9 +154,8 @@ class Bench:
             return known or _Measured(_on_accelerator(prepare, device), "final")
         prepare = prepare if self._is_watched else cache(prepare)
         if known is None:
-            cost = self._unwatched(partial(_first_run, prepare, device))
-            is_poor = cost.seconds < LONG_SECONDS / 2 or cost.footprint > self._largest
-            known = _Measured(cost, "poor" if is_poor or self._is_watched else "fair")
+            known = self._unwatched(partial(_first_run, prepare, device))
+            known = known._replace(timing="poor") if self._is_watched else known
         cost, timing = known
         if self._quick or timing == "final" or (timing == "fair" and not is_repeated):
             return known
@@ -189,13 +190,17 @@ def _bare() -> Iterator[None]:
 
 
 @_bare()
-def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
+def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> _Measured:
     kernel, results = prepare(), []
+    faults = host_memory.page_faults()
     with Gauge(device) as gauge:
         elapsed = seconds(lambda: results.append(kernel.run()), device)
         gauge.mark()
     ((peak, left),) = gauge.readings
-    return Cost(elapsed, peak - left, peak + kernel.scratch_bytes, kernel.describe(results[0]))
+    faults = host_memory.page_faults() - faults
+    cost = Cost(elapsed, peak - left, peak + kernel.scratch_bytes, kernel.describe(results[0]))
+    is_poor = elapsed < LONG_SECONDS / 2 or faults > FAULTS_PER_SECOND * elapsed
+    return _Measured(cost, "poor" if is_poor else "fair")
 
 
 @_bare()
@@ -211,7 +216,7 @@ def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
 def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
     kernel = prepare()
     seconds(kernel.run, device)
-    cost = _first_run(lambda: kernel, device)
+    cost = _first_run(lambda: kernel, device).cost
     count = min(max(int(2 * LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
     launch, running = _queued_runs(kernel.run, count, device)
     return cost._replace(seconds=max(launch, running), slack=max(running - launch, 0.0))
