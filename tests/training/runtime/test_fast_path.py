@@ -44,6 +44,7 @@ def test_planned_steps_record_nothing_at_any_size(options):
     assert [bool(frame.tape.ops) for frame in frames] == [True, False, False, False]
 
 
+@pytest.mark.cpu_only("an accelerator takes a kernel for each weight's checksum")
 def test_a_planned_step_makes_few_python_calls_an_op():
     model, x, calls = memfit.optimize(tower(depth=20), budget="min"), rows(), []
     for _ in range(3):

@@ -257,7 +257,8 @@ class _GuardWriter:
                 generator = f"{constant(self.info.argument)}('generator', args, kwargs)"
             given = f"{constant(self.info)}, args, kwargs, {generator}"
             run = f"result, call.generators[{self.number}] = run_recorded({given})"
-        if op.loses_mark:
+        # The template's op can't have shown it for inputs that had no marks yet.
+        if op.loses_mark or (op.stream is not None and self.template.loses_marks):
             marked = "".join(f"({name}, is_marked({name})), " for name in self.operands)
             self.add(f"marked = ({marked})", "try:", f"    {run}")
             self.add("finally:", "    call.restore_marks(marked)")
