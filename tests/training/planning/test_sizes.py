@@ -1,6 +1,10 @@
 """Calls whose sizes vary reuse a plan, and mostly without measuring or refilling anything."""
 
 import copy
+import gc
+import random
+import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -23,6 +27,7 @@ from torch import nn
 import memfit
 from memfit.plan.simulator import Simulator
 from memfit.training import runner
+from memfit.training.analysis import bench
 from memfit.training.planning import cache
 from memfit.training.runtime.forward import current_hooks
 
@@ -166,7 +171,11 @@ def test_budgets_hold_however_tensors_grow(case, is_share, measured):
     budget = 0.7 if is_share else int(0.65 * max(peaks))
     model = memfit.optimize(copy.deepcopy(plain), budget=budget)
     for x, peak in zip(inputs, peaks, strict=True):
+        torch.manual_seed(0)
         assert step_peak(model, x) <= (budget * peak if is_share else budget) + 64
+        torch.manual_seed(0)
+        step_peak(plain, x)
+        assert_identical(*(snapshot([p.grad for p in m.parameters()]) for m in (model, plain)))
     assert len(measured) == 1 or case == "other kernels"
 
 
@@ -180,6 +189,34 @@ def test_a_caller_who_stops_holding_an_output_stays_within_the_budget():
     for size, hold in [(1024, True), (900, True), (1100, False), (1200, False), (1200, False)]:
         x = torch.randn(size, WIDTH)
         assert peak_bytes(lambda x=x, hold=hold: step(x, hold)) <= 2 * BYTES + 64
+
+
+@pytest.mark.parametrize("options", [{"budget": 0.8}, {"planner": memfit.plan.sqrt_n}])
+def test_ever_new_shapes_leave_memory_flat(options, monkeypatch):
+    def held_bytes():
+        """Python's and NumPy's, without the caches that are shared and have a fixed length."""
+        for name, module in list(sys.modules.items()):
+            for each in vars(module).values() if name.startswith("memfit") else ():
+                if hasattr(each, "cache_info") and each.cache_info().maxsize:
+                    each.cache_clear()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    monkeypatch.setattr(cache, "REMEMBERED", 4)
+    monkeypatch.setattr(bench, "CACHE_SIZE", 50)
+    monkeypatch.setattr(bench, "_cache", type(bench._cache)())
+    model, readings = memfit.optimize(tower(depth=4), **options), []
+    sizes = random.Random(0).sample(range(300, 900), 160 if "budget" in options else 40)
+    backprop(model, torch.randn(500, WIDTH))
+    tracemalloc.start()
+    try:
+        for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]):
+            for size in half:
+                backprop(model, torch.randn(size, WIDTH))
+            readings.append(held_bytes())
+    finally:
+        tracemalloc.stop()
+    assert readings[1] - readings[0] < 2**16, readings
 
 
 def test_another_memory_format_inside_is_measured(measured):
