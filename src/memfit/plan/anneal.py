@@ -29,7 +29,7 @@ from memfit.plan.simulator import Choice, Simulator
 from memfit.plan.tables import ABSENT, CODE, WHOLE, Array, Scratch, Tables
 
 ROUNDS = 60
-HOT, COLD = 0.1, 0.0005
+HOT, WARM, COLD = 0.1, 0.02, 0.001
 """Temperatures, as shares of what one typical change does to the energy."""
 AIM = 0.72
 """Without a budget, the floor as a share of the best peak so far."""
@@ -58,7 +58,9 @@ def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, se
     outcome = simulator.run(start, 0, goal.first_call)
     best_peak, best_rank = outcome.peak, rank(goal, outcome.peak, outcome.seconds)
     weight = 1.0
-    for temperature in np.geomspace(HOT, COLD, ROUNDS):
+    for cooled in np.geomspace(HOT, COLD, ROUNDS):
+        # Cold, a walk only polishes, so it stays warm until it has found a plan that fits.
+        temperature = max(cooled, WARM) if goal.budget and best_rank >= 0 else cooled
         floor = goal.budget or AIM * best_peak
         per_second, per_byte = 1 / goal.plain_seconds, weight / max(floor, 1)
         heat = temperature * min(per_second * typical_seconds * 4, per_byte * typical_bytes)

@@ -26,20 +26,15 @@ from memfit.plan.simulator import Choice, Simulator
 
 EFFORT = 20 * 10**6
 """Simulations times the ops, replays and nodes in each: about half a second."""
-FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
+FEWEST_MOVES, MOVES_PER_VALUE = 5000, 200
 
 
 def search(
-    simulator: Simulator,
-    budget: int,
-    max_slowdown: float,
-    hints: Sequence[Plan] = (),
-    effort: int = 1,
+    simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan] = ()
 ) -> Plan:
     """The fastest plan within both limits, first call included, or else the smallest one found.
 
     A budget of 0 thus asks for the smallest. `hints` are plans to start from, besides the usual.
-    `effort` multiplies the annealer's moves.
     """
     goal, everything = _goal(simulator, budget, max_slowdown), simulator.choose(simulator.needed)
     if simulator.run(everything, first_call=True).peak <= budget or _is_stuck(simulator, goal):
@@ -54,7 +49,8 @@ def search(
     moves = min(
         _simulations(simulator, best), FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum())
     )
-    best = anneal(simulator, goal, best, effort * moves, seed=0)
+    # Without a budget the walk goes on gaining for longer.
+    best = anneal(simulator, goal, best, moves if budget else 2 * moves, seed=0)
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
@@ -96,10 +92,10 @@ def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
     out a little different. So the search first goes by costs that repeat: the bytes that ops touch.
     """
     if max_slowdown >= 2.5:  # under a tighter limit, the real seconds decide what is allowed
-        plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown, effort=2)
+        plan = search(Simulator(_costed_by_bytes(simulator.problem)), 0, max_slowdown)
         if simulator.slowdown(simulator.run(simulator.choice_of(plan)).seconds) <= max_slowdown:
             return plan
-    return search(simulator, 0, max_slowdown, effort=2)
+    return search(simulator, 0, max_slowdown)
 
 
 def _goal(simulator: Simulator, budget: int, max_slowdown: float) -> Goal:
