@@ -26,7 +26,7 @@ from memfit.plan.simulator import Choice, Simulator
 
 EFFORT = 20 * 10**6
 """Simulations times the ops, replays and nodes in each: about half a second."""
-FEWEST_MOVES, MOVES_PER_VALUE = 5000, 200
+FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
 
 
 def search(
@@ -46,11 +46,14 @@ def search(
     steps = _simulations(simulator, best) // 4
     tries = (starts.greedy(simulator, goal, start, floor, steps) for start in (everything, best))
     best = _best(simulator, goal, [best, *tries])
-    moves = min(
-        _simulations(simulator, best), FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum())
-    )
-    # Without a budget the walk goes on gaining for longer.
-    best = anneal(simulator, goal, best, moves if budget else 2 * moves, seed=0)
+    affordable = _simulations(simulator, best)
+    moves = min(affordable, FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum()))
+    if budget:  # one walk in ten gets stuck, so a small problem takes the better of two
+        seeds = (0, 2)[: affordable // max(moves, 1)]
+        walks = [anneal(simulator, goal, best, moves, seed) for seed in seeds]
+        best = _best(simulator, goal, [best, *walks])
+    else:  # here a walk goes on gaining for longer
+        best = anneal(simulator, goal, best, 2 * moves, seed=0)
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
