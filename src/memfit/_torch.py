@@ -124,9 +124,12 @@ class DispatchMode(TorchDispatchMode):
 
     def __exit__(self, *error: object) -> None:
         """Does nothing the second time."""
-        depth = _C._len_torch_dispatch_stack()
-        if depth and _C._get_dispatch_stack_at(depth - 1) is self:
+        if self.is_innermost():
             _C._pop_torch_dispatch_stack(None)
+
+    def is_innermost(self) -> bool:
+        depth = _C._len_torch_dispatch_stack()
+        return bool(depth) and _C._get_dispatch_stack_at(depth - 1) is self
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

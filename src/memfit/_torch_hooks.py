@@ -41,13 +41,13 @@ def call_with_hooks(
             _autograd._push_saved_tensors_default_hooks(pack, unpack)
             return work()
         finally:
-            _remove(pack)
+            remove_hooks(pack)
     except BaseException:
-        _remove(pack)  # the interrupt may have struck in the first attempt
+        remove_hooks(pack)  # the interrupt may have struck in the first attempt
         raise
 
 
-def _remove(pack: Callable[[Tensor], Any]) -> None:
+def remove_hooks(pack: Callable[[Tensor], Any]) -> None:
     if (hooks := _autograd._top_saved_tensors_default_hooks(True)) and hooks[0] is pack:
         _autograd._pop_saved_tensors_default_hooks()
     with _lock:

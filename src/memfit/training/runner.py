@@ -53,7 +53,8 @@ from memfit.training.settings import Settings
 from memfit.units import format_bytes
 
 IDLE_CALLS = 100
-"""While a plan has nothing to do, one call in so many is taped, in case the model has changed."""
+"""A plan may have nothing to do, or stop early. One call in so many is taped in full even so, in
+case the model has changed."""
 _called: ContextVar[set[Runner]] = ContextVar("called")
 
 
@@ -130,14 +131,16 @@ class Runner:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
         template = entry and frame.plan and entry.template
         if template and frame.plan and template.rules == rules and template.is_worth_trying():
-            frame.fast_call = FastCall(template, frame.plan, frame)
+            frame.fast_call = FastCall(template, frame.plan, frame, bool(self._calls % IDLE_CALLS))
         hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
                 outputs = differentiable_outputs(output)
-                if outputs or frame.fast_call or any(frame.live_saves()):
+                # A backward pass has begun in the part that was not listened to.
+                is_too_late = frame.has_stopped and not frame.fast_call
+                if (outputs or frame.fast_call or any(frame.live_saves())) and not is_too_late:
                     entry, resized = self._entry_for(
                         frame, ended_in, entry, expected, inputs, outputs, nodes
                     )

@@ -34,6 +34,7 @@ from memfit.training.analysis.graph import Graph
 from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.training.analysis.stages import Stage, nodes_of, requests_after, stages_of
 from memfit.training.runtime.execution_plan import is_like
+from memfit.training.runtime.fast_path.stops import stops_of
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
 
@@ -68,6 +69,8 @@ class Analysis:
         self.structure = structure_of(frame)
         self._layouts = [saved.layout for saved in frame.saves]
         self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
+
+        self.stops = stops_of(frame)
 
         counted = Accounting.for_call(frame)
         self.device = counted.device

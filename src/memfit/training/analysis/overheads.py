@@ -12,31 +12,42 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from memfit.device import backend_of
+from memfit.device import HOST
 from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
+from memfit.training.runtime.fast_path.template import can_be_template
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
 
-PER_OP, PER_TENSOR, PER_SAVE, PER_REPLAY = 8, 2, 12, 5
-COLD_BYTES, COLD_FACTOR = 2**21, 3
-"""A kernel that writes so much on the CPU empties its caches, and slows what follows so much."""
+PER_CALL, PER_OP, PER_TENSOR, PER_SAVE, PER_GUARD, PER_REPLAY = 400, 4, 1, 3, 10, 0.5
+HASHED_BYTES = 2**14
+"""So many bytes of a weight take one unit to fingerprint."""
+OFF_THE_FAST_PATH = 3
+COLD_BYTES, COLD_FACTOR = 2**20, 3
+"""A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
 
 
 def recording_units(frame: CallFrame) -> list[float]:
-    """For each op and the tensors that are saved for it, under any plan."""
-    tape = frame.tape
-    units = [
-        (PER_OP + PER_TENSOR * (len(op.inputs) + len(op.outputs))) * _coldness_after(tape, op)
-        for op in tape.ops
-    ]
-    for index, saved in _saving_ops(frame):
-        layout = saved.layout
-        units[index] += PER_SAVE * _coldness(layout.nbytes * backend_of(layout.device).is_host)
-    return units
+    """For each op and the tensors that are saved and guarded for it, under any plan."""
+    tape, unguarded = frame.tape, set(frame.cache.guards)
+    units = [PER_OP + PER_TENSOR * (len(op.inputs) + len(op.outputs)) for op in tape.ops]
+    for index, _ in _saving_ops(frame):
+        units[index] += PER_SAVE
+    factor, found = 1 if can_be_template(frame) else OFF_THE_FAST_PATH, []
+    for op, count in zip(tape.ops, units, strict=True):
+        guarded = [read for read in op.call[2] if read[0] in unguarded]
+        unguarded.difference_update(op.inputs)
+        # A frozen weight's fingerprint is taken only once.
+        hashed = sum(
+            layout.nbytes for _, layout, trains in guarded if trains and layout.device == HOST
+        )
+        count += PER_GUARD * len(guarded)
+        found.append(factor * count * _coldness_after(tape, op) + hashed / HASHED_BYTES)
+    return [found[0] + PER_CALL, *found[1:]] if found else []
 
 
 def replay_units(tape: Tape, op: OpRecord) -> float:
+    """Beside the kernel and the call of it, which are measured."""
     return PER_REPLAY * _coldness_after(tape, op)
 
 
@@ -59,9 +70,6 @@ def _saving_ops(frame: CallFrame) -> Iterator[tuple[int, SavedTensor]]:
 
 
 def _coldness_after(tape: Tape, op: OpRecord) -> float:
-    written = [tape.values[value] for value in op.outputs]
-    return _coldness(sum(value.nbytes for value in written if backend_of(value.device).is_host))
-
-
-def _coldness(nbytes: int) -> float:
+    touched = [tape.values[value] for value in op.inputs + op.outputs]
+    nbytes = sum(value.nbytes for value in touched if value.device == HOST)
     return 1 + (COLD_FACTOR - 1) * min(nbytes / COLD_BYTES, 1)

@@ -22,6 +22,7 @@ from memfit.plan.search import adjust, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator
 from memfit.training.analysis.analysis import Analysis
 from memfit.training.analysis.problems import with_held
+from memfit.training.planning import stopping
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.settings import Settings
 
@@ -50,6 +51,13 @@ class Planner:
         is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
         self.fills_the_device = is_short and not self.fills_the_host
+
+    @property
+    def may_stop(self) -> bool:
+        """A budget has to be guarded to the end of the call."""
+        settings = self.settings
+        is_free = settings.budget is None and settings.recompute and not settings.planner
+        return is_free and bool(self.analysis.stops)
 
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
@@ -86,6 +94,11 @@ class Planner:
         simulator, limit, budget = self.simulator, self.settings.max_slowdown, self.budget_bytes
         if self.settings.planner:
             return self.decision(self.smallest, searched=True)
+        if self.may_stop and stopping.is_dear(simulator):
+            plan = stopping.best_with_a_stop(simulator, self.plain.problem, self.analysis.stops)
+            decision = self.decision(plan, searched=True)
+            if 1 - decision.peaks.steady / max(self.plain_bytes, 1) > (decision.slowdown - 1) / 2:
+                return decision  # or else it is not worth the time
         if hints:
             fitting = self._fitting if self.surely_fits else []
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
@@ -151,7 +164,11 @@ class Decision:
         saves_nothing = settings.budget == 1.0 or peaks.steady >= 0.99 * planner.plain_bytes
         self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
         """Whether plain PyTorch does as well, so that calls need no tape."""
-        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
+        problem, stop = self.simulator.problem, None
+        if planner.may_stop:
+            stop = stopping.stop_for(plan, problem, planner.plain.problem, self.analysis.stops)
+        spared = problem.overhead_seconds - stopping.listening_seconds(problem, stop)
+        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds - spared)
         analysis, limits = self.analysis, None
         if not settings.plans_suit_any_size:
             growth = headroom(planner.budget_bytes or 0, peaks.first)
@@ -167,6 +184,7 @@ class Decision:
             limits,
             analysis.device,
             analysis.requests if planner.fills_the_device else (),
+            stop,
         )
 
     @property

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit._torch_hooks import call_with_hooks
+from memfit._torch_hooks import call_with_hooks, remove_hooks
 from memfit.device import backend_of
 from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
@@ -36,7 +36,7 @@ from memfit.training.runtime.fast_path.call import FastCall
 from memfit.training.runtime.fast_path.recorder import FastRecorder
 from memfit.training.runtime.fast_path.restore import leave_fast_path
 from memfit.training.runtime.frame import CallFrame, State
-from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, unpack
+from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, is_result, unpack
 from memfit.training.runtime.substitutes import offer_substitute, take_substitutes
 from memfit.training.runtime.watch import Watched
 
@@ -69,6 +69,8 @@ class ForwardHooks:
     def __init__(self, frame: CallFrame, module_name: Callable[[], str]) -> None:
         self.frame, self.tape, self.cache = frame, frame.tape, frame.cache
         self._module_name, self.recomputer = module_name, Recomputer(frame)
+        self._ended_in: State | None = None
+        """Once the forward pass has ended on the fast path."""
         self.hold_for_replay = frame.replay_inputs.hold
         self.hold_copy = frame.replay_inputs.hold_copy
         self.expected_ops: Sequence[OpRecord] = frame.plan.ops if frame.plan else ()
@@ -81,20 +83,24 @@ class ForwardHooks:
             recorder: Recorder = FastRecorder(frame, self, recompute)
         else:
             recorder = Recorder(self.tape, self, recompute)
+        # Autograd keeps the hook for as long as the graph, and the frame must go sooner.
+        pack = functools.partial(_pack, weakref.ref(self))
+        self._switches = weakref.ref(recorder), pack
 
         def recorded() -> Any:
             with recorder:
                 return run_as_call(self, function)
 
         try:
-            # Autograd keeps the hook for as long as the graph, and the frame must go sooner.
-            output = call_with_hooks(functools.partial(_pack, weakref.ref(self)), unpack, recorded)
+            output = call_with_hooks(pack, unpack, recorded)
         except BaseException:
             recorder.__exit__()  # an interrupt can strike between switching it on and the `with`
             raise
-        if (call := frame.fast_call) and replaying(call.finish, frame):
-            frame.move_to(State.UNPLANNED)
-            return output, State.RESIZED if call.is_resized else State.FOLLOWING
+        if frame.fast_call and frame.in_forward:
+            frame.fast_call.stop = None
+            self._finish_quickly(frame.fast_call)
+        if self._ended_in:
+            return output, self._ended_in
         leave_fast_path(frame)
         ended_in = self.frame.state
         self.frame.move_to(State.UNPLANNED)
@@ -102,6 +108,29 @@ class ForwardHooks:
         replaying(self._finish)
         self._unmark_unguarded()
         return output, ended_in
+
+    def _finish_quickly(self, call: FastCall) -> None:
+        with _torch.without_dispatch_modes():
+            if replaying(call.finish, self.frame):
+                self._ended_in = State.RESIZED if call.is_resized else State.FOLLOWING
+                self.frame.move_to(State.UNPLANNED)
+            else:
+                leave_fast_path(self.frame)
+
+    def stop_listening(self, call: FastCall, saved: Tensor) -> None:
+        """From the pack hook, at the plan's stop. Where that is not safe, it listens to the end."""
+        recorder, pack = self._switches[0](), self._switches[1]
+        if (
+            not (recorder and recorder.is_innermost() and is_result(saved))
+            or _torch.is_transforming()
+        ):
+            call.stop = None
+            return
+        self._finish_quickly(call)
+        if self._ended_in:
+            self.frame.has_stopped = True
+            recorder.__exit__()
+            remove_hooks(pack)
 
     def abandon_plan(self) -> None:
         self.expected_ops = self.dropped = ()
@@ -153,7 +182,7 @@ class ForwardHooks:
         handle = Handle(saved, self.recomputer)
         saved.handle = weakref.ref(handle)
         frame.saves.append(saved)
-        frame.packs.append((len(self.tape.ops), saved, False))
+        frame.packs.append((len(self.tape.ops), saved, is_result(tensor)))
         frame.saves_on.setdefault(buffer, []).append(saved)
         frame.watch.add(
             saved, tensor, storage, -1 if due is not None and due < len(self.tape.ops) else due
@@ -167,6 +196,8 @@ class ForwardHooks:
         return Passthrough(tensor, is_input)
 
     def hint(self, tensor: Tensor, hint: Hint) -> None:
+        if not self.frame.in_forward:
+            return
         leave_fast_path(self.frame)
         buffer = self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
         if buffer is None or buffer.value.must_save:
@@ -375,4 +406,8 @@ def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Pass
     if (hooks := reference()) is None:
         return Passthrough(tensor)
     call: FastCall | None = hooks.frame.fast_call
-    return (call and call.pack(tensor, hooks.recomputer)) or hooks.pack(tensor)
+    if not (call and (packed := call.pack(tensor, hooks.recomputer))):
+        return hooks.pack(tensor)
+    if len(call.handles) == call.stops_after:
+        hooks.stop_listening(call, tensor)
+    return packed

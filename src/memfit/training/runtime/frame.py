@@ -68,7 +68,7 @@ class CallFrame:
 
         self.fast_call: Any = None
         """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
-        self.has_left_fast_path = False
+        self.has_left_fast_path = self.has_stopped = False
         self.lower_budget: Callable[[], None] | None = None
         """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
 
@@ -87,7 +87,8 @@ class CallFrame:
         self.spent: list[SavedTensor] = []
         """What a backward pass in the call has been served, and is about to free."""
         self.packs: list[tuple[int, SavedTensor | None, bool]] = []
-        """For each tensor that autograd saves: the ops before it, and its record or `is_input`."""
+        """For each tensor that autograd saves: the ops before it, and its record and whether it
+        is its op's own result. For a `Passthrough`, None and `is_input`."""
         self.has_inner_backward = self.is_irregular = False
         """The second says that a write or a rebinding may have happened which no op shows."""
         self.survivors: list[Buffer] = []

@@ -150,6 +150,13 @@ class Passthrough:
         """What its node gets while it is being measured, if not the tensor."""
 
 
+def is_result(tensor: Tensor) -> bool:
+    """In a pack hook: whether a built-in op is saving what it has just made."""
+    node = tensor.grad_fn
+    is_last = node is not None and _torch.sequence_number(node) == _torch.next_sequence_number() - 1
+    return is_last and _torch.is_generated(node)
+
+
 def _is_older(node: Any) -> bool:
     """Than the one that is being made. A custom `Function` may have made others meanwhile."""
     is_last = _torch.sequence_number(node) >= _torch.next_sequence_number() - 1

@@ -7,6 +7,7 @@ an earlier call's tape, its *template*, and note what differs: sizes, numbers an
     guards.py      for each op, generated code that confirms it and keeps what the plan says
     call.py        the state of one call, its saved tensors, and the end of its forward pass
     turns.py       for each stretch of backward, generated code that replays and serves
+    stops.py       where a call can stop listening to ops altogether
     restore.py     the way out
 
 Whatever is not as in the template, in forward or backward, takes the way out: the frame gets the

@@ -21,9 +21,10 @@ from memfit.ops.shortcuts import has_shortcut, shortcut_for
 from memfit.rules import Codec, resized_codec
 from memfit.tape import writes
 from memfit.tape.generated import MISS
-from memfit.tape.records import OpRecord, TensorRef
+from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.fast_path.template import (
+    Ending,
     Release,
     Template,
     arguments_of,
@@ -35,8 +36,13 @@ from memfit.training.runtime.handles import GONE, Handle, Passthrough, SavedTens
 
 
 class FastCall:
-    def __init__(self, template: Template, plan: ExecutionPlan, frame: CallFrame) -> None:
+    def __init__(
+        self, template: Template, plan: ExecutionPlan, frame: CallFrame, may_stop: bool
+    ) -> None:
         self.template, self.limits = template, plan.limits
+        self.stop = plan.stop if may_stop else None
+        self.stops_after = template.ending(self.stop).packs if self.stop else -1
+        """So many packs."""
         self.kept, self.coded = plan.choices.kept, plan.choices.coded
         self.cache, self.replay_inputs = frame.cache, frame.replay_inputs
         self.mark = _torch.quickest_copy_on_write()
@@ -226,20 +232,24 @@ class FastCall:
             cache.keep(value, storage)
             cache.shrink(value, self.codec_of(value))
 
+    @property
+    def ending(self) -> Ending:
+        return self.template.ending(self.stop)
+
     def finish(self, frame: CallFrame) -> bool:
         """Confirm the end of the forward pass, and give the frame what outlives it."""
         template, tensors, guards = self.template, self.tensors, self.cache.guards
-        shared = template.releases.get(None, [])
+        ops, packs, due, shared, unused, passing, survivors = self.ending
         if (
-            (self.index, len(self.handles)) != (len(template.ops), len(template.packs))
-            or not self.release(template.releases.get(self.index, ()))
-            or any(handle and handle() for handle in map(self.handles.__getitem__, template.unused))
+            (self.index, len(self.handles)) != (ops, packs)
+            or not self.release(due)
+            or any(handle and handle() for handle in map(self.handles.__getitem__, unused))
             or not all(map(self._is_as_saved, shared))
         ):
             return False
         living = [
             (value, storage)
-            for first, value in template.passing
+            for first, value in passing
             if (storage := self.storages[first]()) is not None
         ]
         for value, storage in living:
@@ -254,11 +264,13 @@ class FastCall:
         for index in sorted(index for release in shared for index in release.packs):
             self._hand_over(frame, index)
         frame.watch.finish(self.index, lambda *_: None)
-        for buffer in template.survivors:
-            if (survivor := self.storages[buffer.value.first]()) is not None:
-                self._keep_survivor(buffer.value.index, survivor)
-            frame.outputs[buffer.value.index] = self.storages[buffer.value.first]
-        frame.survivors = template.survivors
+        saved = {release.first for release in shared}
+        for last in (buffer.value for buffer in survivors):
+            if (survivor := self.storages[last.first]()) is not None:
+                self._keep_survivor(last, survivor, last.first in saved)
+            if last.index in template.surviving:
+                frame.outputs[last.index] = self.storages[last.first]
+        frame.survivors = survivors
         template.note_outcome(stayed=True)
         return True
 
@@ -278,16 +290,18 @@ class FastCall:
         frame.saves_on.setdefault(saved.buffer, []).append(saved)
         frame.watch.add(saved, tensor, tensor.untyped_storage(), None)
 
-    def _keep_survivor(self, value: int, storage: UntypedStorage) -> None:
-        template, cache = self.template, self.cache
-        if value not in cache.guards:
+    def _keep_survivor(self, value: ValueRecord, storage: UntypedStorage, is_saved: bool) -> None:
+        """Others may write to it, so it is kept only if it is saved, and then guarded."""
+        template, cache, index = self.template, self.cache, value.index
+        self.tensors.pop(index, None)
+        if index not in cache.guards:
             writes.unmark(storage)
-        if value in template.needed:
-            cache.keep(value, storage)
-            if not template.values[value].must_save:
-                cache.guard(value, writes.WriteGuard(flat(storage, torch.uint8), True))
-        elif value not in template.held:
-            cache.drop(value)
+        if index in template.needed and is_saved:
+            cache.keep(index, storage)
+            if not value.must_save:
+                cache.guard(index, writes.WriteGuard(flat(storage, torch.uint8), True))
+        elif index not in template.held:
+            cache.drop(index)
 
     # The template's records, as this call would have made them
 
@@ -298,8 +312,18 @@ class FastCall:
     def sizes(self) -> tuple[tuple[int, ...], tuple[Layout, ...]]:
         """The bytes of each value, and the layout of each saved tensor."""
         values, nbytes = self.template.values, self.nbytes
-        sizes = tuple([nbytes.get(value.first, value.nbytes) for value in values])
-        return sizes, tuple(map(self.layout_of, self.template.pack_of))
+        sizes = [nbytes.get(value.first, value.nbytes) for value in values]
+        if self.stop:  # the rest was not seen, and is taken to have changed as equal ones have
+            heard = sum(value.made_at < self.index for value in values)
+            changed = {
+                v.nbytes: size
+                for v, size in zip(values[:heard], sizes, strict=False)
+                if not v.is_source
+            }
+            sizes[heard:] = [
+                v.nbytes if v.is_source else changed.get(v.nbytes, v.nbytes) for v in values[heard:]
+            ]
+        return tuple(sizes), tuple(map(self.layout_of, self.template.pack_of))
 
     def layout_of(self, pack: int) -> Layout:
         saved: Any = self.template.packs[pack].saved

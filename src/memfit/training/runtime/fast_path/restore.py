@@ -8,7 +8,7 @@ from memfit import _torch
 from memfit.tape.records import Buffer, ValueRecord
 from memfit.training.runtime.fast_path.call import FastCall
 from memfit.training.runtime.frame import CallFrame, State
-from memfit.training.runtime.handles import SavedTensor
+from memfit.training.runtime.handles import GONE, SavedTensor
 
 
 def leave_fast_path(frame: CallFrame) -> None:
@@ -32,8 +32,11 @@ def leave_fast_path(frame: CallFrame) -> None:
         if call.is_resized and frame.plan:
             frame.move_to(State.RESIZED)
     else:
-        for own, usual in zip(tape.values, template.values, strict=True):
+        for own, usual in zip(tape.values, template.values, strict=False):
             own.keepable = usual.keepable
+        # The plan also knows of those after the stop, which autograd holds by itself.
+        unheard = [pack.saved for pack in template.packs[len(call.handles) :] if pack.saved]
+        frame.saves += [replace(saved, handle=GONE) for saved in unheard]
 
 
 def _value(call: FastCall, usual: ValueRecord) -> ValueRecord:

@@ -15,8 +15,9 @@ import torch
 
 from memfit.layout import Layout
 from memfit.ops import Role, op_info
-from memfit.tape.records import OpRecord, TensorRef
+from memfit.tape.records import Buffer, OpRecord, TensorRef
 from memfit.tape.tape import COPY
+from memfit.training.runtime.execution_plan import Stop
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
 
@@ -52,6 +53,21 @@ class Release(NamedTuple):
     must_save: bool
 
 
+class Ending(NamedTuple):
+    """The state of the forward pass where a call stops listening, which is usually at its end."""
+
+    ops: int
+    packs: int
+    due: list[Release]
+    shared: list[Release]
+    """Those that the model has not let go of."""
+    unused: list[int]
+    """The packs that autograd has dropped again."""
+    passing: list[tuple[int, int]]
+    """The first and last value of each buffer that the model has made and let go of."""
+    survivors: list[Buffer]
+
+
 class Template:
     def __init__(self, frame: CallFrame, misses: int = 0) -> None:
         """`misses` are those of the template that this one replaces."""
@@ -76,6 +92,7 @@ class Template:
 
         # Generated code, which is made when it is first needed.
         self.guards: list[Callable[..., Any]] = []
+        self._endings: dict[Stop | None, Ending] = {}
         self.views: dict[int, Callable[..., Any]] = {}
         self.turns: OrderedDict[Hashable, Any] = OrderedDict()
         self.misses, self._rest = misses, 0
@@ -136,12 +153,36 @@ class Template:
             found.setdefault(saved.released_at, []).append(release)
         return found
 
-    @functools.cached_property
-    def passing(self) -> list[tuple[int, int]]:
-        """The first and last value of each buffer that the model makes and lets go of."""
-        survivors = set(self.survivors)
-        made = [b for b in self.buffers if b.allocated_at is not None and b not in survivors]
-        return [(buffer.value.first, buffer.value.index) for buffer in made]
+    def ending(self, stop: Stop | None) -> Ending:
+        if stop not in self._endings:
+            self._endings[stop] = self._last_ending() if stop is None else self._ending_at(stop)
+        return self._endings[stop]
+
+    def _last_ending(self) -> Ending:
+        ops, releases = len(self.ops), self.releases
+        due, shared = releases.get(ops, []), releases.get(None, [])
+        passing = self._passing(ops, self.survivors)
+        return Ending(ops, len(self.packs), due, shared, self.unused, passing, self.survivors)
+
+    def _ending_at(self, stop: Stop) -> Ending:
+        ops, packs = stop.ops, self.pack_of[stop.save] + 1
+        later = [r for at, each in self.releases.items() if at is None or at >= ops for r in each]
+        shared = [r._replace(packs=tuple(p for p in r.packs if p < packs)) for r in later]
+        shared = [release for release in shared if release.packs]
+        watched = {release.first for release in shared}
+        survivors = [
+            buffer
+            for buffer in self._made_before(ops)
+            if buffer.freed_at is None or buffer.freed_at >= ops or buffer.value.first in watched
+        ]
+        return Ending(ops, packs, [], shared, [], self._passing(ops, survivors), survivors)
+
+    def _made_before(self, ops: int) -> list[Buffer]:
+        return [b for b in self.buffers if b.allocated_at is not None and b.allocated_at < ops]
+
+    def _passing(self, ops: int, survivors: list[Buffer]) -> list[tuple[int, int]]:
+        others = set(survivors)
+        return [(b.value.first, b.value.index) for b in self._made_before(ops) if b not in others]
 
     @functools.cached_property
     def surviving(self) -> frozenset[int]:
@@ -224,12 +265,12 @@ def _is_number(arg: Any) -> bool:
 def template_after(frame: CallFrame, last: Template | None) -> Template | None:
     """The template for a kind of call, now that this frame has been one of that kind."""
     is_good = last and last.rules == frame.rules and not last.is_stale
-    if is_good or frame.fast_call or frame.has_left_fast_path or not _can_be_template(frame):
+    if is_good or frame.fast_call or frame.has_left_fast_path or not can_be_template(frame):
         return last
     return Template(frame, last.misses if last else 0)
 
 
-def _can_be_template(frame: CallFrame) -> bool:
+def can_be_template(frame: CallFrame) -> bool:
     """Whether the tape tells all that happened, in ops that generated code can confirm."""
     tape, cache = frame.tape, frame.cache
     if frame.is_irregular or frame.hints or frame.has_inner_backward or tape.is_sharded:

@@ -35,7 +35,7 @@ from memfit.tape.replay import returned_tensors, unread
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.fast_path.call import FastCall
 from memfit.training.runtime.fast_path.source import Source
-from memfit.training.runtime.fast_path.template import Template, arguments_of
+from memfit.training.runtime.fast_path.template import arguments_of
 
 REMEMBERED = 16
 """For so many schedules, a template keeps the code."""
@@ -75,12 +75,23 @@ def _start(call: FastCall, plan: ExecutionPlan) -> list[Turn]:
     cache.start_pass()
     kept, stored, coded = frozenset(call.tensors), frozenset(cache.whole), frozenset(cache.codes)
     drops, is_careful = frozenset(choices.drops.items()), bool(plan.requests)
-    key = choices.kept, choices.coded, drops, kept, stored, coded, call.is_exact, is_careful
+    key = (
+        choices.kept,
+        choices.coded,
+        drops,
+        kept,
+        stored,
+        coded,
+        call.is_exact,
+        is_careful,
+        call.stop,
+    )
     if (turns := template.turns.get(key)) is None:
-        order = [node for node, saves in enumerate(plan.saves_of) if saves]
+        last = call.stop.save if call.stop else len(template.packs)
+        order = [node for node, saves in enumerate(plan.saves_of) if saves and max(saves) <= last]
         whole = (kept | stored) - template.sources
         schedule = plan.simulator.schedule(choices, whole, coded, order) or []
-        writer = _TurnWriter(template, plan, kept, call.is_exact)
+        writer = _TurnWriter(call, plan, kept)
         refills_a_code = any(action.kind == ENCODE for each in schedule for action in each)
         turns = template.turns[key] = [] if refills_a_code else writer.turns(schedule)[::-1]
         if len(template.turns) > REMEMBERED:
@@ -135,11 +146,9 @@ _SCOPE: dict[str, Any] = {
 
 
 class _TurnWriter:
-    def __init__(
-        self, template: Template, plan: ExecutionPlan, kept: frozenset[int], is_exact: bool
-    ) -> None:
-        """Unless `is_exact`, the code takes sizes and numbers from the call."""
-        self.template, self.plan, self.is_exact = template, plan, is_exact
+    def __init__(self, call: FastCall, plan: ExecutionPlan, kept: frozenset[int]) -> None:
+        """Unless the call `is_exact`, the code takes sizes and numbers from each call."""
+        self.template, self.plan, self.is_exact = (template := call.template), plan, call.is_exact
         self.layouts: dict[int, Layout] = {
             value: layout
             for op in template.ops
@@ -147,7 +156,7 @@ class _TurnWriter:
             if value in kept
         }
         """Of the tensors in `t` that are an op's result as it came, and so may need no view."""
-        shared = template.releases.get(None, [])
+        shared = call.ending.shared
         self.watched = {index for release in shared for index in release.packs}
 
     def turns(self, schedule: Sequence[list[Action]]) -> list[Turn]:
