@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -16,6 +17,7 @@ from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import MemfitError
 
 Run = Callable[[], object]
+_HAS_FINE_CLOCK = sys.platform == "linux"
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:
@@ -49,6 +51,14 @@ def seconds(run: Run, device: torch.device) -> float:
     run()
     backend_of(device).synchronize(device)
     return time.perf_counter() - start
+
+
+def busy_seconds(run: Run, device: torch.device) -> float:
+    """Less the time that other processes had the core, where that can be told."""
+    start = time.thread_time()
+    elapsed = seconds(run, device)
+    is_exact = backend_of(device).is_host and torch.get_num_threads() == 1
+    return min(elapsed, time.thread_time() - start) if is_exact and _HAS_FINE_CLOCK else elapsed
 
 
 def time_ratio(plain: Run, other: Run, rounds: int, device: torch.device) -> float:

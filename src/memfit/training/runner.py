@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 from memfit import _torch
-from memfit.collector import without_collecting
+from memfit.collector import without_collecting, without_full_passes
 from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.device.backends import shortcomings
@@ -132,6 +132,19 @@ class Runner:
         template = entry and frame.plan and entry.template
         if template and frame.plan and template.rules == rules and template.is_worth_trying():
             frame.fast_call = FastCall(template, frame.plan, frame, bool(self._calls % IDLE_CALLS))
+        record = partial(self._record, frame, call, module, inputs, entry, expected)
+        return record() if frame.fast_call else without_full_passes(record)
+
+    def _record(
+        self,
+        frame: CallFrame,
+        call: Callable[[], Any],
+        module: nn.Module | None,
+        inputs: Inputs,
+        entry: CacheEntry | None,
+        expected: Decision | Fit | None,
+    ) -> Any:
+        """Run the forward pass, and see to it that backward will have a plan."""
         hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)

@@ -51,7 +51,7 @@ def runs_after(monkeypatch):
     runs, durations = collections.Counter(), []
     monkeypatch.setattr(benches, "_cache", collections.OrderedDict())
     monkeypatch.setattr(benches, "_view_seconds", lambda: 1e-6)
-    monkeypatch.setattr(benches, "seconds", lambda run, _: run() or durations[-1])
+    monkeypatch.setattr(benches, "busy_seconds", lambda run, _: run() or durations[-1])
 
     def ask(bench, seconds):
         durations.append(seconds)

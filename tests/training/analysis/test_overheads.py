@@ -1,5 +1,7 @@
 """Where memfit's own Python is counted, with made-up figures in place of the clock's."""
 
+import math
+
 import pytest
 import torch
 
@@ -30,6 +32,7 @@ def long_products(monkeypatch):
     monkeypatch.setattr(Bench, "cost", priced)
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1)
     constants = {"PER_OP": 1, "PER_TENSOR": 0, "PER_SAVE": 100, "PER_REPLAY": 10, "COLD_FACTOR": 1}
+    constants |= {"PER_CALL": 0, "PER_GUARD": 0, "HASHED_BYTES": math.inf}
     for name, units in constants.items():
         monkeypatch.setattr(overheads, name, units)
 

@@ -33,7 +33,7 @@ from memfit import _torch, _torch_events
 from memfit.device import HOST, backend_of, host_memory
 from memfit.device.backends import is_out_of_memory
 from memfit.device.gauge import Gauge, PeakWindow
-from memfit.device.peak import seconds
+from memfit.device.peak import busy_seconds
 from memfit.device.threads import Worker
 from memfit.ops import settings
 
@@ -194,7 +194,7 @@ def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> _Measured
     kernel, results = prepare(), []
     faults = host_memory.page_faults()
     with Gauge(device) as gauge:
-        elapsed = seconds(lambda: results.append(kernel.run()), device)
+        elapsed = busy_seconds(lambda: results.append(kernel.run()), device)
         gauge.mark()
     ((peak, left),) = gauge.readings
     faults = host_memory.page_faults() - faults
@@ -206,16 +206,16 @@ def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> _Measured
 @_bare()
 def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
     run = prepare().run
-    times = [seconds(run, device)]
+    times = [busy_seconds(run, device)]
     while sum(times) < LONG_SECONDS and len(times) < 5:
-        times.append(seconds(run, device))
+        times.append(busy_seconds(run, device))
     return statistics.median_low(times)
 
 
 @_bare()
 def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
     kernel = prepare()
-    seconds(kernel.run, device)
+    busy_seconds(kernel.run, device)
     cost = _first_run(lambda: kernel, device).cost
     count = min(max(int(2 * LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
     launch, running = _queued_runs(kernel.run, count, device)
@@ -244,4 +244,4 @@ def _view_seconds() -> float:
         for _ in range(count):
             torch.empty(0, dtype=torch.uint8, device=HOST).set_(storage, 0, (0,), (1,))
 
-    return min(seconds(run, HOST) for _ in range(3)) / count
+    return min(busy_seconds(run, HOST) for _ in range(3)) / count

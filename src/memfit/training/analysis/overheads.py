@@ -7,19 +7,13 @@ while the op's kernel does is free: see `Cost.added_by`.
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import groupby
-
 from memfit.device import HOST
 from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
 from memfit.training.runtime.fast_path.template import can_be_template
 from memfit.training.runtime.frame import CallFrame
-from memfit.training.runtime.handles import SavedTensor
 
-PER_CALL, PER_OP, PER_TENSOR, PER_SAVE, PER_GUARD, PER_REPLAY = 400, 4, 1, 3, 10, 0.5
+PER_CALL, PER_OP, PER_TENSOR, PER_SAVE, PER_GUARD, PER_REPLAY = 600, 4, 1, 3, 10, 0.5
 HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 OFF_THE_FAST_PATH = 3
@@ -31,8 +25,8 @@ def recording_units(frame: CallFrame) -> list[float]:
     """For each op and the tensors that are saved and guarded for it, under any plan."""
     tape, unguarded = frame.tape, set(frame.cache.guards)
     units = [PER_OP + PER_TENSOR * (len(op.inputs) + len(op.outputs)) for op in tape.ops]
-    for index, _ in _saving_ops(frame):
-        units[index] += PER_SAVE
+    for ops_before, saved, is_result in frame.packs if units else ():
+        units[min(ops_before - bool(saved and is_result), len(units) - 1)] += PER_SAVE
     factor, found = 1 if can_be_template(frame) else OFF_THE_FAST_PATH, []
     for op, count in zip(tape.ops, units, strict=True):
         guarded = [read for read in op.call[2] if read[0] in unguarded]
@@ -49,24 +43,6 @@ def recording_units(frame: CallFrame) -> list[float]:
 def replay_units(tape: Tape, op: OpRecord) -> float:
     """Beside the kernel and the call of it, which are measured."""
     return PER_REPLAY * _coldness_after(tape, op)
-
-
-def _saving_ops(frame: CallFrame) -> Iterator[tuple[int, SavedTensor]]:
-    """A node's op is taken to be the first, after the last node's, to meet all that it saves."""
-    meetings: defaultdict[int, list[int]] = defaultdict(list)
-    for index, op in enumerate(frame.tape.ops):
-        for value in op.inputs + op.outputs:
-            meetings[value].append(index)
-
-    def next_meeting(saved: SavedTensor, after: int) -> int:
-        ops = meetings[saved.buffer.value.index] or [max(after, 0)]
-        return ops[min(bisect.bisect(ops, after), len(ops) - 1)]
-
-    index = -1
-    for _, group in groupby(frame.saves, lambda saved: saved.sequence):
-        saves = list(group)
-        index = max(next_meeting(saved, index) for saved in saves)
-        yield from ((index, saved) for saved in saves)
 
 
 def _coldness_after(tape: Tape, op: OpRecord) -> float:

@@ -97,7 +97,7 @@ class Planner:
         if self.may_stop and stopping.is_dear(simulator):
             plan = stopping.best_with_a_stop(simulator, self.plain.problem, self.analysis.stops)
             decision = self.decision(plan, searched=True)
-            if 1 - decision.peaks.steady / max(self.plain_bytes, 1) > (decision.slowdown - 1) / 2:
+            if 1 - decision.peaks.steady / max(self.plain_bytes, 1) > (decision.slowdown - 1) / 4:
                 return decision  # or else it is not worth the time
         if hints:
             fitting = self._fitting if self.surely_fits else []

@@ -17,6 +17,7 @@ from functools import partial
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.collector import without_collecting
 from memfit.device import streams
 from memfit.device.backends import is_out_of_memory
 from memfit.device.stand_ins import stand_in
@@ -141,7 +142,7 @@ class Recomputer:
         if is_new_pass := frame.scheduled_pass != _torch.backward_pass_id():
             frame.cache.start_pass()
         if is_new_pass or not (frame.schedule and frame.schedule[-1][0] == node):
-            self._reschedule(plan, node)
+            without_collecting(self._reschedule, plan, node)
         schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
         check_room = partial(plan.check_room, node) if frame.lower_budget and tries else None
         try:

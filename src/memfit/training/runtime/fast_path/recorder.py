@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from memfit import _torch
+from memfit.collector import without_collecting
 from memfit.ops import kinds, op_info
 from memfit.tape.generated import MISS
 from memfit.tape.listener import Listener
@@ -23,7 +24,7 @@ class FastRecorder(Recorder):
     def __init__(self, frame: CallFrame, listener: Listener, recompute: bool) -> None:
         super().__init__(frame.tape, listener, recompute)
         self._frame, template = frame, frame.fast_call.template
-        template.guards = template.guards or guards_for(template)
+        template.guards = template.guards or without_collecting(guards_for, template)
         self._funcs, self._guards = template.funcs, template.guards
         self._template = template
         self._views: dict[int, Callable[..., Any]] = template.views

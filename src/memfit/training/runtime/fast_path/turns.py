@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.collector import without_collecting
 from memfit.device import streams
 from memfit.layout import Layout, shared_layout
 from memfit.ops import op_info, settings
@@ -54,7 +55,10 @@ def advance(call: FastCall, plan: ExecutionPlan, node: int | None) -> bool:
     if _torch.graph_is_retained() or streams.others_among(call.template.streams):
         return False
     if call.turns is None:
-        call.turns, call.backward_pass = _start(call, plan), _torch.backward_pass_id()
+        call.turns, call.backward_pass = (
+            without_collecting(_start, call, plan),
+            _torch.backward_pass_id(),
+        )
     if not call.turns or call.backward_pass != _torch.backward_pass_id():
         return False
     turn = call.turns[-1]
