@@ -182,11 +182,11 @@ class _GuardWriter:
         op = self.op
         getters: list[Callable[[], Any]] = [torch.is_grad_enabled]
         values: list[Any] = [op.grad_enabled]
-        for getter, value in (
-            zip(op.settings[0].getters, op.settings[1], strict=True) if op.settings else ()
-        ):
-            if getter is FLUSHES_DENORMALS.get or not self._rounds_once():
-                getters, values = [*getters, getter], [*values, value]
+        if op.settings:
+            switches = dict(zip(op.settings[0].getters, op.settings[1], strict=True))
+            if self._rounds_once():
+                switches = {FLUSHES_DENORMALS.get: switches[FLUSHES_DENORMALS.get]}
+            getters, values = [*getters, *switches], [*values, *switches.values()]
         if op.stream is not None:
             getters += [partial(_torch.current_stream, op.stream.device_index)]
             values += [op.stream]
@@ -197,11 +197,12 @@ class _GuardWriter:
 
     def _rounds_once(self) -> bool:
         """Whether IEEE 754 fixes its bits, whichever kernel runs on however many threads."""
+        if self.info.base_name not in kinds.ROUNDS_ONCE or self.op.kwargs:
+            return False
         dtypes = {each.ref.layout.dtype for each in self.operands.values()}
         dtypes |= {layout.dtype for layout in self.op.layouts}
-        is_known = self.info.base_name in kinds.ROUNDS_ONCE and not self.op.kwargs
         are_tensors = len(self.operands) == len(self.op.args or ())
-        return is_known and are_tensors and dtypes in ({torch.float32}, {torch.float64})
+        return are_tensors and dtypes in ({torch.float32}, {torch.float64})
 
     def _hold(self, name: str, operand: Operand) -> None:
         """What `ReplayInputs.hold` has decided for it."""

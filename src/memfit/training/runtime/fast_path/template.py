@@ -103,7 +103,9 @@ class Template:
         if saved is None:
             return Pack(ops_before, None, -1, is_input)
         first = (saved.instead_of or saved.buffer).value.first
-        return Pack(ops_before, replace(saved, alias=None), first, False)
+        return Pack(
+            ops_before, saved if saved.alias is None else replace(saved, alias=None), first, False
+        )
 
     @property
     def is_stale(self) -> bool:
