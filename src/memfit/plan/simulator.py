@@ -21,6 +21,8 @@ from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
 from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Tables, allocate, tabulate
 
 Values = Collection[int]
+IDLE_ACTIONS = 2
+"""All that a node has which needs no work: its approach and its run."""
 SEARCH_PASSES = 8
 """The search gives up on a plan that replays the forward pass much more often than this."""
 

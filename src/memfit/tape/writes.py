@@ -65,6 +65,15 @@ def mark(tensor: Tensor) -> bool:
         return _torch.make_copy_on_write(tensor)
 
 
+def watch(tensor: Tensor, storage: UntypedStorage) -> Fingerprints | None:
+    """Mark it. It is unchanged for as long as it has both the mark and this very table."""
+    # A storage that NumPy has an array on is one that can't be resized.
+    if not (storage.resizable() and (is_marked(tensor) or mark(tensor))):
+        return None
+    table: Fingerprints = vars(storage).setdefault(_TABLE, {})
+    return table
+
+
 def restore_mark(tensor: Tensor) -> None:
     """After a kernel that has taken a writable pointer, and is known only to read."""
     with _lock:
@@ -116,26 +125,25 @@ class WriteGuard:
             fingerprint = fingerprint_of(tensor, *place)
             if table is not None and not is_marked(tensor):  # the checksum's own kernel did that
                 restore_mark(tensor)
-        self._fingerprint: Fingerprint = fingerprint
+        self._fingerprint: Fingerprint | None = fingerprint
         # A frozen weight keeps its mark from step to step, and is read only once.
         if table is not None and not tensor.requires_grad and len(table) < 8:
             table[place] = fingerprint
 
     @classmethod
-    def of_weight(cls, tensor: Tensor, place: tuple[Layout, int]) -> WriteGuard:
-        """`WriteGuard(tensor, True)` in a third of the time, for a dense weight on the host."""
-        storage = tensor.untyped_storage()
-        if not (storage.resizable() and (is_marked(tensor) or mark(tensor))):
-            return cls(tensor, True)
-        guard, table = object.__new__(cls), vars(storage).setdefault(_TABLE, {})
+    def of_weight(
+        cls, tensor: Tensor, place: tuple[Layout, int], table: Fingerprints
+    ) -> WriteGuard:
+        """For a dense one that `watch` gave this table for. If that has lapsed, it is broken."""
+        guard, storage = object.__new__(cls), tensor.untyped_storage()
         guard._layout, guard._offset = place
         guard._storage, guard._trusts_mark, guard._table = weakref.ref(storage), True, table
-        if tensor.requires_grad:
+        if not guard.is_certain(tensor):
+            guard._fingerprint = None
+        elif tensor.requires_grad and backend_of(place[0].device).is_host:
             guard._fingerprint = dense_fingerprint_of(tensor, place[1])
-        elif (fingerprint := table.get(place)) is not None:
-            guard._fingerprint = fingerprint
         else:
-            return cls(tensor, True)
+            return cls(tensor, True, place[0])
         return guard
 
     def is_certain(self, tensor: Tensor) -> bool:
@@ -158,6 +166,8 @@ class WriteGuard:
         tensor = _torch.empty_tensor_on(storage) if tensor is None else tensor
         if self.is_certain(tensor):
             return False
+        if self._fingerprint is None:
+            return True
         with _torch.without_dispatch_modes(), _torch.without_torch_function():
             layout, offset, before = self._layout, self._offset, self._fingerprint
             if layout.span and storage.nbytes() < offset * layout.dtype.itemsize + layout.span:
@@ -180,11 +190,7 @@ class WriteGuard:
         return owner is not None and _torch.version_of(owner) != self._version
 
     def _watch(self, tensor: Tensor, storage: UntypedStorage) -> Fingerprints | None:
-        # A storage that NumPy has an array on is one that can't be resized.
-        if not (self._trusts_mark and storage.resizable() and mark(tensor)):
-            return None
-        table: Fingerprints = vars(storage).setdefault(_TABLE, {})
-        return table
+        return watch(tensor, storage) if self._trusts_mark else None
 
 
 def _unmarker(storage: weakref.ref[UntypedStorage]) -> Callable[[Any], object]:

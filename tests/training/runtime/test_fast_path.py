@@ -24,6 +24,7 @@ from programs import OPS, STEPS, random_planner, run
 from torch import nn
 
 import memfit
+from memfit.device.backends import CpuBackend
 from memfit.plan import Plan
 from memfit.tape import recorder
 from memfit.training.runtime.fast_path import turns
@@ -224,3 +225,21 @@ def test_a_template_that_keeps_missing_is_replaced():
         False,
         False,
     ]
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_weight_that_the_plan_does_not_read_is_guarded_for_a_second_pass(is_changed, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "has_dear_fingerprints", True)
+    model, x = tower(depth=3), rows()
+    loss_of(model(x)).backward()
+    expected, bias = snapshot(model[0].first.weight.grad), model[0].first.bias
+    memfit.optimize(model, planner=lambda p: Plan(frozenset(v for n in p.nodes for v in n.needs)))
+    for _ in range(3):
+        backprop(model, x)
+    loss = loss_of(model(x))
+    loss.backward(retain_graph=True)
+    outside_view(bias)[:] += is_changed
+    model.zero_grad()
+    with pytest.raises(memfit.MemfitError) if is_changed else contextlib.nullcontext():
+        loss.backward()
+        assert_identical(snapshot(model[0].first.weight.grad), expected)

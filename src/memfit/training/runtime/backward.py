@@ -22,8 +22,7 @@ from memfit.device import streams
 from memfit.device.backends import is_out_of_memory
 from memfit.device.stand_ins import stand_in
 from memfit.plan.ancestry import irreplaceable
-from memfit.plan.schedule import APPROACH
-from memfit.plan.simulator import Action
+from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.tape.replay import replaying
 from memfit.training.runtime.activations import UncodableError
 from memfit.training.runtime.execution_plan import ExecutionPlan
@@ -167,43 +166,30 @@ class Recomputer:
         check_room: Callable[[], object] | None,
     ) -> None:
         """Run the next node's actions, and give its handles their storages."""
-        frame, cache, saves = self.frame, self.frame.cache, self.frame.saves
-        is_retained = _torch.graph_is_retained()
-        is_careful = (
-            is_retained
-            or plan.requests
-            or (frame.tape.streams and streams.others_among(frame.tape.streams))
-        )
+        frame, cache = self.frame, self.frame.cache
         node, actions = schedule.pop()
-        if is_careful or cache.codes or check_room:
-            needs = plan.simulator.problem.nodes[node].needs
-            storages, handles = (
-                cache.run(actions, needs, frame.codec_for, check_room),
-                self._handles_of(plan, node),
-            )
-            for each in handles:
-                each.ready = storages[each.saved.buffer.value.index]
-            if is_retained:
-                frame.served = [each.saved.handle for each in handles]
-            if is_careful or not (schedule and len(schedule[-1][1]) == 2):
-                return
-            node, actions = schedule.pop()
-        # The nodes that follow and need no work are served at once. Their handles then hold what
-        # the schedule frees, for just as long as it would have.
-        while True:
-            for action in actions[:-1]:
-                if action.frees or action.code_frees or action.kind != APPROACH:
-                    cache.carry_out(action, frame.codec_for)
-            for index in plan.saves_of[node]:
-                if handle := (saved := saves[index]).handle():
-                    value = saved.buffer.value.index
-                    handle.ready = cache.whole[value]
-                    if saved.alias is None and saved.final_version == saved.version:
-                        handle.settled = cache.tensor_for((value, saved.layout, saved.offset))
-            cache.carry_out(actions[-1], frame.codec_for)
-            if not (schedule and len(schedule[-1][1]) == 2):
-                return
-            node, actions = schedule.pop()
+        needs = plan.simulator.problem.nodes[node].needs
+        storages = cache.run(actions, needs, frame.codec_for, check_room)
+        handles = self._handles_of(plan, node)
+        for each in handles:
+            each.ready = storages[each.saved.buffer.value.index]
+        if _torch.graph_is_retained():
+            frame.served = [each.saved.handle for each in handles]
+        elif not (plan.requests or streams.others_among(frame.tape.streams)):
+            # Their handles then hold what the schedule frees, for just as long as it would have.
+            while schedule and len(schedule[-1][1]) == IDLE_ACTIONS:
+                self._serve_ahead(plan, *schedule.pop())
+
+    def _serve_ahead(self, plan: ExecutionPlan, node: int, actions: list[Action]) -> None:
+        """A node that needs no work."""
+        cache = self.frame.cache
+        for handle in self._handles_of(plan, node):
+            saved, value = handle.saved, handle.saved.buffer.value.index
+            handle.ready = cache.whole[value]
+            if saved.alias is None and saved.final_version == saved.version:
+                handle.settled = cache.tensor_for((value, saved.layout, saved.offset))
+        for action in actions:
+            cache.carry_out(action, self.frame.codec_for)
 
     def _lower_plan(self, plan: ExecutionPlan) -> ExecutionPlan:
         """Memory has run out. Dropping all that can be replayed lets its blocks merge again."""

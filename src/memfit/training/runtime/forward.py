@@ -406,7 +406,7 @@ def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Pass
     if (hooks := reference()) is None:
         return Passthrough(tensor)
     call: FastCall | None = hooks.frame.fast_call
-    if not (call and (packed := call.pack(tensor, hooks.recomputer))):
+    if call is None or (packed := call.pack(tensor, hooks.recomputer)) is None:
         return hooks.pack(tensor)
     if len(call.handles) == call.stops_after:
         hooks.stop_listening(call, tensor)

@@ -52,6 +52,9 @@ class FastCall:
         """By each buffer's first value."""
         self.tensors: dict[int, Tensor] = {}
         """The sources and the kept values, each as a tensor at the start of its storage."""
+        self._unread = template.unread_by.get((self.kept, self.coded), frozenset())
+        self.watched: dict[int, tuple[UntypedStorage, tuple[Layout, int], writes.Fingerprints]] = {}
+        """Weights that the plan's replays don't read. They have a mark, and no guard yet."""
         self.unfinished: list[Any] = []
         """The result of an op that has run, but not ended as the template's did."""
 
@@ -78,6 +81,8 @@ class FastCall:
     # What the guards call
 
     def guard_input(self, value: int, tensor: Tensor, loses_mark: bool) -> bool:
+        if value in self.watched:
+            self.guard_watched(value)
         offset = int(tensor.storage_offset())
         if not self.replay_inputs.guard(value, tensor, Layout.of(tensor), offset, loses_mark):
             return False
@@ -91,11 +96,27 @@ class FastCall:
             )
         return True
 
-    def guard_weight(self, value: int, tensor: Tensor, place: tuple[Layout, int]) -> None:
+    def guard_weight(self, value: int, tensor: Tensor, place: tuple[Layout, int]) -> bool:
         """The usual case of `guard_input`: the first read of a parameter, as in the template."""
-        self.cache.guards[value] = {place: writes.WriteGuard.of_weight(tensor, place)}
-        self.cache.sources[value] = tensor.untyped_storage()
+        storage = tensor.untyped_storage()
+        if (table := writes.watch(tensor, storage)) is None:
+            return False
+        if value in self._unread:
+            self.watched[value] = storage, place, table
+            return True
+        self.cache.guards[value] = {place: writes.WriteGuard.of_weight(tensor, place, table)}
+        self.cache.sources[value] = storage
         self.tensors[value] = _torch.restrided(tensor, (0,), (1,), -place[1])
+        return True
+
+    def guard_watched(self, value: int) -> None:
+        """A weight's fingerprint can be taken late, for as long as it has its mark."""
+        storage, place, table = self.watched.pop(value)
+        self.cache.sources[value] = storage
+        self.tensors[value] = tensor = _torch.empty_tensor_on(storage, place[0].dtype)
+        if storage.nbytes() >= self.bytes_of(value):
+            tensor = _torch.restrided(tensor, *place[0][:2], place[1])
+        self.cache.guards[value] = {place: writes.WriteGuard.of_weight(tensor, place, table)}
 
     def copy_input(self, value: int, copy: int, tensor: Tensor) -> bool:
         if copy in self.cache.whole:

@@ -218,7 +218,7 @@ class _GuardWriter:
             if self._is_weight(operand):
                 given = f"{self.constant(value)}, {name}, {self.constant(ref[1:])}"
                 is_weight = f"(type({name}) is Parameter or type(read_base({name})) is Parameter)"
-                self.add(f"if not differs and {is_weight}: call.guard_weight({given})")
+                self.add(f"if not differs and {is_weight} and call.guard_weight({given}): pass")
                 guarding = f"el{guarding}"
             self.add(guarding)
             self.seen.add(ref)
@@ -231,7 +231,6 @@ class _GuardWriter:
             and value in template.sources
             and len(template.guarded[value]) == 1
             and template.dtypes[value] is layout.dtype
-            and backend_of(layout.device).is_host
             and layout.is_dense
             and not self.op.loses_mark
         )

@@ -48,6 +48,8 @@ def _value(call: FastCall, usual: ValueRecord) -> ValueRecord:
 
 def _restore_cache(frame: CallFrame, call: FastCall) -> None:
     cache, count = frame.cache, len(frame.tape.values)
+    for value in list(call.watched):
+        call.guard_watched(value)
     for value, tensor in call.tensors.items():
         cache.keep(value, tensor.untyped_storage(), is_source=value in call.template.sources)
     call.tensors.clear()

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.ops import Role, op_info
 from memfit.tape.records import Buffer, OpRecord, TensorRef
 from memfit.tape.tape import COPY
+from memfit.tape.writes import storage_is_marked
 from memfit.training.runtime.execution_plan import Stop
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor
@@ -74,10 +76,18 @@ class Template:
         tape, cache = frame.tape, frame.cache
         self.rules, self.streams = frame.rules, tuple(tape.streams)
         self.ops, self.values, self.buffers = tape.ops, tape.values, tape.buffers
-        self.loses_marks = any(op.loses_mark for op in tape.ops)
         self.survivors = frame.survivors
+        self.loses_marks = any(op.loses_mark for op in tape.ops)
         self.sources = frozenset(cache.sources)
         self.guarded = {value: frozenset(guards) for value, guards in cache.guards.items()}
+        self.quiet = frozenset(
+            value
+            for value, storage in cache.sources.items()
+            if backend_of(storage.device).has_dear_fingerprints
+            and not self.loses_marks
+            and storage_is_marked(storage)
+        )
+        """Sources that nothing has taken a pointer to, and whose fingerprints had better wait."""
         self.held = frame.replay_inputs.values()
         self.needed = frozenset(b.value.index for b in frame.saves_on if frame.is_needed(b))
         self.codecs = {b.value.index: frame.codec_of(b) for b in frame.saves_on}
@@ -93,6 +103,8 @@ class Template:
         # Generated code, which is made when it is first needed.
         self.guards: list[Callable[..., Any]] = []
         self._endings: dict[Stop | None, Ending] = {}
+        self.unread_by: OrderedDict[Hashable, frozenset[int]] = OrderedDict()
+        """For the values that a plan keeps and encodes, the `quiet` sources that it never reads."""
         self.views: dict[int, Callable[..., Any]] = {}
         self.turns: OrderedDict[Hashable, Any] = OrderedDict()
         self.misses, self._rest = misses, 0

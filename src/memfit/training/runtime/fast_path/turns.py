@@ -28,7 +28,7 @@ from memfit.device import streams
 from memfit.layout import Layout, shared_layout
 from memfit.ops import op_info, settings
 from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
-from memfit.plan.simulator import Action
+from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.tape import writes
 from memfit.tape.randomness import run_again
 from memfit.tape.records import TensorRef
@@ -76,8 +76,11 @@ def advance(call: FastCall, plan: ExecutionPlan, node: int | None) -> bool:
 def _start(call: FastCall, plan: ExecutionPlan) -> list[Turn]:
     """The turns, the first one last. There are none if the schedule is an unusual one."""
     template, cache, choices = call.template, call.cache, plan.choices
-    cache.start_pass()
-    kept, stored, coded = frozenset(call.tensors), frozenset(cache.whole), frozenset(cache.codes)
+    kept, stored, coded = (
+        frozenset(call.tensors.keys() - template.sources),
+        frozenset(cache.whole),
+        frozenset(cache.codes),
+    )
     drops, is_careful = frozenset(choices.drops.items()), bool(plan.requests)
     key = (
         choices.kept,
@@ -90,17 +93,25 @@ def _start(call: FastCall, plan: ExecutionPlan) -> list[Turn]:
         is_careful,
         call.stop,
     )
-    if (turns := template.turns.get(key)) is None:
+    if key not in template.turns:
         last = call.stop.save if call.stop else len(template.packs)
         order = [node for node, saves in enumerate(plan.saves_of) if saves and max(saves) <= last]
-        whole = (kept | stored) - template.sources
+        whole = kept | stored
         schedule = plan.simulator.schedule(choices, whole, coded, order) or []
         writer = _TurnWriter(call, plan, kept)
         refills_a_code = any(action.kind == ENCODE for each in schedule for action in each)
-        turns = template.turns[key] = [] if refills_a_code else writer.turns(schedule)[::-1]
-        if len(template.turns) > REMEMBERED:
-            template.turns.popitem(last=False)
+        turns = [] if refills_a_code else writer.turns(schedule)[::-1]
+        read = frozenset(value for turn in turns for value, _, _ in turn.guarded)
+        template.unread_by[choices.kept, choices.coded] = template.quiet - read
+        template.turns[key] = turns, read
+        for table in (template.turns, template.unread_by):
+            if len(table) > REMEMBERED:
+                table.popitem(last=False)
     template.turns.move_to_end(key)
+    turns, read = template.turns[key]
+    for value in read & call.watched.keys():
+        call.guard_watched(value)
+    cache.start_pass()
     for value in stored if turns else ():
         call.tensors[value] = _torch.empty_tensor_on(cache.whole.pop(value), template.dtypes[value])
     return list(turns)
@@ -166,7 +177,7 @@ class _TurnWriter:
     def turns(self, schedule: Sequence[list[Action]]) -> list[Turn]:
         stretches: list[list[list[Action]]] = []
         for actions in schedule:
-            if len(actions) > 2 or self.plan.requests or not stretches:
+            if len(actions) > IDLE_ACTIONS or self.plan.requests or not stretches:
                 stretches.append([])
             stretches[-1].append(actions)
         return [*map(self._turn, stretches)]
