@@ -33,6 +33,7 @@ PEERS: dict[str, Callable[[Workload], Callable[..., Any]]] = {
     "selective checkpoint": peers.selective_checkpoint,
     "torch.compile": partial(peers.compiled, share=COMPILE_SHARE),
 }
+SLOW = "selective checkpoint", "torch.compile", "budget=1.0"
 
 
 def first_step(work: Workload, call: Any, device: str) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -48,7 +49,7 @@ def first_step(work: Workload, call: Any, device: str) -> tuple[dict[str, Any], 
 
 
 def measure(
-    name: str, make: Callable[[str], Workload], device: str, rounds: int, with_compile: bool
+    name: str, make: Callable[[str], Workload], device: str, rounds: int, skipped: set[str]
 ) -> dict[str, dict[str, Any]]:
     points: dict[str, dict[str, Any]] = {}
     steps: dict[str, Callable[[], object]] = {}
@@ -70,7 +71,7 @@ def measure(
     add("plain", lambda work: work.model)
     for label, prepare in PEERS.items():
         try:
-            if with_compile or label != "torch.compile":
+            if label not in skipped:
                 add(label, prepare)
         except Exception as error:
             print(f"  {label} raises {type(error).__name__}", flush=True)
@@ -81,6 +82,8 @@ def measure(
         "min": "min",
     }
     for label, budget in budgets.items():
+        if label in skipped:
+            continue
         work = add(label, lambda work, budget=budget: memfit.optimize(work.model, budget=budget))
         report = memfit.report(work.model)
         points[label] |= {"planned_bytes": report.planned_bytes, "estimate": report.slowdown}
@@ -112,6 +115,7 @@ def main(
     device: str = "cpu",
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
+    quick: Annotated[bool, typer.Option(help=f"Keep the figures of: {', '.join(SLOW)}.")] = False,
     autocast: Annotated[bool, typer.Option(help="Run in bfloat16 autocast.")] = False,
     scale: Annotated[int, typer.Option(min=1, help="Multiplies each batch size.")] = 1,
     out: Path = Path(__file__).parents[1] / "docs/curve.json",
@@ -138,7 +142,10 @@ def main(
         results = setup | {"workloads": {}}
     for name in names or WORKLOADS:
         print(name, flush=True)
-        results["workloads"][name] = measure(name, make, device, rounds, with_compile)
+        skipped = set(SLOW if quick else () if with_compile else ["torch.compile"])
+        earlier = results["workloads"].get(name, {}) if quick else {}
+        kept = {label: point for label, point in earlier.items() if label in skipped}
+        results["workloads"][name] = measure(name, make, device, rounds, skipped) | kept
         out.write_text(json.dumps(results, indent=1) + "\n")
     figures.plot(results, out.with_suffix(".png"))
     print(figures.summary(results))

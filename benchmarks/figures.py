@@ -27,7 +27,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
     panels = figure.subplots(2, 5, sharex=True).flat
     legend = {}
     for panel, (name, points) in zip(panels, workloads.items(), strict=False):
-        ours = sorted((points[label]["memory"], points[label]["time"]) for label in OURS)
+        ours = sorted(
+            (points[label]["memory"], points[label]["time"]) for label in OURS if label in points
+        )
         panel.axhline(1, color="0.85", linewidth=1)
         (legend["memfit"],) = panel.plot(*zip(*ours, strict=True), "o-", color="#0072b2")
         for label, (marker, colour) in PEERS.items():

@@ -71,7 +71,7 @@ if __name__ == "__main__":
     import simulated  # noqa: F401
 
     torch.set_num_threads(1)
-    with shortened("conv net: replay", "dropout", "codec", "time: conv"):
+    with shortened("conv net: replay", "conv net: least", "dropout", "codec", "time: conv"):
         print_exit_code()
     with shortened("conv net: replay", "codec: ReLU"), wrong_replay("relu_", "PrivateUse1"):
         print_exit_code()

@@ -73,6 +73,7 @@ _GLOBALS: dict[str, Any] = {
     "MISS": MISS,
     "MethodType": MethodType,
     "PLAIN_TENSORS": PLAIN_TENSORS,
+    "backend_of": backend_of,
     "call": operator.call,
     "current_stream": _torch.current_stream,
     "is_grad_enabled": torch.is_grad_enabled,
@@ -183,7 +184,6 @@ class _Writer:
             or len(self.updated) > 1
             or may_race(info, self.args, self.kwargs, device)
             or waits(info, [(each.layout, each.role) for each in self.operands], device)
-            or (self.is_random and backend_of(device).default_generator(device) is None)
         ):
             return None
         for part in (self._check, self._run, self._results, self._hold, self._record, self._values):
@@ -266,6 +266,10 @@ class _Writer:
                 return MISS""",
             self.operands,
         )
+        if self.is_random:
+            self._add("""
+            if (source := backend_of(device).default_generator(device)) is None:
+                return MISS""")
         if self.written:
             are_distinct = f"len({{{self._each('buffer#', self.written)}}}) == {len(self.written)}"
             self._add(f"""
@@ -299,8 +303,7 @@ class _Writer:
         read = [each for each in self.operands if each not in self.written]
         if self.written:
             self._add("            marked# = marked# and is_marked(x#)", read)
-        self._constant("default_generator", backend_of(self.device).default_generator)
-        draw = "result, generator = run_recorded(info, args, kwargs, default_generator(device))"
+        draw = "result, generator = run_recorded(info, args, kwargs, source)"
         marked = f"({self._each('(x#, marked#)', read)})"
         losses = " or ".join(each.fill("(marked# and not is_marked(x#))") for each in read)
         self._add(f"""

@@ -138,7 +138,7 @@ class WriteGuard:
         guard, storage = object.__new__(cls), tensor.untyped_storage()
         guard._layout, guard._offset = place
         guard._storage, guard._trusts_mark, guard._table = weakref.ref(storage), True, table
-        if not guard.is_certain(tensor):
+        if not is_marked(tensor) or vars(storage).get(_TABLE) is not table:
             guard._fingerprint = None
         elif tensor.requires_grad and backend_of(place[0].device).is_host:
             guard._fingerprint = dense_fingerprint_of(tensor, place[1])

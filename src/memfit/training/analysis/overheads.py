@@ -19,6 +19,8 @@ HASHED_BYTES = 2**14
 OFF_THE_FAST_PATH = 3
 COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
+COLD_REPLAY = 1.15
+"""A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't."""
 
 
 def recording_units(frame: CallFrame) -> list[float]:
@@ -43,6 +45,10 @@ def recording_units(frame: CallFrame) -> list[float]:
 def replay_units(tape: Tape, op: OpRecord) -> float:
     """Beside the kernel and the call of it, which are measured."""
     return PER_REPLAY * _coldness_after(tape, op)
+
+
+def replay_factor(tape: Tape, op: OpRecord) -> float:
+    return 1 + (COLD_REPLAY - 1) * (_coldness_after(tape, op) > 1)
 
 
 def _coldness_after(tape: Tape, op: OpRecord) -> float:

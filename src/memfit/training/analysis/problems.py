@@ -30,11 +30,12 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
     ops, unit = [], costs.bench.view_seconds()
     for index, (op, again) in enumerate(zip(records, replays, strict=True)):
         first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
+        cold = overheads.replay_factor(frame.tape, op) * again.seconds
         ops.append(
             plan.Op(
                 bare.inputs,
                 bare.outputs,
-                again.seconds + again.added_by(unit * overheads.replay_units(frame.tape, op)),
+                cold + again.added_by(unit * overheads.replay_units(frame.tape, op)),
                 again.workspace,
                 bare.overwrites,
                 before[index],

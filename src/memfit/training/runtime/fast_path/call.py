@@ -245,12 +245,9 @@ class FastCall:
 
     def _shrink(self, value: int, storage: UntypedStorage, must_save: bool) -> None:
         template, cache = self.template, self.cache
-        if value in template.held:
-            return
-        if value not in template.needed:
-            cache.drop(value)
-        elif not must_save or value in template.encoded:
+        if value in template.held or value in template.needed:
             cache.keep(value, storage)
+        if value not in template.held and (not must_save or value in template.encoded):
             cache.shrink(value, self.codec_of(value))
 
     @property
@@ -317,12 +314,10 @@ class FastCall:
         self.tensors.pop(index, None)
         if index not in cache.guards:
             writes.unmark(storage)
-        if index in template.needed and is_saved:
+        if is_saved and (index in template.needed or index in template.held):
             cache.keep(index, storage)
             if not value.must_save:
                 cache.guard(index, writes.WriteGuard(flat(storage, torch.uint8), True))
-        elif index not in template.held:
-            cache.drop(index)
 
     # The template's records, as this call would have made them
 

@@ -307,10 +307,6 @@ class _GuardWriter:
         template, value, number = self.template, self.values[index], self.constant(index)
         if value.op is not None:
             self.add("try:", f"    call.mark({name})", "except RuntimeError:", "    pass")
-        if value.overwritten_at is not None:
-            return
-        if value.must_save:
-            if index in template.codecs and not value.is_source:
-                self.add(f"call.cache.keep({number}, {name}.untyped_storage())")
-        elif index not in template.surviving:
+        # What must be saved is held from when the model lets go of it.
+        if value.overwritten_at is None and not value.must_save and index not in template.surviving:
             self.add(f"if {number} in call.kept: call.tensors[{number}] = {alias}")
