@@ -33,7 +33,7 @@ PEERS: dict[str, Callable[[Workload], Callable[..., Any]]] = {
     "selective checkpoint": peers.selective_checkpoint,
     "torch.compile": partial(peers.compiled, share=COMPILE_SHARE),
 }
-SLOW = "selective checkpoint", "torch.compile", "budget=1.0"
+SLOW = "selective checkpoint", "torch.compile"
 
 
 def first_step(work: Workload, call: Any, device: str) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -137,14 +137,15 @@ def main(
             work.context = partial(torch.autocast, torch.device(device).type, torch.bfloat16)
         return work
 
-    results = json.loads(out.read_text()) if out.exists() else {}
+    results = stored = json.loads(out.read_text()) if out.exists() else {}
     if setup != {key: value for key, value in results.items() if key != "workloads"}:
         results = setup | {"workloads": {}}
     for name in names or WORKLOADS:
         print(name, flush=True)
         skipped = set(SLOW if quick else () if with_compile else ["torch.compile"])
-        earlier = results["workloads"].get(name, {}) if quick else {}
-        kept = {label: point for label, point in earlier.items() if label in skipped}
+        earlier = stored.get("workloads", {}).get(name, {}) if quick else {}
+        origin = {"hardware": stored.get("hardware")}
+        kept = {label: origin | point for label, point in earlier.items() if label in skipped}
         results["workloads"][name] = measure(name, make, device, rounds, skipped) | kept
         out.write_text(json.dumps(results, indent=1) + "\n")
     figures.plot(results, out.with_suffix(".png"))

@@ -3,8 +3,7 @@
     python benchmarks/launch_bound.py              # all four
     python benchmarks/launch_bound.py tiny-gpt2
 
-Times are over a plain step's, and taken in turns. `max_slowdown` is lifted, so that a slow plan
-shows as slow and not as too large. Run it with nothing else running.
+Times are over a plain step's, and taken in turns. Run it with nothing else running.
 """
 
 from __future__ import annotations
@@ -35,7 +34,7 @@ def row(name: str, device: str, rounds: int) -> str:
     plain, block, ours = (build(name, device) for _ in range(3))
     checkpointed = partial(block.step, peers.block_checkpoint(block))
     peaks = [warm_peak(plain, plain.step, device), warm_peak(block, checkpointed, device)]
-    memfit.optimize(ours.model, budget=peaks[1], max_slowdown=100, strict=False)
+    memfit.optimize(ours.model, budget=peaks[1], strict=False)
     peaks.append(warm_peak(ours, ours.step, device))
     steps = {"plain": plain.step, "block": checkpointed, "memfit": ours.step}
     ratios = time_ratios(steps, rounds, device, warm=True)

@@ -48,8 +48,8 @@ def search(
     best = _best(simulator, goal, [best, *tries])
     affordable = _simulations(simulator, best)
     moves = min(affordable, FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum()))
-    if budget:  # one walk in ten gets stuck, so a small problem takes the better of two
-        seeds = (0, 2)[: affordable // max(moves, 1)]
+    if budget:  # one walk in ten gets stuck, so a small problem takes the best of a few
+        seeds = (0, 2, 3, 4)[: affordable // max(moves, 1)]
         walks = [anneal(simulator, goal, best, moves, seed) for seed in seeds]
         best = _best(simulator, goal, [best, *walks])
     else:  # here a walk goes on gaining for longer

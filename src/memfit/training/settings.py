@@ -12,6 +12,8 @@ from memfit.plan import Plan, Problem
 from memfit.rules import rule_names
 
 PlanFunction = Callable[[Problem], Plan]
+USUAL_LISTENING = 0.5
+"""The most that memfit's own Python counts towards a default `max_slowdown`, in plain steps."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Settings:
     rules: tuple[str, ...] | None
     """None is all, also those that are registered later."""
     planner: PlanFunction | None = None
+    slowdown_is_default: bool = False
+
+    def slowdown_limit(self, problem: Problem) -> float:
+        """By default a budget is not refused just because listening to small ops is dear."""
+        if self.budget is None or not self.slowdown_is_default or not problem.plain_seconds:
+            return self.max_slowdown
+        listening = problem.overhead_seconds / problem.plain_seconds
+        return self.max_slowdown + max(listening - USUAL_LISTENING, 0)
 
     @property
     def plans_suit_any_size(self) -> bool:
@@ -51,6 +61,7 @@ class Settings:
             checked_flag("strict", strict),
             None if rules is None else _rules(rules),
             planner,
+            max_slowdown is None,
         )
 
 

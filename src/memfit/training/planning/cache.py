@@ -275,9 +275,13 @@ class PlanCache:
     def decide(self, entry: CacheEntry, planner: Planner) -> Decision:
         if planner not in entry.decisions:
             relatives = self._relatives(entry)
-            decision = without_collecting(planner.decide, self._hints(planner, relatives))
+            # A search that only showed that the call can fit is a poor guide to the best plan.
+            is_first = entry.expected is None and len(relatives) == len(entry.decisions)
+            hints = self._hints(planner, relatives)
+            decision = without_collecting(planner.decide, hints, not is_first)
             entry.decisions[planner] = decision
-            self.made += not relatives or (decision.searched and not decision.keeps_all)
+            is_new = decision.searched and not (decision.keeps_all or is_first)
+            self.made += not relatives or is_new
         return entry.decisions[planner]
 
     def _relatives(self, entry: CacheEntry) -> list[Decision]:

@@ -45,7 +45,8 @@ class Planner:
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()
         problem = with_held(analysis.problem, held)
-        limits = replace(problem, budget=self.budget_bytes, max_slowdown=settings.max_slowdown)
+        self.max_slowdown = settings.slowdown_limit(problem)
+        limits = replace(problem, budget=self.budget_bytes, max_slowdown=self.max_slowdown)
         self.simulator = Simulator(limits)
         self._fitting: list[Plan] = []
         is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
@@ -70,7 +71,7 @@ class Planner:
         if self.budget_bytes is None:
             return True
         if self.settings.planner is None:
-            plan = surely_fits(self.simulator, self.budget_bytes, self.settings.max_slowdown)
+            plan = surely_fits(self.simulator, self.budget_bytes, self.max_slowdown)
             self._fitting = [plan] if plan else []
         return bool(self._fitting)
 
@@ -89,9 +90,9 @@ class Planner:
     def first_peak(self, plan: Plan) -> int:
         return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
 
-    def decide(self, hints: Sequence[Plan]) -> Decision:
+    def decide(self, hints: Sequence[Plan], may_adjust: bool = True) -> Decision:
         """`hints` are plans for the same ops at other sizes. They spare a search if they can."""
-        simulator, limit, budget = self.simulator, self.settings.max_slowdown, self.budget_bytes
+        simulator, limit, budget = self.simulator, self.max_slowdown, self.budget_bytes
         if self.settings.planner:
             return self.decision(self.smallest, searched=True)
         if self.may_stop and stopping.is_dear(simulator):
@@ -99,7 +100,7 @@ class Planner:
             decision = self.decision(plan, searched=True)
             if 1 - decision.peaks.steady / max(self.plain_bytes, 1) > (decision.slowdown - 1) / 4:
                 return decision  # or else it is not worth the time
-        if hints:
+        if hints and may_adjust:
             fitting = self._fitting if self.surely_fits else []
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
             if self.admits(self.first_peak(plan)) or self._is_hopeless():
@@ -133,7 +134,7 @@ class Planner:
     def smallest(self) -> Plan:
         if self.settings.planner:
             return self.simulator.adopt(self.settings.planner(self.simulator.problem))
-        limit = self.settings.max_slowdown
+        limit = self.max_slowdown
         unbudgeted = self.settings.budget is None
         return smallest(self.simulator, max(limit, BUDGETED_SLOWDOWN) if unbudgeted else limit)
 

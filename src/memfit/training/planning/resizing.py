@@ -125,7 +125,7 @@ class Resizer:
         return is_worth and not _is_near(step.full_bytes, self._adjusted)
 
     def _adjust(self, step: _Step, insist: bool) -> _Known:
-        simulator, limit = step.simulator, self.planner.settings.max_slowdown
+        simulator, limit = step.simulator, self.planner.max_slowdown
         self._adjusted.append(step.full_bytes)
         target, plans = int((1 - SPARE) * step.budget), [known.plan for known in self._known]
 
@@ -195,7 +195,7 @@ class _Step:
         return self.simulator.run(choice, first_call=self._refills)
 
     def allows(self, outcome: Outcome) -> bool:
-        is_quick = self.simulator.slowdown(outcome.seconds) <= self._planner.settings.max_slowdown
+        is_quick = self.simulator.slowdown(outcome.seconds) <= self._planner.max_slowdown
         return outcome.peak <= self.budget and (is_quick or outcome.seconds <= self._unavoidable)
 
     def rank(self, known: _Known) -> float:
