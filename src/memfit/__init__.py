@@ -3,6 +3,7 @@
 from memfit import models, nn, plan
 from memfit.errors import BudgetError, MemfitError
 from memfit.inference import optimize_inference
+from memfit.optimizers import optimize_step
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
 from memfit.reports import Report
 from memfit.rules import register_rule
@@ -23,6 +24,7 @@ __all__ = [
     "nn",
     "optimize",
     "optimize_inference",
+    "optimize_step",
     "per_sample",
     "plan",
     "profile",

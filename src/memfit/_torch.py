@@ -224,6 +224,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def parts_of_sparse(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Without coalescing it."""
+    return tensor._indices(), tensor._values()
+
+
 def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import re
 from typing import Literal
@@ -37,6 +38,20 @@ def parse_budget(given: object) -> Budget:
     else:
         fault = "is neither a size nor a share"
     raise ValueError(f"budget={given!r} {fault}. {_EXAMPLES}")
+
+
+def parse_memory(given: object) -> int:
+    advice = 'Use a size such as "24GiB". A share, "min" and "auto" are for budget=.'
+    if isinstance(given, bool) or not isinstance(given, str | numbers.Real):
+        raise TypeError(f"memory={given!r} is not a size. {advice}")
+    size = _from_text(given) if isinstance(given, str) else given
+    if not isinstance(size, numbers.Real) or not 1 < float(size) < math.inf:
+        raise ValueError(f"memory={given!r} is not a size. {advice}")
+    if float(size) < LEAST_BYTES:
+        raise ValueError(
+            f"memory={given!r} means {size} bytes, and the least is {LEAST_BYTES}. {advice}"
+        )
+    return math.floor(size)
 
 
 def _from_text(text: str) -> object:

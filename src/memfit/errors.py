@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -10,14 +11,24 @@ class MemfitError(Exception):
 
 
 class BudgetError(MemfitError):
-    """No plan fits the budget. `minimum_bytes` is the least budget that one does fit."""
+    """No plan fits. `minimum_bytes` is the least `budget` or `memory` that one does fit.
 
-    def __init__(self, message: str, minimum_bytes: int) -> None:
+    For a training step, `parts` divides those bytes by kind, and `modules` tells where they lie.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        minimum_bytes: int,
+        parts: Mapping[str, int] | None = None,
+        modules: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__(message)
         self.minimum_bytes = minimum_bytes
+        self.parts, self.modules = dict(parts or {}), dict(modules or {})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.minimum_bytes)
+        return type(self), (str(self), self.minimum_bytes, self.parts, self.modules)
 
 
 class OverwrittenError(MemfitError, RuntimeError):

@@ -23,3 +23,15 @@ def check_writable(path: Path) -> None:
             f"{str(path)!r} can't be written ({cause}). Name a file in a folder that exists and "
             "that you may write to."
         ) from error
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents, if it is not there. Files can then be made in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UnwritableError(
+            f"No files can be made in {str(folder)!r} ({cause}). Name a writable folder."
+        ) from error

@@ -31,6 +31,12 @@ def compare(
     model: options.Model,
     shape: options.Shape = None,
     budget: options.Budget = None,
+    memory: Annotated[
+        str | None, typer.Option(help="A size for all of the step, with weights and optimizer.")
+    ] = None,
+    optimizer: Annotated[
+        str | None, typer.Option(help=f"Also step one of {', '.join(options.OPTIMIZERS)}.")
+    ] = None,
     grad: Annotated[
         str, typer.Option(help=f"What is differentiated: {', '.join(_GRADS)}.")
     ] = "params",
@@ -44,11 +50,14 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
-    settings = options.settings(budget, max_slowdown, recompute)
+    settings = options.settings(budget, max_slowdown, recompute, memory)
+    kind = options.optimizer_class(optimizer)
     if grad not in _GRADS:
         raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
     if inference and (grad, max_slowdown, recompute) != ("params", None, True):
         raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
+    if inference and (memory or optimizer):
+        raise UsageError("--memory and --optimizer are not for --inference. Try --budget.")
     rows: list[Any] = []
     with options.progress(as_json) as announce:
         subject, batch = options.load(model, shape, device)
@@ -56,7 +65,9 @@ def compare(
             rows.append(compare_inference(subject, batch, settings["budget"], rounds, announce))
         for case in [] if inference else Case if grad == "each" else [Case(grad)]:
             try:
-                rows.append(compare_training(subject, batch, case, settings, rounds, announce))
+                rows.append(
+                    compare_training(subject, batch, case, settings, rounds, announce, kind)
+                )
             except (BudgetError, NothingToDifferentiateError) as error:
                 if grad != "each":
                     raise
@@ -68,10 +79,16 @@ def compare(
             "input": batch.shape,
             "device": str(batch.device),
             "budget": budget,
+            "memory": memory,
+            "optimizer": optimizer,
         }
         print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
         return
     print(printable(f"{model}, input {format_shape(batch.shape)}, on {batch.device}"))
+    if memory or optimizer:
+        print(
+            f"The peaks are of all of the step, with the weights{' and the optimizer' * bool(kind)}."
+        )
     if inference:
         _print_inference(rows[0])
     else:
@@ -91,12 +108,14 @@ def _print_inference(row: InferenceComparison) -> None:
 
 
 def _print_table(rows: list[Comparison]) -> None:
-    table = Table("grad", "plain", "optimized", "memory", "time", "gradients")
+    compared = "gradients" if all(row.weights_equal is None for row in rows) else "weights"
+    table = Table("grad", "plain", "optimized", "memory", "time", compared)
     for row in rows:
         cells = [format_bytes(row.plain_bytes)] if row.plain_bytes is not None else []
         if row.plain_bytes and row.optimized_bytes is not None:
             cells += _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
-            cells.append("equal" if row.gradients_equal else "DIFFERENT")
+            is_equal = row.gradients_equal and row.weights_equal is not False
+            cells.append("equal" if is_equal else "DIFFERENT")
         table.add_row(row.grad, *cells, *["-"] * (5 - len(cells)))
     Console().print(table)
     for row in rows:

@@ -17,7 +17,10 @@ from memfit.cli.usage import UsageError
 from memfit.device import HOST
 from memfit.device.peak import peak_bytes, time_ratio
 from memfit.nested import tensors_in
+from memfit.profiling.rows import tensor_bytes
 from memfit.profiling.step import default_loss
+
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Comparison:
     time_ratio: float | None = None
     gradients_equal: bool | None = None
     note: str = ""
+    weights_equal: bool | None = None
+    """After the steps of an optimizer."""
 
 
 class NothingToDifferentiateError(UsageError):
@@ -39,7 +44,9 @@ class NothingToDifferentiateError(UsageError):
 class _Step:
     """Training steps of one copy of the model."""
 
-    def __init__(self, subject: Subject, batch: Tensor, case: Case) -> None:
+    def __init__(
+        self, subject: Subject, batch: Tensor, case: Case, optimizer: MakeOptimizer | None
+    ) -> None:
         self.subject = replace(subject, model=copy.deepcopy(subject.model))
         model = self.subject.model
         self.batch = batch.clone()
@@ -51,6 +58,8 @@ class _Step:
             self.leaves.append(self.batch)
         for leaf in self.leaves:
             leaf.requires_grad_()
+        trained = [leaf for leaf in self.leaves if leaf is not self.batch]
+        self.optimizer = optimizer(trained) if optimizer and trained else None
 
     def clear(self) -> None:
         for leaf in self.leaves:
@@ -63,10 +72,18 @@ class _Step:
             loss = default_loss(self.subject(self.batch))
         if self.leaves:
             loss.backward()
+        if self.optimizer:
+            self.optimizer.step()
 
     def peak(self) -> int:
         self.clear()
         return peak_bytes(self, self.batch.device)
+
+    def whole_peak(self) -> int:
+        """Over the first step, which makes the optimizer's state, and one that has it."""
+        model = self.subject.model
+        held = tensor_bytes([*model.parameters(), *model.buffers(), self.batch])
+        return held + peak_bytes(lambda: (self(), self()), self.batch.device)
 
 
 def compare_training(
@@ -76,30 +93,35 @@ def compare_training(
     options: dict[str, Any],
     rounds: int,
     announce: Callable[[str], object],
+    optimizer: MakeOptimizer | None = None,
 ) -> Comparison:
-    plain = _Step(subject, batch, case)
+    plain, is_whole = _Step(subject, batch, case, optimizer), optimizer or options.get("memory")
     if not plain.leaves and case is not Case.NO_GRAD:
         raise NothingToDifferentiateError(
             f"--grad {case} leaves nothing to differentiate in this model. Try --grad params."
         )
     announce(f"{case}: plain step")
     with subject.blaming_the_shape(batch):
-        plain_bytes = plain.peak()
+        plain_bytes = plain.whole_peak() if is_whole else plain.peak()
     if case is Case.NO_GRAD:
         return Comparison(case, plain_bytes)
 
-    lean = _Step(subject, batch, case)
+    lean = _Step(subject, batch, case, optimizer)
     memfit.optimize(lean.subject.model, **options)
     announce(f"{case}: measuring and planning")
-    lean()
-    equal = _same_gradients(plain, lean)
-    announce(f"{case}: optimized step")
-    plain()
-    optimized_bytes = lean.peak()
+    if is_whole:
+        optimized_bytes, equal = lean.whole_peak(), True
+    else:
+        lean()
+        equal = _same_gradients(plain, lean)
+        announce(f"{case}: optimized step")
+        plain()
+        optimized_bytes = lean.peak()
     equal = equal and _same_gradients(plain, lean)
+    same_weights = all(map(same_bits, plain.leaves, lean.leaves)) if plain.optimizer else None
     announce(f"{case}: timing")
     ratio = time_ratio(plain, lean, rounds, batch.device)
-    return Comparison(case, plain_bytes, optimized_bytes, ratio, equal)
+    return Comparison(case, plain_bytes, optimized_bytes, ratio, equal, weights_equal=same_weights)
 
 
 @dataclass

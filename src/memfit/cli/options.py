@@ -33,14 +33,25 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as JSON.
 Inference = Annotated[
     bool, typer.Option("--inference", help="A forward pass in eval mode, under no_grad.")
 ]
+OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
+
+def optimizer_class(name: str | None) -> Callable[..., torch.optim.Optimizer] | None:
+    if name is not None and name.strip().lower() not in OPTIMIZERS:
+        raise UsageError(f"--optimizer {name!r} is none of {', '.join(OPTIMIZERS)}.")
+    return None if name is None else OPTIMIZERS[name.strip().lower()]
 
 
 def settings(
-    budget: str | None, max_slowdown: float | None = None, recompute: bool = True
+    budget: str | None,
+    max_slowdown: float | None = None,
+    recompute: bool = True,
+    memory: str | None = None,
 ) -> dict[str, Any]:
     """The arguments for `optimize`, checked."""
     options: dict[str, Any] = {
         "budget": None if budget is None else usage.parse_budget(budget),
+        "memory": None if memory is None else usage.parse_budget(memory),
         "max_slowdown": max_slowdown,
         "recompute": recompute,
     }

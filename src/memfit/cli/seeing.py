@@ -18,7 +18,6 @@ from memfit.cli.usage import UsageError
 from memfit.paths import check_writable
 from memfit.profiling.diagram import NO_DOT
 
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _SOURCES, _PICTURES = (".dot", ".gv"), (".svg", ".png", ".pdf")
 
 
@@ -27,7 +26,7 @@ def profile(
     shape: options.Shape = None,
     budget: options.Budget = None,
     optimizer: Annotated[
-        str | None, typer.Option(help=f"Add the memory of one of {', '.join(_OPTIMIZERS)}.")
+        str | None, typer.Option(help=f"Add the memory of one of {', '.join(options.OPTIMIZERS)}.")
     ] = None,
     inference: options.Inference = False,
     html: Annotated[Path | None, typer.Option(help="Also write a report to this file.")] = None,
@@ -36,8 +35,7 @@ def profile(
 ) -> None:
     """Show where the memory of a step of MODEL goes. With --budget, optimize it first."""
     settings = options.settings(budget)
-    if optimizer is not None and optimizer.lower() not in _OPTIMIZERS:
-        raise UsageError(f"--optimizer {optimizer!r} is none of {', '.join(_OPTIMIZERS)}.")
+    kind = options.optimizer_class(optimizer)
     if optimizer and inference:
         raise UsageError("Inference has no optimizer. Leave out --optimizer or --inference.")
     if html is not None:
@@ -46,7 +44,7 @@ def profile(
     with options.progress(as_json) as announce:
         subject, batch = options.load(model, shape, device)
         _prepare(subject, batch, settings["budget"], inference)
-        stepper = _OPTIMIZERS[optimizer.lower()](subject.model.parameters()) if optimizer else None
+        stepper = kind(subject.model.parameters()) if kind else None
         announce("profiling")
         with subject.blaming_the_shape(batch), torch.set_grad_enabled(not inference):
             result = memfit.profile(subject.model, *subject.arguments(batch), optimizer=stepper)

@@ -146,6 +146,15 @@ def most_allocated_bytes(nbytes: int, device: torch.device) -> int:
     return allocated_bytes(nbytes, device) + (unsplit if nbytes > unsplit else 0)
 
 
+def lasting_bytes(nbytes: int, device: torch.device) -> int:
+    """On average, for many tensors that are made together and then stay, as gradients do.
+
+    They are cut from segments of 20 unsplit blocks, and only the last in each can be too large.
+    """
+    unsplit = backend_of(device).unsplit_bytes
+    return allocated_bytes(nbytes, device) + (min(nbytes // 19, unsplit) if nbytes > unsplit else 0)
+
+
 def available_bytes(device: torch.device) -> int:
     """How much more this process can get."""
     if (free := backend_of(device).available_bytes(device)) is None:

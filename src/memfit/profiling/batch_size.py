@@ -18,19 +18,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from memfit.budgets import AUTO_SHARE, parse_budget
 from memfit.device import available_bytes
 from memfit.device.peak import peak_bytes
-from memfit.errors import BudgetError
+from memfit.errors import BudgetError, MemfitError
 from memfit.inference.examples import accepting_a_dict
 from memfit.inference.lean import LeanModule
+from memfit.optimizers import discovery
+from memfit.optimizers.api import check_optimizer, innermost
+from memfit.optimizers.partial_step import parameters_of
 from memfit.profiling.predicted import predicted_timeline
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Arguments, Loss, ProfiledStep
 from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
 from memfit.profiling.timeline import peak_of
+from memfit.training.census import Census
 from memfit.training.runner import Runner
+from memfit.training.whole_step import with_slack
 from memfit.units import format_bytes
 
 GROWTH = 4
@@ -46,6 +53,7 @@ def max_batch_size(
     budget: int | str,
     *,
     loss: Loss | None = None,
+    optimizer: Optimizer | None = None,
 ) -> int:
     """The largest `n` for which a step on `make_args(n)` allocates at most `budget`.
 
@@ -55,6 +63,7 @@ def max_batch_size(
         budget: Bytes, a size such as "6GiB", or "auto". As for `optimize`, parameters, inputs and
             the optimizer's state are outside it. The loss is inside.
         loss: As for `profile`.
+        optimizer: With one, `budget` is for all of the step, as `memory` is for `optimize`.
     """
     limit = parse_budget(budget)
     if limit == "min" or isinstance(limit, float):
@@ -66,7 +75,11 @@ def max_batch_size(
             "make_args must be a function of the batch size, such as "
             f"lambda n: torch.randn(n, 3, 224, 224), not {make_args!r:.60}."
         )
-    return largest_batch(target, make_args, None if limit == "auto" else limit, loss)
+    if optimizer is not None:
+        check_optimizer(optimizer)
+        discovery.note_use(optimizer := innermost(optimizer))
+    size = None if limit == "auto" else limit
+    return largest_batch(target, make_args, size, loss, optimizer=optimizer)
 
 
 def largest_batch(
@@ -75,21 +88,25 @@ def largest_batch(
     limit: int | None,
     loss: Loss | None,
     most: int = sys.maxsize,
+    optimizer: Optimizer | None = None,
 ) -> int:
     """Without a `limit`, in what is free."""
     own = ProfiledStep("max_batch_size", target, (), None, loss).runner
-    prober = _Prober(target, make_args, loss, limit)
+    prober = _Prober(target, make_args, loss, limit, optimizer)
     try:
         first = prober.probe(1)
     except ValueError:  # batch norm may need two samples
         first = prober.probe(2)
     best = _search(prober.probe, first, most) if first.fits else first
     if not best.fits or best.refused:
+        needed = best.needed + best.outside
+        advice = f'optimize the model {"" if own is None else "anew "}with budget="min"'
+        if best.outside > best.needed:
+            advice = "call memfit.optimize_step(optimizer, in_backward=True, offload=...)"
         raise BudgetError(
-            f"No batch fits a budget of {format_bytes(best.limit)}: one of {best.n} needs "
-            f"{format_bytes(best.needed)}. Raise the budget, or optimize the model "
-            f'{"" if own is None else "anew "}with budget="min".',
-            best.needed,
+            f"No batch fits a budget of {format_bytes(best.limit + best.outside)}: one of {best.n} "
+            f"needs {format_bytes(needed)}. Raise the budget, or {advice}.",
+            needed,
         )
     if own and best.runner:
         own.adopt_plans(best.runner)  # another search might end on a slightly larger plan
@@ -101,6 +118,8 @@ class _Probe:
     n: int
     limit: int
     needed: int = 0
+    outside: int = 0
+    """With an optimizer, the bytes beside the call. `limit` and `needed` leave them out."""
     fits: bool = False
     load: float = 0.0
     """Grows with `n`, and is about 1 at the largest that fits."""
@@ -113,10 +132,15 @@ class _Probe:
 
 class _Prober:
     def __init__(
-        self, target: Any, make_args: Callable[[int], Any], loss: Loss | None, limit: int | None
+        self,
+        target: Any,
+        make_args: Callable[[int], Any],
+        loss: Loss | None,
+        limit: int | None,
+        optimizer: Optimizer | None,
     ) -> None:
         self._target, self._make_args, self._loss, self._limit = target, make_args, loss, limit
-        self._correction = 1.0
+        self._optimizer, self._correction = optimizer, 1.0
         """The last measured peak over its prediction."""
 
     def probe(self, n: int) -> _Probe:
@@ -141,6 +165,10 @@ class _Prober:
         step, own = sandbox.step, sandbox.step.runner
         analysis = StepAnalysis(sandbox, own.settings if own else DEFAULTS)
         planner, predicted, least_load = analysis.planner, 0, None
+        stepping = self._leave_room(probe, sandbox, analysis) if self._optimizer else 0
+        if stepping > probe.limit or probe.limit <= 0:
+            probe.needed = max(stepping, analysis.least_budget if planner else 1)
+            return
         if planner:  # without a backward pass there is no prediction, and the step is just run
             decision = analysis.call.runner.last_decision() if own else None
             probe.can_predict, probe.runner = True, analysis.call.runner if own else None
@@ -167,6 +195,26 @@ class _Prober:
             probe.needed <= probe.limit,
             least_load or probe.needed / probe.limit,
         )
+
+    def _leave_room(self, probe: _Probe, sandbox: Sandbox, analysis: StepAnalysis) -> int:
+        """Take the rest of the step off the limit. Returns what the optimizer's step takes."""
+        assert self._optimizer
+        inputs, modules = sandbox.step.inputs, sandbox.tracker.names.modules.values()
+        leaves = [leaf for leaf in sandbox.leaves.values() if not any(leaf is x for x in inputs)]
+        if set(map(id, leaves)).isdisjoint(map(id, parameters_of(self._optimizer))):
+            raise MemfitError(
+                "The optimizer has none of the parameters that this step trains. Pass the one that "
+                "was made from this model's parameters."
+            )
+        census = Census(sandbox.device, leaves, nn.ModuleList(modules), inputs)
+        if self._limit is None:
+            probe.outside = census.coming()  # the rest is there already
+        elif analysis.planner and analysis.planner.settings.memory:
+            probe.outside = analysis.planner.analysis.occupancy.outside
+        else:
+            probe.outside = with_slack(census.outside())
+        probe.limit -= probe.outside
+        return sum(census.stepping().values())
 
 
 def _fill_in_lean(probe: _Probe, lean: LeanModule, arguments: Arguments) -> None:

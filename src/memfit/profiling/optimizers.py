@@ -17,6 +17,10 @@ from memfit.device import META, allocated_bytes
 from memfit.device.counter import StorageCounter
 from memfit.errors import MemfitError
 from memfit.nested import tensors_in
+from memfit.optimizers.footprint import Footprint
+from memfit.optimizers.in_backward import BackwardStepper
+from memfit.optimizers.partial_step import parameters_of
+from memfit.optimizers.stepper import Stepper, stepper_of
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
 
 
@@ -29,6 +33,8 @@ class OptimizerMemory:
 
 def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> OptimizerMemory:
     """`sparse` has the ids of the parameters whose gradients are sparse."""
+    if stepper := stepper_of(optimizer):
+        return _of_optimized(optimizer, stepper)
     # On the meta device this takes no memory, but only torch's own code is known to be safe there.
     if type(optimizer).__module__.startswith("torch.optim") and not sparse:
         with contextlib.suppress(Exception):
@@ -40,6 +46,20 @@ def optimizer_memory(optimizer: Optimizer, sparse: Collection[int] = ()) -> Opti
             f"A copy of the {type(optimizer).__name__} optimizer could not take a step "
             f"({type(error).__name__}: {error}). Profile without optimizer=."
         ) from error
+
+
+def _of_optimized(optimizer: Optimizer, stepper: Stepper) -> OptimizerMemory:
+    """The temporaries of updates in backward are part of the step that is profiled."""
+    footprint, trained = (
+        Footprint(optimizer),
+        [p for p in parameters_of(optimizer) if p.requires_grad],
+    )
+    offloads = any(stepper.offloads(parameter.device) for parameter in trained)
+    state = 0 if offloads else sum(map(footprint.state_bytes, trained))
+    if isinstance(stepper, BackwardStepper):
+        trained = [parameter for parameter in trained if not stepper.expects_to_update(parameter)]
+    temporaries = footprint.chunked_step_bytes(trained, offloads)
+    return OptimizerMemory(type(optimizer).__name__, state, temporaries)
 
 
 def with_optimizer(

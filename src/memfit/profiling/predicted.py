@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from memfit.ops import op_info
-from memfit.plan.schedule import APPROACH, DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
-from memfit.plan.timeline import FORWARD, levels
+from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
+from memfit.plan.timeline import FORWARD
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall
-from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
+from memfit.profiling.timeline import TimelineEntry
+from memfit.training.breakdown import moments
 from memfit.training.planning.planner import Decision
 
 _CODING = {ENCODE: "encode", DECODE: "decode", DECODE_FOR_NODE: "decode"}
@@ -36,36 +37,18 @@ def predicted_timeline(
 
 def _entries(taped: TapedCall, decision: Decision | None) -> Iterator[TimelineEntry]:
     assert taped.planner
-    analysis = taped.planner.analysis
-    if decision:
-        simulator, groups = decision.simulator, analysis.groups
-        choice = simulator.choice_of(decision.plan)
-    else:
-        simulator, groups = taped.planner.plain, analysis.plain_groups
-        choice = simulator.choose(simulator.needed)
-    saves = {saved.save: saved for saved in analysis.saved}
-    ops = [op_info(op.func).name for op in analysis.ops]
-    done = settled = 0
-    for kind, subject, stored, extra in levels(simulator, choice):
-        node = simulator.problem.nodes[done]
-        saved = saves[groups[done][0]] if groups[done] else None
+    ops = [op_info(op.func).name for op in taped.planner.analysis.ops]
+    planner, plan = (decision.planner, decision.plan) if decision else (taped.planner, None)
+    for (kind, subject, _, _), saved, parts in moments(planner, plan):
         phase, module, op = "backward", saved.module if saved else "", ""
-        workspace = max(extra - node.waiting, 0)
         if kind == FORWARD:
-            phase, module, workspace = "forward", taped.module_of(subject), extra
+            phase, module = "forward", taped.module_of(subject)
             op = ops[subject] if subject < len(ops) else ""
         elif kind == REPLAY:
             phase, module, op = "recompute", taped.module_of(subject), ops[subject]
         elif kind in _CODING:
             phase, op = "recompute", _CODING[kind]
-        elif saved is None:
-            settled, workspace = analysis.gradient_bytes, 0
-        elif kind == RUN:
-            op, settled, workspace = saved.op, saved.load.settled, saved.load.workspace
-        elif kind == APPROACH:
-            workspace = 0
-        gradients = min(settled, extra - workspace)
-        sizes = gradients, stored, extra - workspace - gradients, workspace
+        elif kind == RUN and saved:
+            op = saved.op
         if kind != RUN or saved:
-            yield TimelineEntry(phase, module, op, dict(zip(STEP_KINDS, sizes, strict=True)))
-        done += kind == RUN
+            yield TimelineEntry(phase, module, op, parts)

@@ -19,6 +19,7 @@ from memfit.budgets import AUTO_SHARE
 from memfit.device import available_bytes
 from memfit.errors import MemfitError
 from memfit.inference.examples import accepting_a_dict
+from memfit.optimizers.api import check_optimizer, innermost
 from memfit.profiling.curve import points_of
 from memfit.profiling.measured import measured_timeline
 from memfit.profiling.optimizers import OptimizerMemory, optimizer_memory, with_optimizer
@@ -60,13 +61,13 @@ def profile(
         optimizer: Adds its state and the temporaries of its step.
     """
     step = ProfiledStep("profile", target, args, kwargs, loss)
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be an instance such as torch.optim.AdamW(model.parameters()), not "
-            f"{optimizer!r:.60}."
-        )
+    if optimizer is not None:
+        check_optimizer(optimizer)
+        optimizer = innermost(optimizer)
     with Sandbox(step) as sandbox:
-        analysis, notes = StepAnalysis(sandbox), list[str]()
+        # What `memory` leaves for the call is found out as the step is analyzed.
+        settings = step.runner.settings if step.runner and step.runner.settings.memory else DEFAULTS
+        analysis, notes = StepAnalysis(sandbox, settings), list[str]()
         plain, optimized, decision, advised = _variants(sandbox, analysis, notes)
         case = step.lean and step.lean.last_case
         sparse = [key for key, leaf in sandbox.leaves.items() if _has_sparse_gradient(leaf)]
@@ -196,13 +197,14 @@ def _advice(timeline: list[TimelineEntry], memory: OptimizerMemory | None) -> li
         return [
             f"The optimizer's state ({format_bytes(memory.state_bytes)}) and temporaries "
             f"({format_bytes(memory.temporary_bytes)}) take more than {against}, and "
-            "memfit.optimize does not shrink them. fused=True spares the temporaries. An 8-bit, "
-            "factored or sharded optimizer, or fewer trainable weights, shrinks the state."
+            "memfit.optimize does not shrink them. memfit.optimize_step spares most temporaries, "
+            "and with offload= the state. An 8-bit, factored or sharded optimizer, or fewer "
+            "trainable weights, also shrinks it."
         ]
     if peak.breakdown["gradients"] > activations:
         return [
             f"The gradients ({format_bytes(peak.breakdown['gradients'])}) take more than "
-            f"{against}, and memfit.optimize does not shrink them. Fewer trainable weights, lower "
-            "precision or sharding does."
+            f"{against}, and memfit.optimize does not shrink them. memfit.optimize_step with "
+            "in_backward=True does, as do fewer trainable weights, lower precision and sharding."
         ]
     return []

@@ -25,6 +25,7 @@ from memfit import _torch
 from memfit.device import HOST, META, backend_of
 from memfit.errors import MemfitError
 from memfit.ops import WRITES, op_info
+from memfit.optimizers.in_backward import dry_runs_of
 from memfit.profiling.module_tracker import ModuleTracker
 from memfit.profiling.step import ProfiledStep
 from memfit.random_restorers import device_restorer, generator_restorer
@@ -149,8 +150,8 @@ class Sandbox:
             tensor.grad = None
             # Such a hook may be an optimizer's step.
             hooks = _torch.accumulation_hooks(tensor)
-            self._undo.callback(hooks.update, hooks.copy())
-            hooks.clear()
+            self._undo.callback(_reset_to, hooks, hooks.copy())
+            _reset_to(hooks, dry_runs_of(hooks))
 
     def _back_up(self, tensor: Tensor) -> None:
         if _torch.is_ordinary(tensor) and tensor.untyped_storage() not in self._backups:

@@ -18,6 +18,7 @@ from typing import Any
 from memfit import _torch
 from memfit.device import allocator
 from memfit.nested import differentiable_outputs, tensors_in
+from memfit.optimizers import discovery
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.saved_uses import SavedUse, saved_uses
@@ -98,6 +99,7 @@ class StepAnalysis:
         for taped in (self.call, self.loss):
             self.runners.discard(taped.runner)
             allocator.release(taped.runner)
+            discovery.release(taped.runner.whole_step)
         self.call.planner = self.call.runner.foresee()
         self.loss.planner = self.loss.runner.foresee()
         if loss is None and not on_output:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-STEP_KINDS = ("gradients", "activations", "activation_gradients", "workspace")
+from memfit.training.breakdown import STEP_KINDS as STEP_KINDS
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,18 @@ from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from memfit.device import allocator
 from memfit.errors import MemfitError
+from memfit.optimizers import discovery, restore_step
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.training import wrappers
 from memfit.training.settings import PlanFunction, Settings
 
 Target = TypeVar("Target", bound=Callable[..., Any])
+Restored = TypeVar("Restored", bound=Callable[..., Any] | Optimizer)
 
 
 @overload
@@ -23,6 +26,7 @@ def optimize(
     target: Target,
     *,
     budget: int | float | str | None = None,
+    memory: int | str | None = None,
     max_slowdown: float | None = None,
     recompute: bool = True,
     strict: bool = True,
@@ -36,6 +40,7 @@ def optimize(
     target: None = None,
     *,
     budget: int | float | str | None = None,
+    memory: int | str | None = None,
     max_slowdown: float | None = None,
     recompute: bool = True,
     strict: bool = True,
@@ -48,6 +53,7 @@ def optimize(
     target: Any = None,
     *,
     budget: int | float | str | None = None,
+    memory: int | str | None = None,
     max_slowdown: float | None = None,
     recompute: bool = True,
     strict: bool = True,
@@ -62,6 +68,8 @@ def optimize(
         budget: The most that a call and its backward pass may allocate: bytes, a size such as
             "6GiB", a share of the plain peak such as 0.25 or "25%", "min", or "auto" for what is
             free. Without one, memory is made as small as `max_slowdown` allows.
+        memory: In place of a budget, a size for all that torch holds on the model's device at any
+            moment of the loop: also weights, inputs, gradients and the optimizer's memory.
         max_slowdown: Step time over the plain one. By default 1.1, or 3 with a budget.
         recompute: False replays nothing, and only stops saving what backward does not need.
         strict: False warns and uses the smallest plan where none fits, instead of raising
@@ -70,7 +78,9 @@ def optimize(
         planner: In place of the search, a function from `memfit.plan.Problem` to
             `memfit.plan.Plan`, such as `memfit.plan.sqrt_n`.
     """
-    settings = Settings.checked(budget, max_slowdown, recompute, strict, rules, planner)
+    settings = Settings.checked(
+        budget, max_slowdown, recompute, strict, rules, planner, memory=memory
+    )
 
     def apply(target: Any) -> Any:
         check_target(target, "optimize")
@@ -85,10 +95,14 @@ def optimize(
     return apply if target is None else apply(target)
 
 
-def restore(target: Target) -> Target:
-    """Undo `optimize`. Returns the module, or the original function."""
+def restore(target: Restored) -> Restored:
+    """Undo `optimize` or `optimize_step`. Returns the module, optimizer or plain function."""
+    if isinstance(target, Optimizer):
+        restore_step(target)
+        return target
     check_target(target, "restore")
-    allocator.release(wrappers.runner_of(target))
+    allocator.release(runner := wrappers.runner_of(target))
+    discovery.release(runner and runner.whole_step)
     if isinstance(target, nn.Module):
         wrappers.unwrap_module(target)
         return target
@@ -113,6 +127,10 @@ class NotOptimizedError(MemfitError, ValueError):
 
 
 def check_target(target: object, verb: str) -> None:
+    if isinstance(target, Optimizer) and verb == "optimize":
+        raise TypeError(
+            "memfit.optimize takes a model. For an optimizer, call memfit.optimize_step."
+        )
     if isinstance(target, type) or not callable(target):
         given = f"the class {target.__name__}" if isinstance(target, type) else f"{target!r:.60}"
         raise TypeError(

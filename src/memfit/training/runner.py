@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -28,19 +28,24 @@ from memfit.collector import without_collecting, without_full_passes
 from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.device.backends import shortcomings
-from memfit.errors import BudgetError, MemfitError
-from memfit.nested import differentiable_outputs
+from memfit.errors import MemfitError
+from memfit.nested import differentiable_outputs, tensors_in
+from memfit.optimizers import readers
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.rules import rule_names
 from memfit.training.analysis.analysis import Analysis, outline_of
 from memfit.training.analysis.graph import Graph
 from memfit.training.analysis.rescaling import Sizes
+from memfit.training.census import Census
 from memfit.training.module_names import ModuleNames
+from memfit.training.occupancy import Occupancy
 from memfit.training.planning.cache import CacheEntry, PlanCache, Resized
 from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Decision, Planner, forward_bytes
 from memfit.training.planning.resizing import Fit
+from memfit.training.refusal import Surroundings, refusal
+from memfit.training.replay_reads import ReplayReads
 from memfit.training.report import report_of
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.fast_path.call import FastCall
@@ -50,6 +55,7 @@ from memfit.training.runtime.forward import ForwardHooks, inside_a_call, run_as_
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.watch import OutputWatch
 from memfit.training.settings import Settings
+from memfit.training.whole_step import Caller, WholeStep
 from memfit.units import format_bytes
 
 IDLE_CALLS = 100
@@ -83,6 +89,11 @@ class CallSummary:
     outputs: OutputWatch | None = None
     chosen: Decision | Fit | None = None
     """What its backward pass follows."""
+    number: int = 0
+    """How many calls the runner had seen, with this one."""
+    trusted: frozenset[int] = frozenset()
+    """The ids of the parameters whose hooks must free their gradients, for the call to fit."""
+    without_trust: CacheEntry | None = None
 
     def current_planner(self) -> Planner:
         """The one for the outputs that the caller has let go of by now."""
@@ -99,14 +110,39 @@ class CallSummary:
         return forward_bytes(self.expected.plan, problem, self.strayed_after) > budget
 
 
+@dataclass
+class Recording:
+    """A call whose forward pass has just ended, and that can be analyzed."""
+
+    frame: CallFrame
+    inputs: Inputs
+    caller: Callable[[], Caller]
+    names: ModuleNames
+    outputs: Any
+    nodes: range
+
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph(self.outputs, self.nodes, *self.frame.tape.nodes_by_thread.values())
+
+    @cached_property
+    def ending(self) -> Hashable:
+        return self.frame.ending(), tuple(tensor.shape for tensor in self.outputs)
+
+    def key(self, occupancy: Occupancy) -> Hashable:
+        ops = self.frame.tape.ops
+        return tuple(op.call for op in ops), tuple(op.result for op in ops), self.ending, occupancy
+
+
 class Runner:
     def __init__(self, settings: Settings, quiet: bool = False) -> None:
         self.settings = settings
         self._lock = threading.RLock()
         self._plans = PlanCache(settings)
+        self.whole_step = WholeStep(settings)
         self._last: CallSummary | None = None
         self._calls = 0
-        self._warned = {"budget", "device", "hooks", "outputs", "path"} if quiet else set()
+        self._warned = {"budget", "calls", "device", "hooks", "outputs", "path"} if quiet else set()
 
     def run(
         self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
@@ -116,7 +152,9 @@ class Runner:
             return function(*args, **kwargs)
         warm_up()
         inputs, call = Inputs.of(module, args, kwargs), partial(function, *args, **kwargs)
+        caller = partial(_caller, module, args, kwargs)
         with self._lock:
+            inputs = inputs._replace(occupancy=self.whole_step.before_call(caller))
             entry, expected, resized, may_bypass = self._plans.outlook(inputs)
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
@@ -127,12 +165,13 @@ class Runner:
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
-        if expected and entry and self.settings.budget == "auto":
+        if expected and entry and self.settings.adapts_to_the_device:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
+        readers.register(ReplayReads(frame))
         template = entry and frame.plan and entry.template
         if template and frame.plan and template.rules == rules and template.is_worth_trying():
             frame.fast_call = FastCall(template, frame.plan, frame, bool(self._calls % IDLE_CALLS))
-        record = partial(self._record, frame, call, module, inputs, entry, expected)
+        record = partial(self._record, frame, call, module, caller, inputs, entry, expected)
         return record() if frame.fast_call else without_full_passes(record)
 
     def _record(
@@ -140,12 +179,14 @@ class Runner:
         frame: CallFrame,
         call: Callable[[], Any],
         module: nn.Module | None,
+        caller: Callable[[], Caller],
         inputs: Inputs,
         entry: CacheEntry | None,
         expected: Decision | Fit | None,
     ) -> Any:
         """Run the forward pass, and see to it that backward will have a plan."""
-        hooks, first_node = ForwardHooks(frame, ModuleNames(module)), _torch.next_sequence_number()
+        names = ModuleNames(module)
+        hooks, first_node = ForwardHooks(frame, names), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
@@ -154,19 +195,23 @@ class Runner:
                 # A backward pass has begun in the part that was not listened to.
                 is_too_late = frame.has_stopped and not frame.fast_call
                 if (outputs or frame.fast_call or any(frame.live_saves())) and not is_too_late:
-                    entry, resized = self._entry_for(
-                        frame, ended_in, entry, expected, inputs, outputs, nodes
-                    )
-                    if resized is None:
-                        entry.template = template_after(frame, entry.template)
-                    self._plans.expect(inputs, entry, resized)
-                    self._seal(frame, entry, expected, resized)
+                    recording = Recording(frame, inputs, caller, names, outputs, nodes)
+                    entry, resized = self._entry_for(recording, ended_in, entry, expected)
+                    self._seal(recording, entry, expected, resized)
         except BaseException:
             hooks.abandon_plan()
             raise
         finally:
             hooks.close()
         return output
+
+    def room(self, module: nn.Module | None, args: Any, kwargs: Any) -> int | None:
+        """Under `memory`, what a call that is not recorded may use now, with its backward pass."""
+        if self.settings.memory is None:
+            return None
+        with self._lock:
+            census = self.whole_step.learn_without_a_tape(_caller(module, args, kwargs))
+            return self.whole_step.occupancy(census).room(self.settings.memory)
 
     def report(self) -> Report:
         with self._lock:
@@ -206,6 +251,7 @@ class Runner:
     def adopt_plans(self, other: Runner) -> None:
         with self._lock:
             self._plans.adopt(other._plans)
+            self.whole_step.adopt(other.whole_step)
 
     def _steps_aside(self) -> bool:
         if not torch.is_grad_enabled() or inside_a_call() or _torch.is_transforming():
@@ -222,15 +268,13 @@ class Runner:
 
     def _entry_for(
         self,
-        frame: CallFrame,
+        recording: Recording,
         ended_in: State,
         followed: CacheEntry | None,
         plan: Decision | Fit | None,
-        inputs: Inputs,
-        outputs: Any,
-        nodes: range,
     ) -> tuple[CacheEntry, Resized | None]:
         """Tell what kind of call this was. With the entry of other sizes come the call's own."""
+        frame, inputs = recording.frame, recording.inputs
         if followed and ended_in is State.FOLLOWING and frame.fast_call:
             return followed, None
         if followed and plan and ended_in is State.RESIZED:
@@ -238,49 +282,75 @@ class Runner:
             if is_alike and (resized := self._plans.go_on(followed, plan, inputs, Sizes.of(frame))):
                 return followed, resized
         leave_fast_path(frame)
-        ops, ending = frame.tape.ops, (frame.ending(), tuple(tensor.shape for tensor in outputs))
-
-        def key() -> Hashable:
-            return tuple(op.call for op in ops), tuple(op.result for op in ops), ending
-
-        def analyze() -> Analysis:
-            quick = self._plans.has_seen(outline_of(frame.tape))
-            graph = Graph(outputs, nodes, *frame.tape.nodes_by_thread.values())
-            analysis = Analysis(frame, graph, ending, quick, inputs.shapes)
-            if lacks := " and ".join(shortcomings(analysis.device)):
-                message = f"on this {analysis.device.type} device the numbers stay the same, but"
-                self._warn_once("device", f"{message} {lacks}.")
-            return analysis
-
+        ops, ending = frame.tape.ops, recording.ending
         is_followed = (
             followed and ended_in is State.FOLLOWING and len(ops) == len(followed.analysis.ops)
         )
         if followed and is_followed and ending == followed.analysis.ending:
             return followed, None
         frame.abandon_plan()
-        if not self._plans.is_known(tape := key()):
-            found = self._plans.take_over(inputs, Sizes.of(frame), lambda a: a.resembles(frame))
-            if found:
-                return found
-        return without_collecting(self._plans.entry_for, tape, inputs, analyze), None
+        if self._plans.is_known(recording.key(inputs.occupancy)):
+            return self._entry_under(recording, inputs.occupancy), None
+        if found := self._plans.take_over(inputs, Sizes.of(frame), lambda a: a.resembles(frame)):
+            return found
+        occupancy = self.whole_step.occupancy(without_collecting(self._census, recording))
+        return self._entry_under(recording, occupancy), None
+
+    def _census(self, recording: Recording) -> Census:
+        return self.whole_step.learn(recording.frame, recording.graph, recording.caller())
+
+    def _entry_under(self, recording: Recording, occupancy: Occupancy) -> CacheEntry:
+        frame, inputs = recording.frame, recording.inputs._replace(occupancy=occupancy)
+
+        def analyze() -> Analysis:
+            quick = self._plans.has_seen(outline_of(frame.tape))
+            graph, ending = recording.graph, recording.ending
+            analysis = Analysis(frame, graph, ending, quick, inputs.shapes, occupancy)
+            if lacks := " and ".join(shortcomings(analysis.device)):
+                message = f"on this {analysis.device.type} device the numbers stay the same, but"
+                self._warn_once("device", f"{message} {lacks}.")
+            return analysis
+
+        return without_collecting(self._plans.entry_for, recording.key(occupancy), inputs, analyze)
 
     def _seal(
         self,
-        frame: CallFrame,
+        recording: Recording,
         entry: CacheEntry,
         expected: Decision | Fit | None,
         resized: Resized | None,
     ) -> None:
+        frame, census, doubted = recording.frame, None, None
+        if not (fits := self._plans.can_fit(entry)) and self._would_refuse:
+            leave_fast_path(frame)
+            if census := self.whole_step.trusting_hooks(self._census(recording)):
+                occupancy = self.whole_step.occupancy(census)
+                doubted, entry, resized = entry, self._entry_under(recording, occupancy), None
+                fits = self._plans.can_fit(entry)
+        if resized is None:
+            entry.template = template_after(frame, entry.template)
+        inputs = recording.inputs._replace(occupancy=entry.inputs.occupancy)
+        self._plans.expect(inputs, entry, resized)
+
         planner = entry.expected.planner if entry.expected else entry.holding_all
         strayed_after = None if frame.plan else frame.ops_followed
         self._last = summary = CallSummary(entry, planner, expected, strayed_after, resized)
+        summary.number, summary.without_trust = self._calls, doubted
+        summary.trusted = census.hooks_that_free if census else frozenset()
         if ((resized and resized.fit) or entry.holding_all).fills_the_host:
             map_large_blocks(self)
-        if not self._plans.can_fit(entry):
-            self._refuse(entry, entry.holding_all)
+        if not fits and self._would_refuse:
+            around = Surroundings(
+                census or self._census(recording),
+                recording.names.modules,
+                self.whole_step.occupancy,
+                lambda occupancy: self._entry_under(recording, occupancy).holding_all,
+            )
+            self._refuse(entry, entry.holding_all, around)
+        self.whole_step.after_call(frame)
         observed = {v: storage for v, storage in frame.outputs.items() if v in entry.observed}
         summary.outputs = OutputWatch(observed, frame.saves)
-        if self.settings.budget == "auto":
+        if self.settings.adapts_to_the_device:
             frame.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         frame.seal(partial(self._choose_plan, summary))
 
@@ -291,6 +361,8 @@ class Runner:
 
     def _choose_plan(self, call: CallSummary) -> ExecutionPlan:
         with self._lock:
+            if call.chosen is None:
+                self._watch_the_loop(call)
             planner = call.current_planner()
             decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
             if call.resized:
@@ -313,23 +385,41 @@ class Runner:
                 )
             return decision.execution_plan
 
-    def _refuse(self, entry: CacheEntry, planner: Planner) -> None:
-        settings = self.settings
-        if not settings.strict and "budget" in self._warned:
-            return
-        least = entry.holding_all.minimum_bytes
-        allow = "allow a higher max_slowdown" if settings.recompute else "allow recomputation"
-        message = (
-            f"No plan fits a budget of {format_bytes(planner.budget_bytes or 0)}. The least that "
-            f"does is {format_bytes(least)} (budget={least}), and plain PyTorch needs "
-            f"{format_bytes(planner.plain_bytes)}. Raise the budget, use a smaller batch, or "
-            f"{'use another planner' if settings.planner else allow}."
+    def _watch_the_loop(self, call: CallSummary) -> None:
+        """As a call's backward pass starts."""
+        if (
+            calls := self._calls - call.number + 1
+        ) > self.whole_step.calls and self.settings.memory:
+            self.whole_step.calls = calls
+            self._warn_once(
+                "calls",
+                f"{calls} calls ran before one backward pass, so this step may exceed its memory. "
+                "From now on they share it. For a better plan, optimize a function that makes "
+                "them all.",
+            )
+        doubted = call.without_trust
+        self.whole_step.watch_hooks(
+            call.trusted, lambda: doubted and self._refuse(doubted, doubted.holding_all)
         )
-        if settings.strict:
-            raise BudgetError(message, least)
-        self._warn_once("budget", f"{message} Going on with the smallest plan.")
+
+    @property
+    def _would_refuse(self) -> bool:
+        return self.settings.strict or "budget" not in self._warned
+
+    def _refuse(
+        self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
+    ) -> None:
+        if self.settings.strict:
+            raise refusal(planner, entry.holding_all, around)
+        if self._would_refuse:
+            message = refusal(planner, entry.holding_all, around)
+            self._warn_once("budget", f"{message} Going on with the smallest plan.")
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             warnings.warn(f"memfit: {message}", stacklevel=2)
+
+
+def _caller(module: nn.Module | None, args: Any, kwargs: Any) -> Caller:
+    return Caller(module, list(tensors_in((args, kwargs))))

@@ -7,7 +7,14 @@ import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from memfit.budgets import BUDGETED_SLOWDOWN, DEFAULT_SLOWDOWN, Budget, checked_flag, parse_budget
+from memfit.budgets import (
+    BUDGETED_SLOWDOWN,
+    DEFAULT_SLOWDOWN,
+    Budget,
+    checked_flag,
+    parse_budget,
+    parse_memory,
+)
 from memfit.plan import Plan, Problem
 from memfit.rules import rule_names
 
@@ -26,6 +33,13 @@ class Settings:
     """None is all, also those that are registered later."""
     planner: PlanFunction | None = None
     slowdown_is_default: bool = False
+    memory: int | None = None
+    """For all of the step. `budget` is then the same, and a call gets what the rest leaves."""
+
+    @property
+    def adapts_to_the_device(self) -> bool:
+        """Whether running out of memory leads to a lower plan, and not to an error."""
+        return self.budget == "auto" or self.memory is not None
 
     def slowdown_limit(self, problem: Problem) -> float:
         """By default a budget is not refused just because listening to small ops is dear."""
@@ -47,7 +61,16 @@ class Settings:
         strict: object,
         rules: object,
         planner: PlanFunction | None = None,
+        *,
+        memory: object = None,
     ) -> Settings:
+        if memory is not None and budget is not None:
+            raise ValueError(
+                "Give either budget, for a call and its backward pass, or memory, for all of the "
+                "step with its weights and its optimizer."
+            )
+        whole = None if memory is None else parse_memory(memory)
+        budget = budget if whole is None else whole
         if planner is not None and not callable(planner):
             raise TypeError(
                 f"planner={planner!r} is not a function from a Problem to a Plan, such as "
@@ -62,6 +85,7 @@ class Settings:
             None if rules is None else _rules(rules),
             planner,
             max_slowdown is None,
+            memory=whole,
         )
 
 

@@ -33,6 +33,7 @@ from memfit.training.analysis.gradients import Load, dry_run
 from memfit.training.analysis.graph import Graph
 from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.training.analysis.stages import Stage, nodes_of, requests_after, stages_of
+from memfit.training.occupancy import ALONE, Occupancy
 from memfit.training.runtime.execution_plan import is_like
 from memfit.training.runtime.fast_path.stops import stops_of
 from memfit.training.runtime.frame import CallFrame
@@ -57,7 +58,13 @@ class SavedInfo(NamedTuple):
 
 class Analysis:
     def __init__(
-        self, frame: CallFrame, graph: Graph, ending: Hashable, quick: bool, inputs: Shapes
+        self,
+        frame: CallFrame,
+        graph: Graph,
+        ending: Hashable,
+        quick: bool,
+        inputs: Shapes,
+        occupancy: Occupancy = ALONE,
     ) -> None:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
         tape, self._inputs = frame.tape, inputs
@@ -78,19 +85,21 @@ class Analysis:
         self.roots = {_value_of(frame, root) for root in graph.roots}
         """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
 
+        self.occupancy, fates = occupancy, dict(occupancy.fates)
+        loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
         held = (frame.cache.whole.keys() | self.survivors.keys()) - self.roots
         burden = sum(tape.values[value].nbytes for value in held)
         burden += sum(code.nbytes for _, code in frame.cache.codes.values())
         with Bench(quick, burden, self.device) as bench:
             costs = Costs(frame, bench, counted)
-            stages = stages_of(frame, graph, (run := dry_run(graph, costs)).loads)
+            stages = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
             ledger = Ledger(frame, run, stages, counted, plainly=False)
             nodes, self.groups = nodes_of(stages, counted, plainly=False)
-            self.problem = problem = problems.costed_problem(frame, costs, nodes)
+            self.problem = problem = problems.costed_problem(frame, costs, nodes, loss)
             if counted.is_worst_case:
                 costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
-                stages = stages_of(frame, graph, (run := dry_run(graph, costs)).loads)
-                problem = problems.costed_problem(frame, costs, nodes)
+                stages = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+                problem = problems.costed_problem(frame, costs, nodes, loss)
         plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
         self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
         self._ledgers = ledger, Ledger(frame, run, stages, counted, plainly=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from memfit import _torch
 from memfit.layout import Layout
 from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.graph import Graph, is_accumulator
+from memfit.training.occupancy import Fate
 
 
 class Load(NamedTuple):
@@ -71,8 +73,8 @@ class _Gradient:
     holders: int = 0
 
 
-def dry_run(graph: Graph, costs: Costs) -> DryRun:
-    engine = _Engine(costs)
+def dry_run(graph: Graph, costs: Costs, fates: Mapping[int, Fate]) -> DryRun:
+    engine = _Engine(costs, fates)
     for root in graph.roots:
         if _torch.is_ordinary(root):
             gradient = engine.new(_dense(Layout.of(root)))
@@ -84,8 +86,8 @@ def dry_run(graph: Graph, costs: Costs) -> DryRun:
 
 
 class _Engine:
-    def __init__(self, costs: Costs) -> None:
-        self.costs = costs
+    def __init__(self, costs: Costs, fates: Mapping[int, Fate]) -> None:
+        self.costs, self.fates = costs, fates
         self.live = self.peak = self.place = 0
         self.settled: Counter[int] = Counter()
         self.seconds = 0.0
@@ -136,7 +138,6 @@ class _Engine:
         if not _can_be_taken_over(gradient, leaf):
             original, gradient = gradient, self.new(_dense(gradient.layout))
             self.release(original)
-        self.settled[gradient.block.made_by] += gradient.block.nbytes
         # The gradient of a weight that is concatenated with activations is a view of theirs.
         is_whole = math.prod(gradient.block.size) == math.prod(gradient.layout.size)
         is_dense = math.prod(gradient.layout.size) == leaf.numel()
@@ -145,6 +146,10 @@ class _Engine:
         buffer = tape.is_sharded and _torch.is_ordinary(leaf) and tape.find(leaf.untyped_storage())
         if buffer and buffer.value.is_gathered:
             self.unreduced.append(gradient)
+        elif id(leaf) in self.fates and self.fates[id(leaf)].is_freed:
+            self.release(gradient)
+            return
+        self.settled[gradient.block.made_by] += gradient.block.nbytes
 
     def run(self, node: Any) -> Load:
         self.place += 1
@@ -156,7 +161,9 @@ class _Engine:
                 self.accumulate(inbox[0], node.variable)
             end = len(self.changes)
             marks = start, end, end, end
-            return Load(waiting, self.peak, self.live, 0.0, 0, 0, tuple(self.requests), marks)
+            update = fate.workspace if (fate := self.fates.get(id(node.variable))) else 0
+            requests = *self.requests, update
+            return Load(waiting, self.peak + update, self.live, 0.0, update, 0, requests, marks)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
         effect = self.costs.node(node, [each.layout if each else None for each in incoming])

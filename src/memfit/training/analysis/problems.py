@@ -5,8 +5,11 @@ The second gives plain PyTorch's peak, so that a model which does not fit never 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import accumulate
+
+from torch import Tensor
 
 from memfit import plan
 from memfit.device.fingerprint import CHECKSUM_BYTES
@@ -17,8 +20,19 @@ from memfit.training.analysis.costs import Costs
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.on_demand import uncosted_op
 
+LOSS_COPIES = 4
+"""Of an output, in single precision. A mean of squares takes four, and cross-entropy three."""
 
-def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...]) -> plan.Problem:
+
+def loss_bytes(roots: Iterable[Tensor], counted: Accounting) -> int:
+    """Room for a loss that is computed outside the call, when all that the plan keeps is there."""
+    sizes = [(root.numel() * max(root.element_size(), 4), root.device) for root in roots]
+    return LOSS_COPIES * sum(counted(*size) for size in sizes)
+
+
+def costed_problem(
+    frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...], loss: int = 0
+) -> plan.Problem:
     """The call's problem, with what outlives it not yet taken to be held by the caller."""
     before, after = _forward_bytes(frame, costs.counted)
     checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
@@ -46,7 +60,7 @@ def costed_problem(frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...])
         )
     overhead = sum(op.recording_seconds for op in ops)
     problem = plan.Problem(
-        _values(frame, costs), tuple(ops), nodes, before[-1], checksums, overhead
+        _values(frame, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
     )
     return replace(problem, refills=not frame.tape.is_sharded)
 

@@ -118,6 +118,8 @@ class Scaling:
         self._died = tables.values["released"][self._buffers]
         before, after = self._forward_levels(self.counted(self._raw))
         self._constant = tables.ops["before"][0] - before[0]
+        self._loss = (tables.ops["before"][-1] - before[-1] - self._constant) / max(before[-1], 1)
+        """The room for a loss, in multiples of what the call returns."""
         self._first_outputs = np.array([(*op.outputs, -1)[0] for op in ledger.ops] + [-1])
 
         blocks, stages = ledger.dry_run.blocks, ledger.stages
@@ -179,6 +181,8 @@ class Scaling:
         before, after = self._forward_levels(counted)
         ops["before"], ops["during"] = before + self._constant, after + self._constant
         ops["during"][:-1] += first_runs
+        for level in ("before", "during"):
+            ops[level][-1] += round(self._loss * before[-1])
         ops["workspace"][:-1] = replays
         ops["seconds"] *= np.append(factors, 1)[self._first_outputs]
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from memfit.budgets import LEAST_BYTES
+from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.collector import without_collecting
 from memfit.device import backend_of
 from memfit.plan import Plan
@@ -67,6 +67,11 @@ class CacheEntry:
         """What a budget may count on the caller to drop: all but what the loss is taken of."""
         self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
         self._start_over(None)
+        if settings.memory and self.holding_all.fills_the_device:
+            # A limit that is the device's own size leaves no room for fragmentation.
+            free = int(AUTO_SHARE * (self.holding_all.free_bytes() or 0))
+            if free < (self.holding_all.budget_bytes or 0):
+                self._lower_to(free, frozenset())
         self.template: Template | None = None
         """One of its calls, by which later ones can take the fast path."""
 
@@ -96,8 +101,10 @@ class CacheEntry:
 
     def lower(self, failed: Decision | Fit) -> None:
         """Memory has run out under this plan, so the next must take less, if any can."""
-        room = int(LOWERING * failed.peaks.first)
-        lowered = Planner(self.analysis, self.settings, failed.planner.dropped, room)
+        self._lower_to(int(LOWERING * failed.peaks.first), failed.planner.dropped)
+
+    def _lower_to(self, room: int, dropped: frozenset[int]) -> None:
+        lowered = Planner(self.analysis, self.settings, dropped, room)
         self._start_over(room if lowered.surely_fits else max(room, lowered.minimum_bytes))
 
     def planner_for(self, dropped: frozenset[int]) -> Planner:

@@ -11,6 +11,7 @@ from torch import nn
 
 from memfit import _torch
 from memfit.nested import tensors_in
+from memfit.training.occupancy import ALONE, Occupancy
 
 
 class Inputs(NamedTuple):
@@ -18,6 +19,7 @@ class Inputs(NamedTuple):
 
     shapes: tuple[torch.Size, ...]
     rest: Hashable
+    occupancy: Occupancy = ALONE
 
     @staticmethod
     def of(module: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
@@ -40,7 +42,7 @@ class Inputs(NamedTuple):
 
         A dimension of 1 or 0 is like no other, since kernels and autograd treat it apart.
         """
-        if self.rest != other.rest:
+        if self.rest != other.rest or self.occupancy != other.occupancy:
             return 0.0, math.inf
         changed = [(a, b) for a, b in zip(self.dims, other.dims, strict=True) if a != b]
         if any(min(pair) <= 1 for pair in changed):

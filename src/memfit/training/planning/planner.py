@@ -41,6 +41,10 @@ class Planner:
         self.analysis, self.settings, self._room = analysis, settings, room
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
         self.dropped, self.is_lowered = dropped, room is not None
+        self.held_bytes = sum(held.values())
+        self._step_fits = analysis.occupancy.step_peak(self.held_bytes) <= (
+            settings.memory or math.inf
+        )
         plain = self.plain = Simulator(with_held(analysis.plain, held))
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()
@@ -50,6 +54,7 @@ class Planner:
         self.simulator = Simulator(limits)
         self._fitting: list[Plan] = []
         is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
+        is_short |= bool(settings.memory) and self.plain_bytes > (self.free_bytes() or math.inf) / 2
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
         self.fills_the_device = is_short and not self.fills_the_host
 
@@ -63,14 +68,21 @@ class Planner:
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
         limit = self.budget_bytes
-        return limit is None or peak <= limit or limit >= self.plain_bytes
+        return limit is None or (self._step_fits and (peak <= limit or limit >= self.plain_bytes))
+
+    def free_bytes(self) -> int | None:
+        """On the device, once the optimizer has its state. None if the device does not tell."""
+        device = self.analysis.device
+        if self.settings.budget != "auto" and backend_of(device).available_bytes(device) is None:
+            return None
+        return max(available_bytes(device) - self.analysis.occupancy.coming(), LEAST_BYTES)
 
     @functools.cached_property
     def surely_fits(self) -> bool:
         """Whether some plan fits, as far as that shows without a search."""
         if self.budget_bytes is None:
             return True
-        if self.settings.planner is None:
+        if self.settings.planner is None and self._step_fits:
             plan = surely_fits(self.simulator, self.budget_bytes, self.max_slowdown)
             self._fitting = [plan] if plan else []
         return bool(self._fitting)
@@ -117,7 +129,9 @@ class Planner:
     def _budget_bytes(self) -> int | None:
         budget = self.settings.budget
         if budget == "auto":
-            return self._room or int(AUTO_SHARE * available_bytes(self.analysis.device))
+            return self._room or int(AUTO_SHARE * (self.free_bytes() or 0))
+        if memory := self.settings.memory:
+            return min(self.analysis.occupancy.room(memory), self._room or memory)
         if budget == 1.0 and backend_of(self.analysis.device).unsplit_bytes:
             return 2 * self.plain_bytes  # a plan's blocks are counted at their worst
         if isinstance(budget, float):
@@ -193,7 +207,7 @@ class Decision:
         """Whether free memory has changed so much that it matters."""
         if self.planner.settings.budget != "auto":
             return False
-        free = available_bytes(self.analysis.device)
+        free = self.planner.free_bytes() or 0
         return self.peaks.steady > free if self.fits else self.peaks.first <= AUTO_SHARE * free
 
 

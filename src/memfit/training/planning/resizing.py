@@ -159,6 +159,9 @@ class Resizer:
         peak, bounds = int(min(outcome.peak, 2**62)), step.bounds
         limits = (bounds.upper * headroom(step.budget, peak)).astype(np.int64).tolist()
         is_short = planner.settings.budget == "auto" and step.full_bytes > step.budget / 2
+        is_short |= bool(planner.settings.memory) and (
+            planner.fills_the_host or planner.fills_the_device
+        )
         is_host = backend_of(planner.analysis.device).is_host
         requests = step.requests() if is_short and not is_host else ()
         plan = replace(known.execution_plan, limits=limits, requests=requests)

@@ -66,6 +66,9 @@ class ActivationCache:
     def keep_view(self, value: int, layout: Layout, offset: int, tensor: Tensor) -> None:
         self._views[value] = layout, offset, tensor
 
+    def has_view(self, value: int) -> bool:
+        return value in self._views
+
     def drop(self, value: int) -> None:
         self.whole.pop(value, None)
         self.codes.pop(value, None)

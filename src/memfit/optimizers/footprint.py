@@ -1,0 +1,196 @@
+"""The bytes that an optimizer will take, before it has taken a step.
+
+Its state appears only in the first `step()`, and its temporaries show only there. Both are measured
+on a miniature, for each sort of parameter, and scaled up:
+
+    on [16, 15]                       so on [4096, 512]
+    state [16, 15] twice              [4096, 512] twice
+    state [16, 1] and [1, 15]         [4096, 1] and [1, 512]
+    temporaries of twice its bytes    twice its bytes
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from memfit import _torch
+from memfit.device.backends import backend_of, lasting_bytes
+from memfit.device.counter import StorageCounter
+from memfit.layout import Layout
+from memfit.nested import tensors_in
+from memfit.optimizers.miniature import (
+    LARGE,
+    Miniature,
+    Shape,
+    TrialError,
+    on_miniatures,
+    small_shape,
+)
+from memfit.optimizers.partial_step import is_torchs_own, settings_of
+
+Group = dict[str, Any]
+CHUNKS = 32
+"""A chunk has at most a part in so many of the parameters' bytes, or as many as the largest has."""
+_of_torchs_own: dict[Hashable, _Rates] = {}
+"""They depend on nothing but their settings, and some loops have one for each parameter."""
+
+
+@dataclass
+class _Rates:
+    """Temporaries are in multiples of a parameter's bytes."""
+
+    shape: Shape
+    state: Sequence[Layout]
+    alone: float
+    """While it updates one parameter."""
+    left_over: float
+    """What of that is still there while it updates the next."""
+    is_all_at_once: bool
+    _state_bytes: dict[Shape, int] = field(default_factory=dict)
+
+    def state_bytes(self, shape: Shape) -> int:
+        if shape not in self._state_bytes:
+            self._state_bytes[shape] = sum(self._scaled(layout, shape) for layout in self.state)
+        return self._state_bytes[shape]
+
+    def _scaled(self, layout: Layout, shape: Shape) -> int:
+        lengths = {1: 1} | dict(zip(self.shape, shape, strict=True))
+        if all(length in lengths for length in layout.size):
+            nbytes = math.prod(lengths[length] for length in layout.size) * layout.dtype.itemsize
+        else:
+            nbytes = layout.nbytes * math.prod(shape) // math.prod(self.shape)
+        return lasting_bytes(nbytes, layout.device)
+
+
+class Footprint:
+    """Of one optimizer, on the device of its parameters."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._rates = _of_torchs_own if is_torchs_own(optimizer) else {}
+        self._sorts: dict[int, tuple[int, _Rates, Hashable]] = {}
+        """By id, each parameter's group, its rates and its sort. No tensor is held."""
+
+    def state_bytes(self, parameter: Tensor) -> int:
+        return self._rates_for(parameter).state_bytes(tuple(local(parameter).shape))
+
+    def step_bytes(self, parameters: Iterable[Tensor]) -> int:
+        """The temporaries of updating these in one call. Groups come one after another."""
+        most = held = 0.0
+        last_group = None
+        for parameter in parameters:
+            rates, nbytes = self._rates_for(parameter), local(parameter).nbytes
+            nbytes, group = lasting_bytes(nbytes, parameter.device), self._sorts[id(parameter)][0]
+            if group != last_group:
+                held, last_group = 0.0, group
+            most = max(most, held + rates.alone * nbytes)
+            held = held + rates.alone * nbytes if rates.is_all_at_once else rates.left_over * nbytes
+        return math.ceil(most)
+
+    def chunked_step_bytes(self, parameters: Sequence[Tensor], offloads: bool) -> int:
+        """The same under `optimize_step`."""
+        needs = (
+            self.chunk_bytes(chunk, offloads) + self.ahead_bytes(following, offloads)
+            for chunk, following in chunks_of(parameters)
+        )
+        return max(needs, default=0)
+
+    def chunk_bytes(self, chunk: Sequence[Tensor], offloads: bool) -> int:
+        return self.step_bytes(chunk) + (sum(map(self.state_bytes, chunk)) if offloads else 0)
+
+    def ahead_bytes(self, chunk: Sequence[Tensor], offloads: bool) -> int:
+        """Of its state, while that waits on an accelerator for its turn."""
+        waiting = [p for p in chunk if offloads and not backend_of(p.device).is_host]
+        return sum(map(self.state_bytes, waiting))
+
+    def _rates_for(self, parameter: Tensor) -> _Rates:
+        sort = parameter.dim(), parameter.dtype, parameter.device, parameter.numel() >= LARGE
+        if (known := self._sorts.get(id(parameter))) is None or known[2] != sort:
+            self._sort_all()
+        return self._sorts[id(parameter)][1]
+
+    def _sort_all(self) -> None:
+        optimizer = self._optimizer()
+        assert optimizer
+        self._sorts = {}
+        for number, group in enumerate(optimizer.param_groups):
+            settings = type(optimizer), tuple(map(_switch, settings_of(group).items()))
+            for p in group["params"]:
+                sort = p.dim(), p.dtype, p.device, p.numel() >= LARGE
+                if (settings, sort) not in self._rates:
+                    self._rates[settings, sort] = _measured(optimizer, group, p)
+                self._sorts[id(p)] = number, self._rates[settings, sort], sort
+
+
+def chunks_of(parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
+    """Each with the one that follows it."""
+    sizes = [local(parameter).nbytes for parameter in parameters]
+    limit, filled = max([sum(sizes) // CHUNKS, *sizes]), 0
+    chunks: list[list[Tensor]] = []
+    for parameter, nbytes in zip(parameters, sizes, strict=True):
+        if not chunks or filled + nbytes > limit:
+            chunks.append([])
+            filled = 0
+        chunks[-1].append(parameter)
+        filled += nbytes
+    return list(pairwise([*chunks, []]))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of it."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+
+
+def _switch(setting: tuple[str, Any]) -> Hashable:
+    """A momentum of 0 has no buffer. Beyond that, a number makes no difference to memory."""
+    name, value = setting
+    if isinstance(value, numbers.Number):
+        return name, name == "lr" or bool(value)
+    return name, value if isinstance(value, str) else type(value)
+
+
+def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
+    """An optimizer that can't be tried is taken to be like Adam."""
+    shape = small_shape(parameter)
+    layout = Layout.contiguous(shape, parameter.dtype, parameter.device)
+    like_adam = _Rates(shape, [layout] * 2, 2.0, 1.0, False)
+    # The step of another library's optimizer may talk to other ranks.
+    if not is_torchs_own(optimizer) and dist.is_available() and dist.is_initialized():
+        return like_adam
+
+    def trial(make: Callable[[], Miniature]) -> tuple[float, list[Layout]]:
+        miniature = make()
+        miniature.give_gradients()
+        miniature.step()  # the first step makes the state, and the second is typical
+        with _TensorCounter([parameter.device]) as counter:
+            miniature.step()
+        state = tensors_in(miniature.optimizer.state.get(miniature.parameters[0], {}))
+        layouts = [Layout.of(t) for t in state if t.layout is torch.strided]
+        return counter.peak / layout.nbytes, [x for x in layouts if x.device == parameter.device]
+
+    try:
+        alone, state = on_miniatures(optimizer, [(group, [parameter])], trial)
+        among_three, _ = on_miniatures(optimizer, [(group, [parameter] * 3)], trial)
+    except TrialError:
+        return like_adam
+    if among_three > 2.5 * alone:
+        return _Rates(shape, state, max(alone, among_three / 3), 0.0, True)
+    return _Rates(shape, state, alone, max(among_three - alone, 0.0), False)
+
+
+class _TensorCounter(StorageCounter):
+    """Leaves out scalars, which do not grow with a parameter."""
+
+    def counts(self, tensor: Any) -> bool:
+        return super().counts(tensor) and _torch.is_ordinary(tensor) and tensor.numel() > 1

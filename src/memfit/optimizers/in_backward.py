@@ -1,0 +1,250 @@
+"""Updating each parameter as soon as its gradient is complete.
+
+    backward    a hook updates the parameter, and puts a `FreedGradient` in its `.grad`
+    step()      checks that the plain loop would have done the same, and updates the rest
+
+The rest are those for which it was too early: backward still needed the old weight, the graph was
+retained, or the gradient is sparse. Whatever would make the weights differ from the plain loop's
+raises an error.
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from memfit import _torch
+from memfit.errors import MemfitError
+from memfit.optimizers.discovery import instances_of
+from memfit.optimizers.footprint import Footprint
+from memfit.optimizers.freed_gradient import ACCUMULATION, UPDATED, FreedGradient
+from memfit.optimizers.partial_step import PartialStep, parameters_of
+from memfit.optimizers.readers import WeightReaders
+from memfit.optimizers.stepper import Stepper
+
+SKIPPED = (
+    f"{UPDATED}, but the gradients were cleared or replaced with no step(). The plain loop would "
+    "have skipped that update, and it can't be undone. Load a checkpoint, and leave out "
+    "in_backward if the loop skips batches or discards gradients."
+)
+
+
+class _Updated(NamedTuple):
+    parameter: Tensor
+    gradient: FreedGradient
+    version: int
+
+
+class UpdateHook:
+    """On a parameter. It does nothing once its optimizer is gone."""
+
+    def __init__(self, stepper: BackwardStepper, is_dry_run: bool = False) -> None:
+        """A dry run takes and frees the same memory, and changes no weight."""
+        self.stepper, self._is_dry_run = weakref.ref(stepper), is_dry_run
+
+    def __call__(self, parameter: Tensor) -> None:
+        if (stepper := self.stepper()) is None or parameter.grad is None:
+            return
+        if not self._is_dry_run:
+            stepper.on_gradient(parameter)
+        elif stepper.expects_to_update(parameter):
+            footprint, device = stepper.footprint, parameter.device
+            nbytes = footprint.chunk_bytes([parameter], stepper.offloads(device))
+            torch.UntypedStorage(nbytes, device=device)
+            parameter.grad = None
+
+
+def dry_runs_of(hooks: dict[Any, Any]) -> dict[Any, UpdateHook]:
+    """Of the updates among a parameter's hooks."""
+    steppers = {key: hook.stepper() for key, hook in hooks.items() if isinstance(hook, UpdateHook)}
+    return {key: UpdateHook(stepper, True) for key, stepper in steppers.items() if stepper}
+
+
+class BackwardStepper(Stepper):
+    def __init__(self, optimizer: Optimizer, offload: bool | Path) -> None:
+        super().__init__(optimizer, offload)
+        self._readers, self.footprint = WeightReaders(), Footprint(optimizer)
+        self._hooked: set[int] = set()
+        self._late: set[int] = set()
+        """The ids of the parameters that had to wait in the last step."""
+        self._next: dict[int, Tensor] = {}
+        """For each parameter, the one that came after it in the last backward pass."""
+        self._has_checked_ranks = self._has_warned = False
+        self._start_over()
+        for parameter in parameters_of(optimizer):  # an earlier optimizer may not have died yet
+            hooks = _torch.accumulation_hooks(parameter)
+            for key in [key for key, hook in hooks.items() if isinstance(hook, UpdateHook)]:
+                del hooks[key]
+        self._hook_all()
+
+    def _start_over(self) -> None:
+        self._step: PartialStep | None = None
+        self._updated: list[_Updated] = []
+        self._waiting: dict[int, bool] = {}
+        """The ids of those that have to wait in this step, and whether for a reader."""
+        self._passes: set[int] = set()
+        self._backward_is_over = False
+
+    def _hook_all(self) -> None:
+        """A parameter that is added or unfrozen gets its hook at the next step."""
+        for parameter in parameters_of(self.optimizer):
+            if parameter.requires_grad and parameter.is_leaf and id(parameter) not in self._hooked:
+                self._hooked.add(id(parameter))
+                self._handles.append(parameter.register_post_accumulate_grad_hook(UpdateHook(self)))
+
+    def remove(self) -> None:
+        if self._step:
+            self._step.commit(self.optimizer)
+        for parameter in parameters_of(self.optimizer):
+            if isinstance(gradient := parameter.grad, FreedGradient):
+                parameter.grad = gradient.with_data() if gradient.remains.is_zeroed else None
+        super().remove()
+
+    def expects_to_update(self, parameter: Tensor) -> bool:
+        is_alone = parameter.nbytes == parameter.untyped_storage().nbytes()
+        return is_alone and id(parameter) not in self._late
+
+    # In backward
+
+    def on_gradient(self, parameter: Tensor) -> None:
+        step = self._step = self._step or self._new_step()
+        if parameter not in step:  # it has been taken out of the optimizer
+            return
+        if id(parameter) in step.done and not isinstance(parameter.grad, FreedGradient):
+            raise MemfitError(SKIPPED)
+        if self._updated and self._backward_is_over:
+            raise MemfitError(ACCUMULATION)
+        self._watch_for_the_end()
+        _fill_in_zeros(parameter)
+        gradient = parameter.grad
+        assert gradient is not None
+        is_final = move_update_last(parameter) and not _torch.graph_is_retained()
+        if not (is_final and _torch.is_ordinary(gradient) and not gradient.requires_grad):
+            self._waiting[id(parameter)] = False
+        elif self._readers.may_read(parameter):
+            self._waiting[id(parameter)] = True
+        else:
+            self._update_now(step, parameter, gradient)
+
+    def _new_step(self) -> PartialStep:
+        if not self._has_checked_ranks:
+            refuse_data_parallel(self.optimizer)
+            self._has_checked_ranks = True
+        return PartialStep(self.optimizer)
+
+    def _watch_for_the_end(self) -> None:
+        def end() -> None:
+            # A reentrant checkpoint runs a backward pass of its own, inside a node.
+            self._backward_is_over = bool(self._updated) and _torch.running_node() is None
+
+        if _torch.backward_pass_id() not in self._passes:
+            self._passes.add(_torch.backward_pass_id())
+            _torch.after_backward(end)
+
+    def _update_now(self, step: PartialStep, parameter: Tensor, gradient: Tensor) -> None:
+        following = self._next.get(id(parameter))
+        with _torch.without_autocast():
+            freed = FreedGradient.in_place_of(gradient)
+            self._update(step, [parameter], [] if following is None else [following], (), {})
+        # A fused kernel counts no version. Then another graph would read the new weight unawares.
+        torch.autograd.graph.increment_version(parameter)
+        parameter.grad = freed
+        self._updated.append(_Updated(parameter, freed, _torch.version_of(parameter)))
+
+    # In the loop
+
+    def _step_to_finish(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PartialStep:
+        optimizer, step, updated, waiting = self.optimizer, self._step, self._updated, self._waiting
+        self._start_over()
+        self._hook_all()
+        if step is None or not updated:
+            step = PartialStep(optimizer)
+        elif fault := _fault_in(step, optimizer, updated, [*args, *kwargs.values()]):
+            step.commit(optimizer)
+            raise MemfitError(fault)
+        parameters = parameters_of(optimizer)
+        for parameter in parameters:
+            if id(parameter) not in step.done:
+                _fill_in_zeros(parameter)
+        self._late = set(waiting)
+        self._next = {id(one.parameter): other.parameter for one, other in pairwise(updated)}
+        self._warn_if_many([p for p in parameters if waiting.get(id(p))], parameters)
+        return step
+
+    def after_zero_grad(self) -> None:
+        if self._step and self._updated:
+            self._step.commit(self.optimizer)
+            self._start_over()
+            raise MemfitError(SKIPPED)
+        self._start_over()
+
+    def _warn_if_many(self, late: list[Tensor], parameters: list[Tensor]) -> None:
+        trained = sum(p.nbytes for p in parameters if p.requires_grad)
+        if 2 * sum(p.nbytes for p in late) > trained and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "memfit: most weights could not be updated in backward, so their gradients were "
+                "held until step(). Other tensors share their memory, such as the graph of an "
+                "earlier output, or a `.data` or `.detach()` that is still held. Delete those.",
+                stacklevel=2,
+            )
+
+
+def _fault_in(
+    step: PartialStep, optimizer: Optimizer, updated: list[_Updated], arguments: list[Any]
+) -> str | None:
+    """Why the plain loop would end this step with other weights."""
+    for parameter, gradient, version in updated:
+        if parameter.grad is not gradient or gradient.remains.is_zeroed:
+            return SKIPPED
+        if _torch.version_of(parameter) != version:
+            return (
+                f"{UPDATED}, and a weight was changed again before step(). Change it after step(), "
+                "or leave out in_backward."
+            )
+    if setting := step.changed_setting(optimizer):
+        return (
+            f"{UPDATED}, but the optimizer's {setting!r} was changed between backward and step(). "
+            "Change it before backward or after step(), or leave out in_backward."
+        )
+    if any(argument is not None for argument in arguments):
+        return f"{UPDATED}, so step() can take nothing but a closure. Leave out in_backward."
+    return None
+
+
+def _fill_in_zeros(parameter: Tensor) -> None:
+    """After `zero_grad(set_to_none=False)`."""
+    if isinstance(gradient := parameter.grad, FreedGradient) and gradient.remains.is_zeroed:
+        parameter.grad = gradient.with_data()
+
+
+def move_update_last(parameter: Tensor) -> bool:
+    """Other hooks may read or change the gradient. Returns whether the update was last already."""
+    hooks = _torch.accumulation_hooks(parameter)
+    if len(hooks) < 2 or isinstance(next(reversed(hooks.values())), UpdateHook):
+        return True
+    for key in [key for key, hook in hooks.items() if isinstance(hook, UpdateHook)]:
+        hooks[key] = hooks.pop(key)
+    return False
+
+
+def refuse_data_parallel(optimizer: Optimizer) -> None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    own = set(map(id, parameters_of(optimizer)))
+    wrappers = instances_of(DistributedDataParallel)
+    if any(id(p) in own for wrapper in wrappers for p in wrapper.parameters()):
+        raise MemfitError(
+            "DistributedDataParallel (DDP) reduces a gradient across ranks only after it is "
+            "complete, so an update in backward would use this rank's gradient alone. Leave out "
+            "in_backward. optimize_step and offload work with DDP."
+        )
