@@ -23,6 +23,7 @@ IN_A_SWEEP = [
     "tests/device --ignore-glob=*/test_accelerator*.py",
     "tests/training --ignore=tests/training/runtime",
     f"tests/training/runtime --ignore={HAZARDS}",
+    "tests/optimizers",
     "tests/nn",
     "tests/samples",
     "tests/inference",

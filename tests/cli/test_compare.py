@@ -45,6 +45,16 @@ def test_a_budget_holds(compare):
     assert row["optimized_bytes"] <= 0.6 * row["plain_bytes"] + 64
 
 
+def test_memory_with_an_optimizer(compare):
+    arguments = *TINY, "--optimizer", "AdamW", "--json"
+    (plain,) = json.loads(compare(*arguments)[1])["rows"]
+    memory = int(0.75 * plain["plain_bytes"])
+    (row,) = json.loads(compare(*arguments, "--memory", str(memory))[1])["rows"]
+    assert row["optimized_bytes"] <= memory
+    assert row["weights_equal"]
+    assert row["gradients_equal"]
+
+
 def test_every_kind_of_model_name(compare, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Linear(8, 8), nn.Tanh())"
@@ -75,6 +85,11 @@ def test_every_kind_of_model_name(compare, tmp_path):
         ([*TINY, "--input", "4x5x16x16"], "--input 16x3x32x32"),
         ([*TINY, "--input", "99999x99999x99999x99999"], "smaller"),
         ([*TINY, "--budget", "2KiB"], "The least that does"),
+        ([*TINY, "--memory", "2KiB", "--optimizer", "sgd"], "(memory="),
+        ([*TINY, "--memory", "50%"], "24GiB"),
+        ([*TINY, "--memory", "1GiB", "--budget", "min"], "either budget"),
+        ([*TINY, "--memory", "1GiB", "--inference"], "not for --inference"),
+        ([*TINY, "--optimizer", "lion"], "adamw"),
         ([*TINY, "--grad", "some"], "no-conv"),
         ([*TINY, "--device", "abacus"], "--device cpu"),
         ([*TINY, "--max-slowdown", "0.5"], "at least 1.0"),

@@ -86,9 +86,7 @@ def compare(
         return
     print(printable(f"{model}, input {format_shape(batch.shape)}, on {batch.device}"))
     if memory or optimizer:
-        print(
-            f"The peaks are of all of the step, with the weights{' and the optimizer' * bool(kind)}."
-        )
+        print(f"The peaks include the weights{' and the optimizer' if kind else ''}.")
     if inference:
         _print_inference(rows[0])
     else:
