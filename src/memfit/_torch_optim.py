@@ -44,10 +44,10 @@ def clipping_limit() -> float | None:
 
 def without_data(kind: type[Tensor], like: Tensor, **changes: Any) -> Any:
     """An instance of a tensor subclass that takes no memory."""
-    options = {"dtype": like.dtype, "device": like.device} | changes
+    options: Any = {"dtype": like.dtype, "device": like.device} | changes
     return Tensor._make_wrapper_subclass(kind, like.shape, strides=like.stride(), **options)
 
 
-def is_held_by_autograd(tensor: Tensor) -> bool:
+def is_held_by_autograd(tensor: Any) -> bool:
     """Or by anything else than its own Python object."""
-    return tensor._use_count() > 1
+    return bool(tensor._use_count() > 1)

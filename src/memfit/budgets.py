@@ -51,7 +51,7 @@ def parse_memory(given: object) -> int:
         raise ValueError(
             f"memory={given!r} means {size} bytes, and the least is {LEAST_BYTES}. {advice}"
         )
-    return math.floor(size)
+    return math.floor(float(size))
 
 
 def _from_text(text: str) -> object:

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 import memfit
 
 pytestmark = pytest.mark.cpu_only("they choose their device themselves")
+DATA_SET = torch.randn(256, 128, generator=torch.Generator().manual_seed(0))
+"""On the CPU, `memory` does not see it."""
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +63,7 @@ def with_lightning(folder, multiple, **step_options):
     module = Module()
     module.network = fitted(layers(128, 24), multiple)
     trainer = lightning.Trainer(max_epochs=3, logger=False, enable_checkpointing=False)
-    trainer.fit(module, DataLoader(torch.randn(256, 128), batch_size=256))
+    trainer.fit(module, DataLoader(DATA_SET, batch_size=256))
     return module.network
 
 

@@ -208,11 +208,12 @@ def test_optimizers_in_hooks_of_the_users(name, on_nodes):
     def run(limit=None):
         held, model = already_held(), layers(WIDTH, DEPTH)
         alive = stepping_in_hooks(model, on_nodes)
+        call = partial(loss, model)
         if limit:
-            size = limit + held if name == "memory" else limit - 3.15 * WEIGHTS
-            memfit.optimize(model, **{name: int(size)})
+            size = limit + held if name == "memory" else limit - 3.01 * WEIGHTS
+            call = memfit.optimize(call, **{name: int(size)})
         for _ in range(3):
-            loss(model).backward()
+            call().backward()
         return model.state_dict(), len(alive)
 
     assert_holds(4 * WEIGHTS, run, partial(run, 4 * WEIGHTS))

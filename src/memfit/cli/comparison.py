@@ -83,7 +83,11 @@ class _Step:
         """Over the first step, which makes the optimizer's state, and one that has it."""
         model = self.subject.model
         held = tensor_bytes([*model.parameters(), *model.buffers(), self.batch])
-        return held + peak_bytes(lambda: (self(), self()), self.batch.device)
+        return held + peak_bytes(self._twice, self.batch.device)
+
+    def _twice(self) -> None:
+        self()
+        self()
 
 
 def compare_training(

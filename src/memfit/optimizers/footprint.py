@@ -42,7 +42,7 @@ from memfit.optimizers.partial_step import is_torchs_own, settings_of
 Group = dict[str, Any]
 CHUNKS = 32
 """A chunk has at most a part in so many of the parameters' bytes, or as many as the largest has."""
-_of_torchs_own: dict[Hashable, _Rates] = {}
+_of_torchs_own: dict[object, _Rates] = {}
 """They depend on nothing but their settings, and some loops have one for each parameter."""
 
 
@@ -152,7 +152,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
-def _switch(setting: tuple[str, Any]) -> Hashable:
+def _switch(setting: tuple[str, Any]) -> tuple[str, object]:
     """A momentum of 0 has no buffer. Beyond that, a number makes no difference to memory."""
     name, value = setting
     if isinstance(value, numbers.Number):

@@ -45,7 +45,11 @@ LARGE = 2**20
 GRADIENT_SCALES = 1e2, 1.0, 1e-3, 1e1
 """One for each step of a trial. Some are large, so that any clipping takes effect."""
 MOST_GROUPS = 8
-_SHAPES = {1: [(128,), (8192,)], 2: [(16, 15), (128, 126)], 3: [(7, 6, 5), (32, 16, 8)]}
+_SHAPES: dict[int, list[Shape]] = {
+    1: [(128,), (8192,)],
+    2: [(16, 15), (128, 126)],
+    3: [(7, 6, 5), (32, 16, 8)],
+}
 
 
 class TrialError(MemfitError):

@@ -36,7 +36,7 @@ FILES = 8
 class Offload:
     def __init__(self, optimizer: Optimizer, folder: Path | None) -> None:
         file_bytes = sum(p.nbytes for p in parameters_of(optimizer) if p.requires_grad) // FILES
-        self._files = folder and MappedFiles(folder, file_bytes)
+        self._files = MappedFiles(folder, file_bytes) if folder else None
         self._away: dict[int, dict[int, Tensor]] = {}
         """For each parameter, the tensors of its state that were moved. Both go by id."""
         self._fetcher = Fetcher()

@@ -24,6 +24,8 @@ WORTH = 0.03
 SHOWN = 3
 """How many modules the message names."""
 _GROW_WITH_THE_BATCH = ("activations", "activation_gradients")
+_LAYER_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
+"""A last index is left, since it tells the members of a `Sequential` block apart."""
 
 
 class Surroundings(NamedTuple):
@@ -164,7 +166,7 @@ def _largest(modules: Counter[str]) -> str:
     """Modules that differ in an index alone, as a transformer's layers do, are summed."""
     groups: dict[str, list[str]] = {}
     for name in +modules:
-        groups.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+        groups.setdefault(_LAYER_INDEX.sub("*", name), []).append(name)
     sums = Counter({p if n[1:] else n[0]: sum(modules[x] for x in n) for p, n in groups.items()})
     largest = sums.most_common(SHOWN)
     return ", ".join(f"{name or 'the model itself'} ({format_bytes(n)})" for name, n in largest)

@@ -40,7 +40,7 @@ class ReplayReads:
         if (call.backward_pass if call else frame.scheduled_pass) != _torch.backward_pass_id():
             # Either an earlier pass has had it, or this is a pass within that one.
             return bool(call.turns if call else frame.schedule) or (not call and _is_stale(frame))
-        steps = call.turns if call else frame.schedule  # the next one is last
+        steps: Any = call.turns if call else frame.schedule  # the next one is last
         if steps is not self._steps:
             self._steps, self._last_reads = steps, {}
             for place, step in enumerate(steps):

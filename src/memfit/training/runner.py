@@ -337,7 +337,7 @@ class Runner:
         self._last = summary = CallSummary(entry, planner, expected, strayed_after, resized)
         summary.number, summary.without_trust = self._calls, doubted
         summary.trusted = census.hooks_that_free if census else frozenset()
-        if ((resized and resized.fit) or entry.holding_all).fills_the_host:
+        if (sized := (resized and resized.fit) or entry.holding_all).fills_the_host:
             map_large_blocks(self)
         if not fits and self._would_refuse:
             around = Surroundings(
@@ -347,7 +347,8 @@ class Runner:
                 lambda occupancy: self._entry_under(recording, occupancy).holding_all,
             )
             self._refuse(entry, entry.holding_all, around)
-        self.whole_step.after_call(frame)
+        is_short = sized.fills_the_host or entry.holding_all.fills_the_device
+        self.whole_step.after_call(frame, inputs.occupancy, is_short)
         observed = {v: storage for v, storage in frame.outputs.items() if v in entry.observed}
         summary.outputs = OutputWatch(observed, frame.saves)
         if self.settings.adapts_to_the_device:
@@ -387,9 +388,8 @@ class Runner:
 
     def _watch_the_loop(self, call: CallSummary) -> None:
         """As a call's backward pass starts."""
-        if (
-            calls := self._calls - call.number + 1
-        ) > self.whole_step.calls and self.settings.memory:
+        calls = self._calls - call.number + 1
+        if self.settings.memory and calls > self.whole_step.calls:
             self.whole_step.calls = calls
             self._warn_once(
                 "calls",
@@ -397,10 +397,11 @@ class Runner:
                 "From now on they share it. For a better plan, optimize a function that makes "
                 "them all.",
             )
-        doubted = call.without_trust
-        self.whole_step.watch_hooks(
-            call.trusted, lambda: doubted and self._refuse(doubted, doubted.holding_all)
-        )
+        self.whole_step.watch_hooks(call.trusted, partial(self._refuse_after_all, call))
+
+    def _refuse_after_all(self, call: CallSummary) -> None:
+        if doubted := call.without_trust:
+            self._refuse(doubted, doubted.holding_all)
 
     @property
     def _would_refuse(self) -> bool:

@@ -60,21 +60,26 @@ class WholeStep:
         """For the leaves with hooks of the user's: whether those have always left no gradient."""
         self._levels: list[int] = []
         self.calls = 1
+        self._ample: Occupancy | None = None
+        """The last one, while so much is free that "auto" need not tell one from another."""
 
     def before_call(self, caller: Callable[[], Caller]) -> Occupancy:
         if self._device is None:
             return ALONE
+        if self._ample:
+            return self._ample
         if not (self._counts_all or self._hook_frees or any(map(_has_hooks, self._living()))):
             return ALONE
         return self.occupancy(self.census(caller()))
 
-    def after_call(self, frame: CallFrame) -> None:
+    def after_call(self, frame: CallFrame, occupancy: Occupancy, is_short: bool) -> None:
+        self._ample = occupancy if self._counts_all and not (self._memory or is_short) else None
         self._outputs = list(frame.outputs.values()) if self._memory else []
 
     def learn(self, frame: CallFrame, graph: Graph, caller: Caller) -> Census:
         """From a new kind of call, whose forward pass has just ended."""
         self._device = device = Accounting.for_call(frame).device
-        made, read = [], []
+        made, read = list[UntypedStorage](), list[UntypedStorage]()
         for buffer, storage in frame.tape.living():
             (read if buffer.allocated_at is None else made).append(storage)
         given = [t.untyped_storage() for t in caller.inputs if _torch.is_ordinary(t)]
