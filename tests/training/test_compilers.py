@@ -1,4 +1,4 @@
-"""`torch.compile`, export and tracing, inside an optimized model and around it."""
+"""Export, tracing, and compiled parts that memfit does not plan. tests/compiler has the rest."""
 
 import shutil
 
@@ -10,7 +10,6 @@ from oracle import SETTINGS, assert_identical, backprop, rows, same_as_plain, sn
 from torch import nn
 
 import memfit
-from memfit.training import wrappers
 
 needs_inductor = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs g++")
 
@@ -51,16 +50,6 @@ def test_inductors_kernels_write_unseen(frozen):
         return model.insert(0, stem)
 
     same_as_plain("min", build)
-
-
-def test_compiling_the_whole_model_steps_aside_and_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(wrappers, "_warned_of_compile", False)
-
-    def wrap(model):
-        return torch.compile(model, backend="aot_eager", fullgraph=True)
-
-    same_as_plain("min", lambda: tower(depth=2), wrap=wrap, saves=[])
-    assert sum("no budget applies" in str(warning.message) for warning in recwarn) == 1
 
 
 TRACERS = {

@@ -43,7 +43,9 @@ FORMS, DROPS, REBUILT = range(3)
 def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, seed: int) -> Choice:
     """The best plan seen on a walk from `start`. The same arguments give the same walk."""
     tables = simulator.tables
-    movable = np.flatnonzero(~tables.values["forced"] & (tables.values["bytes"] > 0))
+    movable = np.flatnonzero(
+        ~tables.values["forced"] & (tables.values["bytes"] > 0) & simulator.leads
+    )
     if not len(movable):
         return start
     sizes = tables.values["bytes"][movable]

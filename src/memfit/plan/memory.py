@@ -82,6 +82,8 @@ def simulate(
     """The peak, excess and added seconds. With `first_call` the first two cover a refill too."""
     values, states, refill = tables.values, scratch.states, scratch.refill
     at_hand, wanted = forms, refill[:0]
+    for v in range(len(forms)):
+        forms[v], drops[v] = forms[values[v].like], drops[values[v].like]
     peak, excess, seconds = 0.0, 0.0, math.inf
     for call in range(2 if first_call else 1):
         if call:  # a first one has only the forced values at hand, and refills what the plan reads

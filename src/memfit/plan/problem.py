@@ -44,6 +44,8 @@ class Value:
     """Whether it is at hand after the forward pass, whatever the plan says."""
     held: bool = False
     """Whether the caller holds it all through backward, so that dropping it frees nothing."""
+    like: int | None = None
+    """An earlier value whose form and drops it shares, as when one compiled block runs twice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +99,8 @@ class Problem:
     max_slowdown: float = math.inf
     refills: bool = True
     """Whether a call that has kept nothing may rebuild what the plan keeps, before backward."""
+    has_first_call: bool = True
+    """Whether there is such a call at all. Compiled code follows its plan from the start."""
 
     @property
     def plain_seconds(self) -> float:

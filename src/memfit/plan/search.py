@@ -88,6 +88,17 @@ def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan 
     return None
 
 
+def roughly(problem: Problem) -> Plan:
+    """For a step that runs only once: the best of the usual starts, unless that does not fit."""
+    simulator, budget = Simulator(problem), problem.budget or 0
+    goal = _goal(simulator, budget, problem.max_slowdown)._replace(first_call=True)
+    known = [simulator.choose(simulator.needed), starts.lossless(simulator)]
+    best = _best(simulator, goal, itertools.chain(known, starts.segmented(simulator)))
+    if budget and simulator.run(best, first_call=True).peak > budget:
+        return search(simulator, budget, problem.max_slowdown)
+    return simulator.plan_of(best)
+
+
 def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
     """The plan with the least peak within the slowdown.
 

@@ -71,7 +71,8 @@ class Simulator:
         values = self.tables.values
         always_coded = (values["producer"] == NO_PRODUCER) & (values["code_bytes"] > 0)
         self.forced_forms = np.where(always_coded, CODE, values["forced"] * WHOLE).astype(np.int8)
-        self.free = ~values["forced"] & values["keepable"]
+        self.leads = values["like"] == np.arange(len(values))
+        self.free = ~values["forced"] & values["keepable"] & self.leads
         """The values whose form a plan may choose."""
         self._codable = self.free & (values["code_bytes"] > 0)
         self.needed = np.zeros(len(values), np.bool_)
@@ -90,7 +91,7 @@ class Simulator:
         forms = self.forced_forms + np.int8(WHOLE) * whole
         if coded is not None:
             forms += np.int8(CODE) * (self._codable & coded & ~whole)
-        return Choice(forms, np.zeros(len(forms), np.int8))
+        return Choice(forms[self.tables.values["like"]], np.zeros(len(forms), np.int8))
 
     def choice_of(self, plan: Plan) -> Choice:
         choice = self.choose(self._mask(plan.kept), self._mask(plan.coded))
@@ -125,6 +126,7 @@ class Simulator:
     def run(self, choice: Choice, floor: float = 0.0, first_call: bool = False) -> Outcome:
         """With `first_call` the peak also covers a call that kept nothing and refills the plan."""
         arguments = self.tables, self.scratch, *choice, self.order, self.held
+        first_call = first_call and self.problem.has_first_call
         return Outcome(*simulate(*arguments, float(floor), first_call))
 
     def least_peak(self, choice: Choice) -> float:

@@ -35,7 +35,7 @@ def _record(**fields: str) -> np.dtype[Any]:
 _VALUE = _record(
     i8="bytes code_bytes code_workspace",
     f8="copy_seconds encode_seconds decode_seconds",
-    i4="producer released",
+    i4="producer released like",
     b1="exact keepable forced",
 )
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
@@ -93,13 +93,14 @@ def tabulate(problem: Problem) -> Tables:
     ops.append((0, problem.returned, problem.returned, 0.0, *bounds((), (), ())))
     nodes = [(n.approach, n.waiting, n.running, *bounds(n.needs)) for n in problem.nodes]
 
-    values = []
+    values: list[tuple[Any, ...]] = []
     for value, producer in zip(problem.values, producers, strict=True):
         code = value.code or Code(0, exact=False)
         sizes = value.nbytes, code.nbytes, code.workspace
         costs = value.copy_seconds, code.encode_seconds, code.decode_seconds
         flags = code.exact, value.keepable, value.survives or producer == NO_PRODUCER
-        values.append((*sizes, *costs, producer, value.released, *flags))
+        like = len(values) if value.like is None else value.like
+        values.append((*sizes, *costs, producer, value.released, like, *flags))
     return Tables(
         np.array(values, _VALUE),
         np.array(ops, _OP),

@@ -20,6 +20,8 @@ from typing import Any, Self
 
 from torch import nn
 
+from memfit._torch_compile import skipped
+
 REDUCE = "__reduce_ex__"
 
 
@@ -33,6 +35,7 @@ class Owner:
             self._strong, self._state = None, vars(owner)
             self._weak = weakref.ref(owner, functools.partial(_remove_wrappers, self._state))
 
+    @skipped
     def __call__(self) -> Any:
         if self._strong is None and (owner := self._weak()) is not None:
             return owner

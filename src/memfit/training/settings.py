@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memfit.budgets import (
     BUDGETED_SLOWDOWN,
@@ -47,6 +47,9 @@ class Settings:
             return self.max_slowdown
         listening = problem.overhead_seconds / problem.plain_seconds
         return self.max_slowdown + max(listening - USUAL_LISTENING, 0)
+
+    def with_budget(self, budget: Budget) -> Settings:
+        return replace(self, budget=budget)
 
     @property
     def plans_suit_any_size(self) -> bool:

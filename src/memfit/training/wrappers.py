@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
@@ -13,9 +12,11 @@ import torch
 from torch import nn
 
 from memfit import _torch
+from memfit._torch_compile import inside_of, skipped
 from memfit.errors import MemfitError, check_version
+from memfit.training.compiled.entry import call_outside_the_graph, stays_inline
+from memfit.training.compiled.runner import CompilingRunner
 from memfit.training.owners import REDUCE, Bound, CopyHook, Owner, rebind
-from memfit.training.runner import Runner
 from memfit.training.settings import Settings
 
 PICKLE_VERSION = CALLABLE_PICKLE_VERSION = 1
@@ -30,11 +31,12 @@ class OptimizedForward(Bound):
 
     __slots__ = ("_owner", "replaced", "runner")
 
-    def __init__(self, module: nn.Module, runner: Runner, replaced: Any) -> None:
+    def __init__(self, module: nn.Module, runner: CompilingRunner, replaced: Any) -> None:
         self._owner, self.runner = Owner(module), runner
         self.replaced = replaced
         """The `forward` that the instance had of its own, if any."""
 
+    @skipped
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and self.replaced is None:
             # The compiler of torch 2.11 can't follow `__get__`.
@@ -46,6 +48,7 @@ class OptimizedForward(Bound):
         return self._owner
 
     @property
+    @skipped
     def module(self) -> nn.Module:
         module: nn.Module = self._owner()
         return module
@@ -57,6 +60,7 @@ class OptimizedForward(Bound):
         return type(self)(twin, self.runner, replaced)
 
     @property
+    @skipped
     def __wrapped__(self) -> Any:
         if self.replaced is not None:
             return self.replaced
@@ -82,7 +86,7 @@ class OptimizedForward(Bound):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"], PICKLE_VERSION)
         self._owner, self.replaced = Owner(state["module"]), state["replaced"]
-        self.runner = Runner(Settings(**state["settings"]))
+        self.runner = CompilingRunner(Settings(**state["settings"]))
         CopyHook.install(state["module"])
 
 
@@ -117,9 +121,9 @@ def wrap_module(module: nn.Module, settings: Settings) -> None:
     if forward and forward.module is not module:  # its `__dict__` was copied
         unwrap_module(module)
     elif forward:
-        forward.runner = Runner(settings)
+        forward.runner = CompilingRunner(settings)
         return
-    forward = OptimizedForward(module, Runner(settings), vars(module).get("forward"))
+    forward = OptimizedForward(module, CompilingRunner(settings), vars(module).get("forward"))
     vars(module).update({"forward": forward, _torch.REPLICATE: Replicator(forward)})
     CopyHook.install(module)
 
@@ -127,6 +131,8 @@ def wrap_module(module: nn.Module, settings: Settings) -> None:
 def unwrap_module(module: nn.Module) -> None:
     forward = forward_of(module)
     if forward is None:
+        if (inside := inside_of(module)) is not None:
+            unwrap_module(inside)
         return
     replaced = forward.replaced
     if vars(module).get("forward") is not forward:
@@ -151,7 +157,7 @@ class Mark(NamedTuple):
     """On a function's wrapper. Decorators that go around the wrapper copy it."""
 
     function: Callable[..., Any] | None
-    runner: Runner
+    runner: CompilingRunner
 
 
 class OptimizedCallable(Bound):
@@ -162,14 +168,14 @@ class OptimizedCallable(Bound):
 
     __slots__ = ("__dict__", "__weakref__", "_function", "_method", "_owner", "_runner")
 
-    def __init__(self, target: Callable[..., Any], runner: Runner) -> None:
+    def __init__(self, target: Callable[..., Any], runner: CompilingRunner) -> None:
         if isinstance(target, MethodType):
             self._set_up(target.__func__, target.__self__, runner)
             self._method: Callable[[], MethodType | None] = weakref.ref(target)
         else:
             self._set_up(target, None, runner)
 
-    def _set_up(self, function: Callable[..., Any], owner: object, runner: Runner) -> None:
+    def _set_up(self, function: Callable[..., Any], owner: object, runner: CompilingRunner) -> None:
         self._function, self._runner, self._method = function, runner, lambda: None
         self._owner = None if owner is None else Owner(owner)
         CopyHook.install(owner)
@@ -178,6 +184,7 @@ class OptimizedCallable(Bound):
                 vars(self)[name] = getattr(function, name)
         vars(self)[MARK] = Mark(None, runner)
 
+    @skipped
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._owner is not None:
             args = self._owner(), *args
@@ -206,20 +213,24 @@ class OptimizedCallable(Bound):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version(state["version"], CALLABLE_PICKLE_VERSION)
-        self._set_up(state["function"], state["owner"], Runner(Settings(**state["settings"])))
+        self._set_up(
+            state["function"], state["owner"], CompilingRunner(Settings(**state["settings"]))
+        )
 
 
+@skipped
 def _leading_module(args: tuple[Any, ...]) -> nn.Module | None:
     return args[0] if args and isinstance(args[0], nn.Module) else None
 
 
 def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    runner = Runner(settings)
+    runner = CompilingRunner(settings)
     # What a class would bind as a method stays a function, so that it still is bound.
     if isinstance(function, MethodType | functools.partial) or not hasattr(function, "__get__"):
         return OptimizedCallable(function, runner)
 
     @functools.wraps(function, updated=())
+    @skipped
     def optimized(*args: Any, **kwargs: Any) -> Any:
         return _run(runner, function, _leading_module(args), args, kwargs)
 
@@ -227,9 +238,11 @@ def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[
     return optimized
 
 
-def runner_of(target: Callable[..., Any]) -> Runner | None:
-    """That of an optimized module or function."""
+def runner_of(target: Callable[..., Any]) -> CompilingRunner | None:
+    """That of an optimized module or function, also if that has been compiled since."""
     found = forward_of(target) if isinstance(target, nn.Module) else getattr(target, MARK, None)
+    if found is None and (inside := inside_of(target)) is not None:
+        return runner_of(inside)
     return found.runner if found else None
 
 
@@ -247,31 +260,14 @@ def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return function if owner is None else MethodType(function, owner)
 
 
+@skipped
 def _run(
-    runner: Runner,
+    runner: CompilingRunner,
     function: Callable[..., Any],
     module: nn.Module | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    if torch.compiler.is_compiling():
-        if torch.is_grad_enabled():
-            _warn_of_compile()
+    if torch.compiler.is_compiling() and (not torch.is_grad_enabled() or stays_inline(runner.name)):
         return function(*args, **kwargs)
-    return runner.run(function, module, args, kwargs)
-
-
-_warned_of_compile = False
-
-
-@_torch.runs_while_compiling
-def _warn_of_compile() -> None:
-    global _warned_of_compile
-    # Asked here, because traced code on torch 2.11 is always told that it is being exported.
-    if not _warned_of_compile and not torch.compiler.is_exporting():
-        _warned_of_compile = True
-        warnings.warn(
-            "memfit: no budget applies inside torch.compile. Compile parts of the model, and "
-            "optimize the whole.",
-            stacklevel=1,
-        )
+    return call_outside_the_graph(runner, function, module, args, kwargs)

@@ -100,6 +100,8 @@ class Analysis:
                 costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
                 stages = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
                 problem = problems.costed_problem(frame, costs, nodes, loss)
+        self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
+        """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
         self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
         self._ledgers = ledger, Ledger(frame, run, stages, counted, plainly=True)

@@ -1,0 +1,149 @@
+"""What a recomputation in the backward graph could get wrong."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from compiling import (
+    Calls,
+    aot,
+    assert_keeps_budget,
+    assert_near,
+    backprop,
+    compile_optimized,
+    node_names,
+    run_step,
+)
+from oracle import WIDTH, loss_of, rows, tower
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import memfit
+
+calls_of_stateful = []
+
+
+@torch.library.custom_op("memfit_tests::stateful", mutates_args=())
+def stateful(x: torch.Tensor) -> torch.Tensor:
+    calls_of_stateful.append(1)
+    return x * 2
+
+
+stateful.register_fake(torch.empty_like)
+stateful.register_autograd(lambda ctx, gradient: gradient * 2)
+
+MIDDLES = {
+    "dropout": lambda: nn.Sequential(nn.GELU(), nn.Dropout(0.3)),
+    "running statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU(inplace=True)),
+    "in place on a view": lambda: Calls(lambda _, x: (x[:, :8].mul_(2), x.sin())[1]),
+    "a constant": lambda: Calls(lambda _, x: (x * torch.tensor([*range(WIDTH)])).tanh()),
+    "a checkpoint with dropout": lambda: Calls(
+        lambda net, x: checkpoint(net.inner, x, use_reentrant=False).sin(),
+        inner=nn.Sequential(nn.Dropout(0.3), nn.GELU()),
+    ),
+}
+
+
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_gradients_and_buffers_are_those_of_plain_pytorch(middle):
+    compiled = assert_keeps_budget(tower(MIDDLES[middle], depth=5), share=0.7, tolerance=1e-4)
+    assert any(row.form == "recomputed" for row in memfit.report(compiled).rows)
+
+
+def test_two_calls_before_one_backward_update_the_statistics_twice():
+    def twice(model, x):
+        loss = loss_of(model(x)) + loss_of(model(x.flip(0) * 2))
+        ran_compiled = "CompiledFunctionBackward" in node_names(loss)
+        loss.backward()
+        return ran_compiled
+
+    def prepare(model, budget):
+        return compile_optimized(model, budget="min")
+
+    model = tower(MIDDLES["running statistics"], depth=4)
+    assert_keeps_budget(model, prepare, share=0.8, step=twice, tolerance=1e-4)
+
+
+def test_an_input_that_is_overwritten_later_is_not_replayed_from():
+    def overwrites(net, x):
+        hidden = net.stem(x)
+        output = net.compiled(hidden)
+        hidden.zero_()
+        return output
+
+    def prepare(model, **options):
+        model.compiled.compile(backend="aot_eager")
+        return memfit.optimize(model, **options)
+
+    inner = Calls(lambda net, x: net.rest(x + 1), rest=tower(depth=6))
+    assert_keeps_budget(
+        Calls(overwrites, stem=nn.Linear(WIDTH, WIDTH), compiled=inner), prepare, 0.6
+    )
+
+
+def test_an_output_may_be_written_to_as_in_plain_pytorch():
+    def both(net, x):
+        hidden = net.first(x)
+        return hidden, net.second(hidden + 1)
+
+    def step(model, x):
+        return backprop(lambda x: (pair := model(x))[0].mul_(2)[:, :4] + pair[1], x)
+
+    model = Calls(both, first=tower(depth=3)[:-1], second=tower(depth=4))
+    assert_keeps_budget(model, share=0.7, step=step)
+
+
+def test_an_op_from_outside_aten_runs_once():
+    model = tower(lambda: Calls(lambda _, x: stateful(x).sin().sin().sin()), depth=4)
+    compiled = assert_keeps_budget(model, share=0.7)
+    calls_of_stateful.clear()
+    backprop(compiled, rows())
+    assert len(calls_of_stateful) == 4
+    assert "pinned" in {row.form for row in memfit.report(compiled).rows}
+
+
+def test_autocast():
+    def step(model, x):
+        return backprop(torch.autocast(x.device.type, torch.bfloat16)(model), x)
+
+    assert_keeps_budget(tower(depth=6), share=0.65, step=step, tolerance=1e-2)
+
+
+def test_dynamic_from_the_start_with_floats_that_dynamo_must_specialize():
+    def prepare(model, **options):
+        return aot(memfit.optimize(model, **options), dynamic=True)
+
+    def middle():
+        return Calls(
+            lambda net, x: F.dropout(net.norm(x.view(-1, 2, 32)), 0.2).view_as(x),
+            norm=nn.LayerNorm(32),
+        )
+
+    model = tower(middle, depth=4)
+    twin, compiled = copy.deepcopy(model), assert_keeps_budget(model, prepare, share=0.7)
+    x = torch.randn(700, WIDTH)
+    ran_compiled, _, state = run_step(model, compiled, x)
+    assert ran_compiled
+    assert_near(state, run_step(twin, twin, x)[2])
+
+
+@pytest.mark.cpu_only("gloo")
+@pytest.mark.parametrize("order", ["compile(DDP)", "DDP(compile)"])
+def test_the_buckets_of_ddp_share_the_budget(order, tmp_path, monkeypatch):
+    monkeypatch.setattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 2**15)
+
+    def prepare(model, **options):
+        def ddp(module):
+            return nn.parallel.DistributedDataParallel(module, bucket_cap_mb=0.06)
+
+        memfit.optimize(model, **options)
+        return aot(ddp(model)) if order == "compile(DDP)" else ddp(aot(model))
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        # DDP makes its buckets anew in the second step.
+        assert_keeps_budget(tower(depth=6), prepare, share=0.55, warm_ups=2)
+    finally:
+        dist.destroy_process_group()
