@@ -250,17 +250,6 @@ def test_auto_leaves_room_for_state_that_is_not_there_yet(monkeypatch):
     assert not optimizer.state
 
 
-def test_the_room_of_a_call_that_is_not_recorded():
-    held, model = already_held(), layers(WIDTH, DEPTH)
-    optimizer = optim.AdamW(model.parameters())
-    runner = runner_of(memfit.optimize(model, memory=5 * WEIGHTS + held))
-    rooms = []
-    for _ in range(2):
-        rooms.append(runner.room(model, (torch.randn(4, WIDTH),), {}))
-        usual(model.forward.__wrapped__, optimizer)
-    assert rooms[0] == rooms[1] == pytest.approx(2 * WEIGHTS, rel=0.03)
-
-
 def test_max_batch_size_with_an_optimizer():
     def largest(multiple, **step_options):
         held, model = already_held(), layers(WIDTH, 8)

@@ -210,8 +210,8 @@ class Runner:
         if self.settings.memory is None:
             return None
         with self._lock:
-            census = self.whole_step.learn_without_a_tape(_caller(module, args, kwargs))
-            return self.whole_step.occupancy(census).room(self.settings.memory)
+            occupancy = self.whole_step.before_call(partial(_caller, module, args, kwargs))
+            return occupancy.room(self.settings.memory)
 
     def report(self) -> Report:
         with self._lock:
@@ -388,7 +388,11 @@ class Runner:
 
     def _watch_the_loop(self, call: CallSummary) -> None:
         """As a call's backward pass starts."""
-        calls = self._calls - call.number + 1
+        self._count_calls_since(call.number)
+        self.whole_step.watch_hooks(call.trusted, partial(self._refuse_after_all, call))
+
+    def _count_calls_since(self, number: int) -> None:
+        calls = self._calls - number + 1
         if self.settings.memory and calls > self.whole_step.calls:
             self.whole_step.calls = calls
             self._warn_once(
@@ -397,7 +401,6 @@ class Runner:
                 "From now on they share it. For a better plan, optimize a function that makes "
                 "them all.",
             )
-        self.whole_step.watch_hooks(call.trusted, partial(self._refuse_after_all, call))
 
     def _refuse_after_all(self, call: CallSummary) -> None:
         if doubted := call.without_trust:

@@ -49,7 +49,7 @@ class Settings:
         return self.max_slowdown + max(listening - USUAL_LISTENING, 0)
 
     def with_budget(self, budget: Budget) -> Settings:
-        return replace(self, budget=budget)
+        return replace(self, budget=budget, memory=None)
 
     @property
     def plans_suit_any_size(self) -> bool:

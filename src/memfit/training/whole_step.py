@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit.device import HOST, allocated_bytes
+from memfit.device import allocated_bytes
 from memfit.optimizers import discovery
 from memfit.optimizers.in_backward import UpdateHook
 from memfit.training.analysis.accounting import Accounting
@@ -95,15 +95,9 @@ class WholeStep:
         own = sum(allocated_bytes(each.nbytes(), device) for each in made if each.device == device)
         return replace(self.census(caller), own_bytes=own)
 
-    def learn_without_a_tape(self, caller: Caller) -> Census:
-        """For a call that is not recorded. Each trainable parameter is taken to get a gradient."""
-        tensors = [*(caller.module.parameters() if caller.module else ()), *caller.inputs]
-        self._device = max(tensors, key=Tensor.numel).device if tensors else HOST
-        self._meet(t for t in tensors if isinstance(t, nn.Parameter) and t.requires_grad)
-        inputs = [tensor for tensor in caller.inputs if not isinstance(tensor, nn.Parameter)]
-        frozen = [t for t in caller.inputs if isinstance(t, nn.Parameter) and _torch.is_ordinary(t)]
-        self._sources = [weakref.ref(tensor.untyped_storage()) for tensor in frozen]
-        return self.census(Caller(caller.module, inputs))
+    def after_a_call_without_a_tape(self, outputs: Iterable[Tensor]) -> None:
+        storages = (each.untyped_storage() for each in outputs if _torch.is_ordinary(each))
+        self._outputs = [weakref.ref(storage) for storage in storages] if self._memory else []
 
     def adopt(self, other: WholeStep) -> None:
         """Along with its plans, since no call that follows those is analyzed."""

@@ -37,12 +37,11 @@ from memfit.reports import Row
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench, Kernel
 from memfit.training.compiled.calls import Run
+from memfit.training.compiled.plans import ALLOWED, PLANNED
 from memfit.training.compiled.splice import Piece, Splice, eager_saved_bytes
 from memfit.training.planning.planner import Planner
 from memfit.training.settings import Settings
 
-PLANNED, ALLOWED = 0.985, 0.995
-"""Shares of the budget. Code may take a little more than its plan, and the loss has the rest."""
 ATTEMPTS = 3
 GROWTH_OF_BYTES, GROWTH_OF_A_SHARE = 1.6, 1.1
 """The room to grow that a plan gets, when the one before has been outgrown."""

@@ -13,6 +13,9 @@ from memfit.reports import Report, Row
 from memfit.training.planning.inputs import Inputs
 from memfit.training.runner import Runner
 
+PLANNED, ALLOWED = 0.985, 0.995
+"""Shares of the budget. Code may take a little more than its plan, and the loss has the rest."""
+
 
 class Signature(NamedTuple):
     """What tells one kind of call from another, before it runs."""
@@ -53,9 +56,11 @@ class CallPlan:
         own = self.signature
         if signature.backend != own.backend:
             return False
-        if signature.room != own.room and (signature.room or 0) < self.planned_bytes:
+        is_same = signature.inputs == own.inputs
+        needed = self.planned_bytes * (1 if is_same else (self.growth or 1) ** 2)
+        if (signature.room or 0) < min(own.room or 0, needed / ALLOWED):
             return False
-        if signature.inputs == own.inputs:
+        if is_same:
             return True
         return (
             self.growth is not None and signature.inputs.factors_over(own.inputs)[1] <= self.growth

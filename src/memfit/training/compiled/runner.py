@@ -18,19 +18,22 @@ from torch import nn
 
 from memfit import _torch, _torch_compile
 from memfit._torch_compile import Callback
-from memfit.nested import differentiable_outputs
+from memfit.nested import differentiable_outputs, tensors_in
 from memfit.reports import Report
 from memfit.training.compiled.calls import Observation, PlannedCall, current_call, rough_runner
-from memfit.training.compiled.planning import ALLOWED, CallPlanner, Store
-from memfit.training.compiled.plans import CallPlan, CompiledGraph, Signature
+from memfit.training.compiled.planning import CallPlanner, Store
+from memfit.training.compiled.plans import ALLOWED, CallPlan, CompiledGraph, Signature
 from memfit.training.planning.cache import CacheEntry
 from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Planner
+from memfit.training.refusal import Surroundings
 from memfit.training.runner import Runner
 from memfit.training.settings import Settings
 from memfit.units import format_bytes
 
 MOST_PLANS = 32
+ROOM_FOR_THE_LOOP = 1.01
+"""What is beside a call is rounded up, and by more in a larger `memory`."""
 by_name: weakref.WeakValueDictionary[str, CompilingRunner] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -76,7 +79,9 @@ class CompilingRunner(Runner):
         signature = self._signature_of(backend, module, args, kwargs)
         if plans := self._plans_for(signature):
             return self._follow(plans, signature, callback, function, module, args, kwargs)
-        observation = Observation(rough_runner(self._settings_for(signature)))
+        observation = Observation(rough_runner(self.settings))
+        observation.runner.whole_step = self.whole_step
+        self._calls += 1
         output = observation.runner.run(
             observation.around(function, callback), module, args, kwargs
         )
@@ -107,7 +112,7 @@ class CompilingRunner(Runner):
         self, backend: object, module: nn.Module | None, args: Any, kwargs: Any
     ) -> Signature:
         name = backend and getattr(backend, "compiler_name", id(backend))
-        return Signature(Inputs.of(module, args, kwargs), name, None)
+        return Signature(Inputs.of(module, args, kwargs), name, self.room(module, args, kwargs))
 
     def _settings_for(self, signature: Signature) -> Settings:
         return (
@@ -139,6 +144,8 @@ class CompilingRunner(Runner):
         output = runner.run(inside, module, args, kwargs) if runner else inside(*args, **kwargs)
         with self._lock:
             self._followed = call.plans[0]
+            if self.settings.memory:
+                self.whole_step.after_a_call_without_a_tape(tensors_in(output))
             if call.has_strayed or (self._followed.graphs and not call.counts):
                 self._strayed.add(signature)
                 for plan in plans:
@@ -150,11 +157,12 @@ class CompilingRunner(Runner):
             return
         with self._lock:
             self._pending.append((signature, observation))
-        reference = weakref.ref(self)
+        reference, number = weakref.ref(self), self._calls
 
         @_torch.never_compiled
         def compile_pending() -> None:
             if runner := reference():
+                runner._count_calls_since(number)
                 runner._compile_pending()
 
         @_torch.never_compiled
@@ -174,20 +182,23 @@ class CompilingRunner(Runner):
                     self._followed = plan
 
     def _plan(self, signature: Signature, observation: Observation, eager: Planner) -> CallPlan:
-        settings, budget = self._settings_for(signature), eager.budget_bytes
+        budget = eager.budget_bytes
+        if self.settings.memory:  # the first call has only just shown what is beside it
+            signature = signature._replace(room=budget)
+        settings = self._settings_for(signature)
         planner = CallPlanner(eager, observation.runs, settings, self._store)
         codes = planner.compile()
         self._searches += planner.searches
         if not codes:
-            runner = _EagerRunner(settings, self, 0)
+            runner = _EagerRunner(settings, self, eager, 0)
             return CallPlan(signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int)
 
         peak, minimum, between = planner.peak, planner.minimum_finder(), None
         if planner.plans_eager_ops:
             rest = settings if budget is None else settings.with_budget(max(budget - peak, 1))
-            between = _EagerRunner(rest, self, peak, budget)
-        elif budget is not None and peak > ALLOWED * budget and budget < eager.plain_bytes:
-            self.warn_of_budget(budget, minimum(), eager.plain_bytes)
+            between = _EagerRunner(rest, self, eager, peak)
+        elif budget is not None and not (peak <= ALLOWED * budget and eager.admits(0)):
+            self._warn_once("budget", _shortfall(eager, minimum()))
         graphs = {}
         for graph, count in planner.run_counts().items():
             runs = [run.symbols for run in planner.runs if run.graph is graph]
@@ -202,19 +213,12 @@ class CompilingRunner(Runner):
         figures = eager.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
         return CallPlan(signature, graphs, between, growth, *figures)
 
-    def warn_of_budget(self, budget: int, least: int, plain: int) -> None:
-        self._warn_once(
-            "budget",
-            f"No plan for the compiled code fits a budget of {format_bytes(budget)}. The least "
-            f"that does is {format_bytes(least)} (budget={least}), and plain PyTorch needs "
-            f"{format_bytes(plain)}. Going on with the smallest plan. Raise the budget, or use a "
-            "smaller batch.",
-        )
-
-    def _refuse(self, entry: CacheEntry, planner: Planner) -> None:
+    def _refuse(
+        self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
+    ) -> None:
         """What the eager plan for a call with graphs can't reach, the compiled one may."""
         if not self._has_compiled_parts:
-            super()._refuse(entry, planner)
+            super()._refuse(entry, planner, around)
 
     def report(self) -> Report:
         self._compile_pending()
@@ -238,13 +242,30 @@ class _EagerRunner(Runner):
     """For the ops between graphs. It has what those leave of the budget, and never refuses."""
 
     def __init__(
-        self, settings: Settings, owner: CompilingRunner, taken: int, budget: int | None = None
+        self, settings: Settings, owner: CompilingRunner, whole: Planner, taken: int
     ) -> None:
         super().__init__(replace(settings, strict=False))
-        self._owner, self._taken, self._budget = weakref.ref(owner), taken, budget
+        self._owner, self._whole, self._taken = weakref.ref(owner), whole, taken
 
-    def _refuse(self, entry: CacheEntry, planner: Planner) -> None:
-        if (owner := self._owner()) and "budget" not in owner._warned:
+    def _refuse(
+        self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
+    ) -> None:
+        self._warned.add("budget")
+        if owner := self._owner():
             least = self._taken + entry.holding_all.minimum_bytes
-            budget = self._budget or planner.budget_bytes or 0
-            owner.warn_of_budget(budget, least, self._taken + planner.plain_bytes)
+            owner._warn_once("budget", _shortfall(self._whole, least))
+
+
+def _shortfall(whole: Planner, least: int) -> str:
+    """`whole` is the eager planner of the observed call, and `least` is for the call alone."""
+    name, given = "budget", whole.budget_bytes or 0
+    if memory := whole.settings.memory:
+        occupancy = whole.analysis.occupancy
+        in_call = occupancy.outside + occupancy.calls * least
+        name, given = "memory", memory
+        least = math.ceil(ROOM_FOR_THE_LOOP * max(in_call, occupancy.step_peak(whole.held_bytes)))
+    return (
+        f"No plan for the compiled code fits a {name} of {format_bytes(given)}. The least that "
+        f"does is {format_bytes(least)} ({name}={least}). Going on with the smallest plan. Raise "
+        f"the {name}, or use a smaller batch."
+    )

@@ -198,6 +198,10 @@ class Splice:
             needs = self._shifted(index, node.needs) or (self._corrections[index],)
             levels = node.approach, node.waiting, node.running
             yield plan.Node(needs, node.seconds, *(base + level for level in levels))
+        # A graph hands over all its gradients at once, and only then can hooks update the weights.
+        fates = self._planner.analysis.occupancy.fates
+        if update := max((fate.workspace for _, fate in fates), default=0):
+            yield plan.Node((), 0.0, base + sum(map(sizes.nbytes, model.backward.results)) + update)
 
     def _fill_values(self, index: int) -> None:
         run, model, _, problem, _ = piece = self._pieces[index]
