@@ -55,6 +55,18 @@ def test_memory_with_an_optimizer(compare):
     assert row["gradients_equal"]
 
 
+def test_compile(compare, tmp_path):
+    layers = "(f for _ in range(8) for f in (nn.Linear(32, 32), nn.GELU(), nn.Dropout()))"
+    (tmp_path / "net.py").write_text(
+        f"from torch import nn\n\ndef build():\n    return nn.Sequential(*{layers})"
+    )
+    model = f"{tmp_path / 'net.py'}:build", "--input", "2048x32", "--rounds", "1"
+    arguments = *model, "--budget", "50%", "--compile", "--backend", "aot_eager"
+    (row,) = json.loads(compare(*arguments, "--json")[1])["rows"]
+    assert row["optimized_bytes"] <= row["plain_bytes"] / 2 < row["compiled_bytes"]
+    assert row["difference"] < 1e-5
+
+
 def test_every_kind_of_model_name(compare, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Linear(8, 8), nn.Tanh())"
@@ -89,6 +101,9 @@ def test_every_kind_of_model_name(compare, tmp_path):
         ([*TINY, "--memory", "50%"], "24GiB"),
         ([*TINY, "--memory", "1GiB", "--budget", "min"], "either budget"),
         ([*TINY, "--memory", "1GiB", "--inference"], "not for --inference"),
+        ([*TINY, "--compile", "--inference"], "not for --inference"),
+        ([*TINY, "--compile", "--backend", "abacus"], "aot_eager"),
+        ([*TINY, "--backend", "aot_eager"], "--compile"),
         ([*TINY, "--optimizer", "lion"], "adamw"),
         ([*TINY, "--grad", "some"], "no-conv"),
         ([*TINY, "--device", "abacus"], "--device cpu"),

@@ -6,6 +6,7 @@ import json
 from dataclasses import asdict
 from typing import Annotated, Any
 
+import torch
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +15,7 @@ from memfit.cli import options
 from memfit.cli.cases import Case
 from memfit.cli.comparison import (
     Comparison,
+    CompiledComparison,
     InferenceComparison,
     NothingToDifferentiateError,
     compare_inference,
@@ -44,6 +46,12 @@ def compare(
         float | None, typer.Option(help="Step time over plain: 1.1, or 3 with a budget.")
     ] = None,
     recompute: Annotated[bool, typer.Option(help="Whether ops may be replayed.")] = True,
+    with_compile: Annotated[
+        bool, typer.Option("--compile", help="Put torch.compile around the optimized model.")
+    ] = False,
+    backend: Annotated[
+        str | None, typer.Option(help="For --compile, if not inductor. Such as aot_eager.")
+    ] = None,
     inference: options.Inference = False,
     device: options.Device = None,
     rounds: Annotated[int, typer.Option(min=1, help="Pairs of timed steps.")] = 3,
@@ -58,6 +66,7 @@ def compare(
         raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
     if inference and (memory or optimizer):
         raise UsageError("--memory and --optimizer are not for --inference. Try --budget.")
+    backend = _checked_backend(with_compile, backend, inference)
     rows: list[Any] = []
     with options.progress(as_json) as announce:
         subject, batch = options.load(model, shape, device)
@@ -66,7 +75,9 @@ def compare(
         for case in [] if inference else Case if grad == "each" else [Case(grad)]:
             try:
                 rows.append(
-                    compare_training(subject, batch, case, settings, rounds, announce, kind)
+                    compare_training(
+                        subject, batch, case, settings, rounds, announce, kind, backend
+                    )
                 )
             except (BudgetError, NothingToDifferentiateError) as error:
                 if grad != "each":
@@ -81,6 +92,7 @@ def compare(
             "budget": budget,
             "memory": memory,
             "optimizer": optimizer,
+            "backend": backend,
         }
         print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
         return
@@ -91,6 +103,18 @@ def compare(
         _print_inference(rows[0])
     else:
         _print_table(rows)
+
+
+def _checked_backend(with_compile: bool, backend: str | None, inference: bool) -> str | None:
+    if not with_compile:
+        if backend is not None:
+            raise UsageError("--backend is for --compile. Give both, or neither.")
+        return None
+    if inference:
+        raise UsageError("--compile is not for --inference. Leave one of them out.")
+    if backend not in (None, *torch.compiler.list_backends(exclude_tags=())):
+        raise UsageError(f"torch.compile has no backend {backend!r}. Try inductor or aot_eager.")
+    return backend or "inductor"
 
 
 def _figures(plain: int, optimized: int, time_ratio: float | None) -> list[str]:
@@ -105,6 +129,12 @@ def _print_inference(row: InferenceComparison) -> None:
     Console().print(table)
 
 
+def _verdict(row: Comparison) -> str:
+    if row.gradients_equal and row.weights_equal is not False:
+        return "equal"
+    return f"within {row.difference:.0e}" if isinstance(row, CompiledComparison) else "DIFFERENT"
+
+
 def _print_table(rows: list[Comparison]) -> None:
     compared = "gradients" if all(row.weights_equal is None for row in rows) else "weights"
     table = Table("grad", "plain", "optimized", "memory", "time", compared)
@@ -112,10 +142,14 @@ def _print_table(rows: list[Comparison]) -> None:
         cells = [format_bytes(row.plain_bytes)] if row.plain_bytes is not None else []
         if row.plain_bytes and row.optimized_bytes is not None:
             cells += _figures(row.plain_bytes, row.optimized_bytes, row.time_ratio)
-            is_equal = row.gradients_equal and row.weights_equal is not False
-            cells.append("equal" if is_equal else "DIFFERENT")
+            cells.append(_verdict(row))
         table.add_row(row.grad, *cells, *["-"] * (5 - len(cells)))
     Console().print(table)
     for row in rows:
+        if isinstance(row, CompiledComparison) and row.plain_bytes and row.compiled_bytes:
+            size, share, time = _figures(
+                row.plain_bytes, row.compiled_bytes, row.compiled_time_ratio
+            )
+            print(f"{row.grad}: torch.compile alone takes {size}, {share} memory at {time} time")
         if row.note:
             print(f"{row.grad}: {row.note}")

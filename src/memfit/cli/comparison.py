@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import memfit
 from memfit.cli.cases import Case
@@ -35,6 +35,17 @@ class Comparison:
     note: str = ""
     weights_equal: bool | None = None
     """After the steps of an optimizer."""
+
+
+@dataclass
+class CompiledComparison(Comparison):
+    """The optimized step is compiled, and the plain one is not."""
+
+    compiled_bytes: int | None = None
+    """This and the next are for `torch.compile` without memfit."""
+    compiled_time_ratio: float | None = None
+    difference: float | None = None
+    """The norm of the difference between those two's gradients, over the norm of the gradients."""
 
 
 class NothingToDifferentiateError(UsageError):
@@ -79,6 +90,10 @@ class _Step:
         self.clear()
         return peak_bytes(self, self.batch.device)
 
+    def later_peak(self) -> int:
+        self()
+        return self.peak()
+
     def whole_peak(self) -> int:
         """Over the first step, which makes the optimizer's state, and one that has it."""
         model = self.subject.model
@@ -98,7 +113,9 @@ def compare_training(
     rounds: int,
     announce: Callable[[str], object],
     optimizer: MakeOptimizer | None = None,
+    backend: str | None = None,
 ) -> Comparison:
+    """With a `backend`, the optimized model is compiled."""
     plain, is_whole = _Step(subject, batch, case, optimizer), optimizer or options.get("memory")
     if not plain.leaves and case is not Case.NO_GRAD:
         raise NothingToDifferentiateError(
@@ -112,6 +129,11 @@ def compare_training(
 
     lean = _Step(subject, batch, case, optimizer)
     memfit.optimize(lean.subject.model, **options)
+    if backend:
+        alone = _Step(subject, batch, case, optimizer)
+        steps, measure = (plain, alone, lean), _Step.whole_peak if is_whole else _Step.later_peak
+        row = _compare_compiled(*steps, backend, measure, rounds, announce, case)
+        return replace(row, plain_bytes=plain_bytes)
     announce(f"{case}: measuring and planning")
     if is_whole:
         optimized_bytes, equal = lean.whole_peak(), True
@@ -126,6 +148,37 @@ def compare_training(
     announce(f"{case}: timing")
     ratio = time_ratio(plain, lean, rounds, batch.device)
     return Comparison(case, plain_bytes, optimized_bytes, ratio, equal, weights_equal=same_weights)
+
+
+def _compare_compiled(
+    plain: _Step,
+    alone: _Step,
+    lean: _Step,
+    backend: str,
+    measure: Callable[[_Step], int],
+    rounds: int,
+    announce: Callable[[str], object],
+    case: Case,
+) -> CompiledComparison:
+    """Compiled dropout may draw other masks than eager's, so `alone` has the gradients to match."""
+    torch.compiler.reset()  # Dynamo compiles one function only so often
+    row = CompiledComparison(case)
+    for step in alone, lean:
+        step.subject.model = cast(nn.Module, torch.compile(step.subject.model, backend=backend))
+    announce(f"{case}: compiling")
+    row.compiled_bytes = measure(alone)
+    announce(f"{case}: planning and compiling")
+    row.optimized_bytes = measure(lean)
+    lean.subject.model.load_state_dict(alone.subject.model.state_dict())
+    alone()
+    lean()
+    expected, actual = (torch.cat([g.flatten() for g in _gradients(s)]) for s in (alone, lean))
+    row.difference = float((actual - expected).norm() / expected.norm().clamp(1e-30))
+    row.gradients_equal = same_bits(expected, actual)
+    announce(f"{case}: timing")
+    row.compiled_time_ratio = time_ratio(plain, alone, rounds, plain.batch.device)
+    row.time_ratio = time_ratio(plain, lean, rounds, plain.batch.device)
+    return row
 
 
 @dataclass
@@ -172,8 +225,11 @@ def same_bits(expected: Tensor, other: Tensor) -> bool:
     return torch.equal(bits(expected), bits(other))
 
 
-def _same_gradients(plain: _Step, lean: _Step) -> bool:
-    def gradient(leaf: Tensor) -> Tensor:
-        return leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense()
+def _gradients(step: _Step) -> list[Tensor]:
+    return [
+        leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense() for leaf in step.leaves
+    ]
 
-    return all(map(same_bits, map(gradient, plain.leaves), map(gradient, lean.leaves)))
+
+def _same_gradients(plain: _Step, lean: _Step) -> bool:
+    return all(map(same_bits, _gradients(plain), _gradients(lean)))
