@@ -538,6 +538,10 @@ def accumulation_hooks(leaf: Tensor) -> dict[Any, Any]:
     return leaf._post_accumulate_grad_hooks or {}
 
 
+def with_accumulation_hooks(leaves: Iterable[Tensor]) -> list[Tensor]:
+    return [leaf for leaf in leaves if leaf._post_accumulate_grad_hooks]
+
+
 def has_gradient_hooks(leaf: Tensor) -> bool:
     return bool(leaf._backward_hooks or accumulation_hooks(leaf))
 

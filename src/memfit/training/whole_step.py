@@ -68,7 +68,7 @@ class WholeStep:
             return ALONE
         if self._ample:
             return self._ample
-        if not (self._counts_all or self._hook_frees or any(map(_has_hooks, self._living()))):
+        if not (self._counts_all or self._hook_frees or self._hooked()):
             return ALONE
         return self.occupancy(self.census(caller()))
 
@@ -115,6 +115,9 @@ class WholeStep:
 
     def _living(self) -> list[Tensor]:
         return _alive(self._leaves.values())
+
+    def _hooked(self) -> list[Tensor]:
+        return _torch.with_accumulation_hooks(self._living())
 
     def census(self, caller: Caller) -> Census:
         assert self._device
@@ -167,11 +170,8 @@ class WholeStep:
 
     def watch_hooks(self, trusted: frozenset[int], on_broken_trust: Callable[[], object]) -> None:
         """In backward. It looks at the gradients when that ends."""
-        watched = [
-            leaf
-            for leaf in self._living()
-            if id(leaf) in trusted or id(leaf) in self._hook_frees or _has_other_hooks(leaf)
-        ]
+        keys = trusted.union(self._hook_frees, map(id, filter(_has_other_hooks, self._hooked())))
+        watched = _alive(self._leaves[key] for key in keys & self._leaves.keys())
 
         def look() -> None:
             for leaf in watched:
@@ -191,10 +191,6 @@ def with_slack(outside: Mapping[str, int]) -> int:
 
 def _alive(references: Iterable[weakref.ref[Thing]]) -> list[Thing]:
     return [thing for reference in references if (thing := reference()) is not None]
-
-
-def _has_hooks(leaf: Tensor) -> bool:
-    return bool(_torch.accumulation_hooks(leaf))
 
 
 def _has_other_hooks(leaf: Tensor) -> bool:
