@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from compiling import (
     Calls,
     aot,
@@ -85,6 +86,29 @@ def test_a_share_is_of_plain_eagers_peak_and_holds_from_the_first_step():
     assert report.planned_bytes == pytest.approx(run_step(model, compiled, x)[1], rel=0.03)
     assert {row.form for row in report.rows} == {"kept", "recomputed"}
     assert {"0.first", "5.middle"} <= {row.module for row in report.rows}
+
+
+def attention_with_shortcuts_in_eager_mode(net, x):
+    query, key = x.view(1, 8, -1, WIDTH), net.key(x[: len(x) // 8]).view(1, 1, -1, WIDTH)
+    if torch.compiler.is_compiling():
+        mask = torch.ones(query.shape[2], query.shape[2], dtype=torch.bool).tril()
+        copies = (each.expand_as(query).contiguous() for each in (key, -key))
+        return F.scaled_dot_product_attention(query, *copies, mask).view_as(x)
+    options = {"is_causal": True, "enable_gqa": True}
+    return F.scaled_dot_product_attention(query, key, -key, **options).view_as(x)
+
+
+@pytest.mark.cpu_only("Which kernel takes shared keys differs between devices")
+def test_a_share_is_not_of_the_detours_that_traced_code_takes():
+    def middle():
+        return Calls(attention_with_shortcuts_in_eager_mode, key=nn.Linear(WIDTH, WIDTH))
+
+    model, x = tower(middle, depth=6), rows()
+    plain = run_step(model, model, x)[1]
+    compiled = compile_optimized(model, budget=0.6)
+    backprop(compiled, x)
+    assert 0.9 * plain < memfit.report(compiled).plain_bytes <= 1.005 * plain
+    assert run_step(model, compiled, x)[1] <= 0.6 * plain
 
 
 def settings_of_torch():

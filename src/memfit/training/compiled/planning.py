@@ -37,6 +37,7 @@ from memfit.reports import Row
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench, Kernel
 from memfit.training.compiled.calls import Run
+from memfit.training.compiled.plain_peak import plain_peak
 from memfit.training.compiled.plans import ALLOWED, PLANNED
 from memfit.training.compiled.splice import Piece, Splice, eager_saved_bytes
 from memfit.training.planning.planner import Planner
@@ -78,6 +79,9 @@ class CallPlanner:
     def __init__(self, planner: Planner, runs: list[Run], settings: Settings, store: Store) -> None:
         """`planner` is the eager one of the observed call."""
         self.planner, self._all_runs, self._settings, self._store = planner, runs, settings, store
+        self.plain_bytes, self.budget_bytes = plain_peak(planner, runs), planner.budget_bytes
+        if isinstance(settings.budget, float) and self.plain_bytes < planner.plain_bytes:
+            self.budget_bytes = int(settings.budget * self.plain_bytes)
         device = planner.analysis.device
         self._counted = Accounting(device, backend_of(device).unsplit_bytes > 0)
         self._limit = settings.max_slowdown if settings.recompute else 1.0
@@ -199,7 +203,7 @@ class CallPlanner:
         return self._solution
 
     def _solve(self) -> Solution:
-        budget = self.planner.budget_bytes
+        budget = self.budget_bytes
         eager, saved = eager_saved_bytes(self.planner, self.runs)
         is_much = eager > MUCH * min(budget or saved, saved)
         self.plans_eager_ops = False

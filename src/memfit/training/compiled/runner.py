@@ -6,6 +6,7 @@ compiled as its backward pass ends, since only then is it known which outputs th
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import weakref
@@ -155,6 +156,8 @@ class CompilingRunner(Runner):
     def _await_backward(self, signature: Signature, observation: Observation, output: Any) -> None:
         if not observation.is_complete:
             return
+        if observation.has_graphs:
+            gc.collect()  # Dynamo leaves cycles that hold outputs, which the caller may not want
         with self._lock:
             self._pending.append((signature, observation))
         reference, number = weakref.ref(self), self._calls
@@ -182,12 +185,11 @@ class CompilingRunner(Runner):
                     self._followed = plan
 
     def _plan(self, signature: Signature, observation: Observation, eager: Planner) -> CallPlan:
-        budget = eager.budget_bytes
         if self.settings.memory:  # the first call has only just shown what is beside it
-            signature = signature._replace(room=budget)
+            signature = signature._replace(room=eager.budget_bytes)
         settings = self._settings_for(signature)
         planner = CallPlanner(eager, observation.runs, settings, self._store)
-        codes = planner.compile()
+        codes, budget = planner.compile(), planner.budget_bytes
         self._searches += planner.searches
         if not codes:
             runner = _EagerRunner(settings, self, eager, 0)
@@ -198,7 +200,7 @@ class CompilingRunner(Runner):
             rest = settings if budget is None else settings.with_budget(max(budget - peak, 1))
             between = _EagerRunner(rest, self, eager, peak)
         elif budget is not None and not (peak <= ALLOWED * budget and eager.admits(0)):
-            self._warn_once("budget", _shortfall(eager, minimum()))
+            self._warn_once("budget", _shortfall(eager, budget, minimum()))
         graphs = {}
         for graph, count in planner.run_counts().items():
             runs = [run.symbols for run in planner.runs if run.graph is graph]
@@ -210,7 +212,7 @@ class CompilingRunner(Runner):
             has_room = budget and not between and not isinstance(settings.budget, float)
             growth = max(math.sqrt(budget / peak), 1) if budget and has_room else 1.0
             growth = math.inf if budget is None else growth
-        figures = eager.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
+        figures = planner.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
         return CallPlan(signature, graphs, between, growth, *figures)
 
     def _refuse(
@@ -253,12 +255,14 @@ class _EagerRunner(Runner):
         self._warned.add("budget")
         if owner := self._owner():
             least = self._taken + entry.holding_all.minimum_bytes
-            owner._warn_once("budget", _shortfall(self._whole, least))
+            owner._warn_once(
+                "budget", _shortfall(self._whole, self._whole.budget_bytes or 0, least)
+            )
 
 
-def _shortfall(whole: Planner, least: int) -> str:
-    """`whole` is the eager planner of the observed call, and `least` is for the call alone."""
-    name, given = "budget", whole.budget_bytes or 0
+def _shortfall(whole: Planner, given: int, least: int) -> str:
+    """`whole` is the eager planner of the observed call, and the sizes are for the call alone."""
+    name = "budget"
     if memory := whole.settings.memory:
         occupancy = whole.analysis.occupancy
         in_call = occupancy.outside + occupancy.calls * least
