@@ -3,27 +3,33 @@
     python benchmarks/compiled.py                 # four workloads: memory, time and accuracy
     python benchmarks/compiled.py unet --cold     # the seconds of one's first step instead
 
-Run it with nothing else running. docs/compile.md has the method.
+Run it with nothing else running. docs/compile.md has the method. The figures go to
+docs/curve.compiled.json, and into the plot of `curve.py`.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
+import figures
 import peers
 import torch
 import typer
-from meter import peak_bytes, steady_heap, time_ratios
+from meter import hardware, peak_bytes, steady_heap, time_ratios
 from torch._inductor.utils import fresh_cache
 from workloads import Workload, build
 
 import memfit
 
 USUAL = ["resnet50", "vit-small", "gpt2", "llama-lora"]
+WITH_ERRORS = "torch.compile", "memfit at 0.35"
+"""With dropout, an error takes another compilation, so only these get one."""
 Prepare = Callable[[Workload], Callable[..., Any]]
 
 
@@ -32,7 +38,7 @@ def plainly_compiled(work: Workload) -> Callable[..., Any]:
     return torch.compile(work.model, dynamic=False)
 
 
-def ours(budget: int | float, work: Workload) -> Callable[..., Any]:
+def ours(budget: float, work: Workload) -> Callable[..., Any]:
     return torch.compile(memfit.optimize(work.model, budget=budget))
 
 
@@ -59,42 +65,59 @@ def exact_gradients(work: Workload) -> torch.Tensor:
     return gradients_of(work)
 
 
-def measure(name: str, device: str, rounds: int) -> None:
+def measure(
+    make: Callable[[], Workload], device: str, rounds: int, with_errors: bool = False
+) -> dict[str, dict[str, float]]:
     steps: dict[str, Callable[[], object]] = {}
-    peaks: dict[str, int] = {}
-    errors: dict[str, str] = {}
-    exact = exact_gradients(without_dropout(build(name, device)))
+    points: dict[str, dict[str, float]] = {}
+    exact = exact_gradients(without_dropout(make())) if with_errors else None
 
-    def run(work: Workload, prepare: Prepare) -> tuple[Callable[[], object], int, str]:
-        step = partial(work.step, prepare(work))
+    def error_of(work: Workload, prepare: Prepare) -> float:
+        if dropouts_of(work):
+            call = prepare(work := without_dropout(make()))
+            for _ in range(2):
+                work.clear()
+                work.step(call)
+        return float((gradients_of(work) - exact).norm() / exact.norm())
+
+    def add(label: str, prepare: Prepare) -> int:
+        work = make()
+        step = steps[label] = partial(work.step, prepare(work))
         step()
         work.clear()
-        peak = peak_bytes(step, device)
-        error = (gradients_of(work) - exact).norm() / exact.norm()
+        points[label] = {"bytes": (peak := peak_bytes(step, device))}
+        if with_errors and (label in WITH_ERRORS or not dropouts_of(work)):
+            points[label]["error"] = error_of(work, prepare)
         work.clear()
-        return step, peak, "" if dropouts_of(work) else f", error {error:.1e}"
+        return peak
 
-    def add(label: str, prepare: Prepare, checks_accuracy: bool = False) -> None:
-        steps[label], peaks[label], errors[label] = run(build(name, device), prepare)
-        if checks_accuracy and not errors[label]:
-            errors[label] = run(without_dropout(build(name, device)), prepare)[2]
-
-    add("plain", lambda work: work.model)
-    add("torch.compile", plainly_compiled, checks_accuracy=True)
-    add("compiled checkpoint", peers.compiled_checkpoint)
-    add("its budget at 0.3", partial(peers.compiled, share=0.3))
+    plain = add("plain", lambda work: work.model)
+    add("torch.compile", plainly_compiled)
     budgets = {
-        "memfit at 0.5": peaks["plain"] // 2,
-        "memfit at 0.35": int(0.35 * peaks["plain"]),
-        "memfit at checkpoint's": peaks["compiled checkpoint"],
-        "memfit at its budget's": peaks["its budget at 0.3"],
+        "memfit at 0.5": 0.5,
+        "memfit at 0.35": 0.35,
+        "memfit at checkpoint's": add("compiled checkpoint", peers.compiled_checkpoint),
+        "memfit at its budget's": add("its budget at 0.3", partial(peers.compiled, share=0.3)),
     }
     for label, budget in budgets.items():
-        add(label, partial(ours, budget), checks_accuracy=label == "memfit at 0.35")
+        add(label, partial(ours, budget))
+        points[label]["budget"] = int(budget * plain) if isinstance(budget, float) else budget
     for label, ratio in time_ratios(steps, rounds, device, warm=True).items():
-        used = f", {peaks[label] / budgets[label]:.3f} of the budget" if label in budgets else ""
-        share = peaks[label] / peaks["plain"]
-        print(f"  {label:26}{share:.3f} at {ratio:.2f}{errors[label]}{used}", flush=True)
+        point = points[label]
+        point |= {"memory": point["bytes"] / plain, "time": ratio}
+        error = f", error {point['error']:.1e}" if "error" in point else ""
+        used = f", {point['bytes'] / point['budget']:.3f} of it" if "budget" in point else ""
+        print(f"  {label:26}{point['memory']:.3f} at {ratio:.2f}{used}{error}", flush=True)
+    torch.compiler.reset()
+    return points
+
+
+def record(path: Path, name: str, points: dict[str, dict[str, float]], device: str) -> None:
+    """Beside the other workloads' figures, if those are from the same setup."""
+    setup = {"version": 1, "hardware": hardware(device), "torch": torch.__version__}
+    stored = json.loads(path.read_text()) if path.exists() else {}
+    others = stored["workloads"] if setup.items() <= stored.items() else {}
+    path.write_text(json.dumps(setup | {"workloads": others | {name: points}}, indent=1) + "\n")
 
 
 def first_steps(name: str, device: str) -> None:
@@ -117,14 +140,20 @@ def main(
     device: str = "cpu",
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     cold: Annotated[bool, typer.Option(help="Time the first step, with empty caches.")] = False,
+    curve: Path = Path(__file__).parents[1] / "docs/curve.json",
 ) -> None:
+    out = curve.with_suffix(".compiled.json")
     torch.set_num_threads(1)
     if platform.libc_ver()[0] == "glibc":
         steady_heap()
     for name in names or USUAL:
         print(name, flush=True)
-        first_steps(name, device) if cold else measure(name, device, rounds)
-        torch.compiler.reset()
+        if cold:
+            first_steps(name, device)
+        else:
+            record(out, name, measure(partial(build, name, device), device, rounds, True), device)
+    if curve.exists() and not cold:
+        figures.plot(json.loads(curve.read_text()), out, curve.with_suffix(".png"))
 
 
 if __name__ == "__main__":

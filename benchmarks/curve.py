@@ -11,18 +11,18 @@ from __future__ import annotations
 import inspect
 import json
 import platform
-import re
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import compiled
 import figures
 import peers
 import torch
 import typer
-from meter import peak_bytes, steady_heap, time_ratios
+from meter import hardware, peak_bytes, steady_heap, time_ratios
 from workloads import WORKLOADS, Workload, build
 
 import memfit
@@ -101,15 +101,6 @@ def measure(
     return points
 
 
-def hardware(device: str) -> str:
-    if device != "cpu":
-        module = torch.get_device_module(torch.device(device))
-        return module.get_device_name(device) if hasattr(module, "get_device_name") else device
-    about = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", about.read_text()) if about.exists() else None
-    return f"{name[1] if name else platform.machine()}, one thread"
-
-
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Workloads. Default: all.")] = None,
     device: str = "cpu",
@@ -140,6 +131,7 @@ def main(
     results = stored = json.loads(out.read_text()) if out.exists() else {}
     if setup != {key: value for key, value in results.items() if key != "workloads"}:
         results = setup | {"workloads": {}}
+    beside = out.with_suffix(".compiled.json")
     for name in names or WORKLOADS:
         print(name, flush=True)
         skipped = set(SLOW if quick else () if with_compile else ["torch.compile"])
@@ -148,7 +140,10 @@ def main(
         kept = {label: origin | point for label, point in earlier.items() if label in skipped}
         results["workloads"][name] = measure(name, make, device, rounds, skipped) | kept
         out.write_text(json.dumps(results, indent=1) + "\n")
-    figures.plot(results, out.with_suffix(".png"))
+        if not skipped:
+            points = compiled.measure(partial(make, name), device, rounds)
+            compiled.record(beside, name, points, device)
+    figures.plot(results, beside, out.with_suffix(".png"))
     print(figures.summary(results))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -21,7 +22,9 @@ def _in_order(results: dict[str, Any]) -> dict[str, Any]:
     return {name: results["workloads"][name] for name in WORKLOADS if name in results["workloads"]}
 
 
-def plot(results: dict[str, Any], path: Path) -> None:
+def plot(results: dict[str, Any], compiled_file: Path, path: Path) -> None:
+    """`compiled_file` has what `compiled.py` has measured, if it exists."""
+    compiled = json.loads(compiled_file.read_text())["workloads"] if compiled_file.exists() else {}
     workloads = _in_order(results)
     figure = Figure(figsize=(13, 5.6), layout="constrained")
     panels = figure.subplots(2, 5, sharex=True).flat
@@ -35,10 +38,17 @@ def plot(results: dict[str, Any], path: Path) -> None:
         for label, (marker, colour) in PEERS.items():
             if point := points.get(label):
                 (legend[label],) = panel.plot(point["memory"], point["time"], marker, color=colour)
+        if others := compiled.get(name):
+            ours = sorted((p["memory"], p["time"]) for p in others.values() if "budget" in p)
+            line = panel.plot(*zip(*ours, strict=True), "o--", color="#0072b2", fillstyle="none")
+            legend["memfit, compiled"], peer = line[0], others["compiled checkpoint"]
+            (legend["block checkpoint, compiled"],) = panel.plot(
+                peer["memory"], peer["time"], "s", color="#d55e00", fillstyle="none"
+            )
         panel.set(title=name, xlim=(0, 1.08))
         panel.spines[["top", "right"]].set_visible(False)
     figure.legend(
-        legend.values(), legend.keys(), loc="outside upper center", ncols=4, frameon=False
+        legend.values(), legend.keys(), loc="outside upper center", ncols=6, frameon=False
     )
     figure.supxlabel(f"peak memory over plain PyTorch's ({results['hardware']})")
     figure.supylabel("step time over plain PyTorch's")
