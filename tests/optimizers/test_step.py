@@ -186,10 +186,22 @@ def test_temporaries_stay_small():
     assert peak(memfit.optimize_step) < 0.15 < 0.95 < peak(lambda optimizer: optimizer)
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw", "foreach", "Adagrad", "Adafactor", "adan"])
+FOOTPRINTS = {
+    **{
+        name: OPTIMIZERS[name]
+        for name in ("sgd", "adamw", "foreach", "Adagrad", "Adafactor", "adan")
+    },
+    "with a kernel's workspace": OPTIMIZERS["muon"],
+    "factored if large": timm.optim.Adafactor,
+    "changed at the sixth step": optim.RAdam,
+}
+
+
+@pytest.mark.parametrize("name", FOOTPRINTS)
 def test_the_footprint_is_known_before_the_first_step(name):
     model = nn.Sequential(nn.Linear(256, 384), nn.Linear(384, 384), nn.Linear(384, 128))
-    optimizer, parameters = OPTIMIZERS[name](model.parameters()), list(model.parameters())
+    optimizer = FOOTPRINTS[name](model.parameters())
+    parameters = optimizer.param_groups[0]["params"]
     footprint, before = Footprint(optimizer), on_host([model.state_dict(), torch.get_rng_state()])
     state, temporaries = (
         sum(map(footprint.state_bytes, parameters)),
@@ -197,7 +209,7 @@ def test_the_footprint_is_known_before_the_first_step(name):
     )
     assert_identical(on_host([model.state_dict(), torch.get_rng_state()]), before)
 
-    steps(model, optimizer, 1, partial(batch_loss, width=256))
+    steps(model, optimizer, 5, partial(batch_loss, width=256))
     batch_loss(model, width=256).backward()
     tensors = [
         t for entry in optimizer.state.values() for t in entry.values() if torch.is_tensor(t)

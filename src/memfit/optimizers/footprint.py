@@ -3,9 +3,9 @@
 Its state appears only in the first `step()`, and its temporaries show only there. Both are measured
 on a miniature, for each sort of parameter, and scaled up:
 
-    on [16, 15]                       so on [4096, 512]
-    state [16, 15] twice              [4096, 512] twice
-    state [16, 1] and [1, 15]         [4096, 1] and [1, 512]
+    on [256, 64]                      so on [4096, 1024]
+    state [256, 64] twice             [4096, 1024] twice
+    state [256, 1] and [1, 64]        [4096, 1] and [1, 1024]
     temporaries of twice its bytes    twice its bytes
 """
 
@@ -16,6 +16,7 @@ import numbers
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -24,16 +25,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from memfit import _torch
+from memfit import _torch, _torch_events
+from memfit.device import HOST
 from memfit.device.backends import backend_of, lasting_bytes
 from memfit.device.counter import StorageCounter
+from memfit.device.gauge import Gauge
+from memfit.device.threads import on_a_fresh_thread
 from memfit.layout import Layout
 from memfit.nested import tensors_in
+from memfit.ops.settings import Undo, with_undo
 from memfit.optimizers.miniature import (
-    LARGE,
+    MOST_OBLONG,
     Miniature,
     Shape,
     TrialError,
+    local,
     on_miniatures,
     small_shape,
 )
@@ -42,6 +48,10 @@ from memfit.optimizers.partial_step import is_torchs_own, settings_of
 Group = dict[str, Any]
 CHUNKS = 32
 """A chunk has at most a part in so many of the parameters' bytes, or as many as the largest has."""
+TRIAL_STEPS = 7
+"""The first makes the state. Some optimizers, such as RAdam and Lookahead, change at the sixth."""
+MOST_WORKSPACE = 8
+"""In bytes an element. More is a kernel's scratch space, which does not grow with a tensor."""
 _of_torchs_own: dict[object, _Rates] = {}
 """They depend on nothing but their settings, and some loops have one for each parameter."""
 
@@ -67,7 +77,8 @@ class _Rates:
     def _scaled(self, layout: Layout, shape: Shape) -> int:
         lengths = {1: 1} | dict(zip(self.shape, shape, strict=True))
         if all(length in lengths for length in layout.size):
-            nbytes = math.prod(lengths[length] for length in layout.size) * layout.dtype.itemsize
+            count = math.prod(lengths[length] for length in layout.size)
+            nbytes = min(count, MOST_OBLONG * max(math.prod(shape), 1)) * layout.dtype.itemsize
         else:
             nbytes = layout.nbytes * math.prod(shape) // math.prod(self.shape)
         return lasting_bytes(nbytes, layout.device)
@@ -115,8 +126,7 @@ class Footprint:
         return sum(map(self.state_bytes, waiting))
 
     def _rates_for(self, parameter: Tensor) -> _Rates:
-        sort = parameter.dim(), parameter.dtype, parameter.device, parameter.numel() >= LARGE
-        if (known := self._sorts.get(id(parameter))) is None or known[2] != sort:
+        if (known := self._sorts.get(id(parameter))) is None or known[2] != _sort_of(parameter):
             self._sort_all()
         return self._sorts[id(parameter)][1]
 
@@ -127,7 +137,7 @@ class Footprint:
         for number, group in enumerate(optimizer.param_groups):
             settings = type(optimizer), tuple(map(_switch, settings_of(group).items()))
             for p in group["params"]:
-                sort = p.dim(), p.dtype, p.device, p.numel() >= LARGE
+                sort = _sort_of(p)
                 if (settings, sort) not in self._rates:
                     self._rates[settings, sort] = _measured(optimizer, group, p)
                 self._sorts[id(p)] = number, self._rates[settings, sort], sort
@@ -147,9 +157,8 @@ def chunks_of(parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], list[Ten
     return list(pairwise([*chunks, []]))
 
 
-def local(tensor: Tensor) -> Tensor:
-    """This process's shard of it."""
-    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+def _sort_of(parameter: Tensor) -> Hashable:
+    return small_shape(tuple(local(parameter).shape)), parameter.dtype, parameter.device
 
 
 def _switch(setting: tuple[str, Any]) -> tuple[str, object]:
@@ -162,22 +171,26 @@ def _switch(setting: tuple[str, Any]) -> tuple[str, object]:
 
 def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
     """An optimizer that can't be tried is taken to be like Adam."""
-    shape = small_shape(parameter)
+    shape = small_shape(tuple(local(parameter).shape))
     layout = Layout.contiguous(shape, parameter.dtype, parameter.device)
     like_adam = _Rates(shape, [layout] * 2, 2.0, 1.0, False)
     # The step of another library's optimizer may talk to other ranks.
-    if not is_torchs_own(optimizer) and dist.is_available() and dist.is_initialized():
+    has_ranks = dist.is_available() and dist.is_initialized()
+    if not layout.nbytes or (has_ranks and not is_torchs_own(optimizer)):
         return like_adam
 
     def trial(make: Callable[[], Miniature]) -> tuple[float, list[Layout]]:
         miniature = make()
         miniature.give_gradients()
-        miniature.step()  # the first step makes the state, and the second is typical
-        with _TensorCounter([parameter.device]) as counter:
-            miniature.step()
+        miniature.step()
+        peak = max(_counted(miniature.step, parameter.device) for _ in range(TRIAL_STEPS - 1))
         state = tensors_in(miniature.optimizer.state.get(miniature.parameters[0], {}))
         layouts = [Layout.of(t) for t in state if t.layout is torch.strided]
-        return counter.peak / layout.nbytes, [x for x in layouts if x.device == parameter.device]
+        del miniature, state
+        # The host's kernels convert half precision in copies. An accelerator's do not.
+        if backend_of(parameter.device).is_host:
+            peak = max(peak, min(_allocated(make), peak + MOST_WORKSPACE * math.prod(shape)))
+        return peak / layout.nbytes, [x for x in layouts if x.device == parameter.device]
 
     try:
         alone, state = on_miniatures(optimizer, [(group, [parameter])], trial)
@@ -187,6 +200,33 @@ def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
     if among_three > 2.5 * alone:
         return _Rates(shape, state, max(alone, among_three / 3), 0.0, True)
     return _Rates(shape, state, alone, max(among_three - alone, 0.0), False)
+
+
+def _allocated(make: Callable[[], Miniature]) -> int:
+    """The most that a step takes from the host's allocator."""
+    measure = partial(with_undo, partial(_gauged, make))
+    # A thread has one profiler at a time.
+    return on_a_fresh_thread(measure) if _torch_events.profiler_is_running() else measure()
+
+
+def _gauged(make: Callable[[], Miniature], undo: Undo) -> int:
+    undo.append(_torch_events.stop_cpu_allocations)
+    # torch warns if it frees a tensor that is older than the profiler.
+    with Gauge(HOST) as gauge:
+        miniature = make()
+        miniature.give_gradients()
+        for _ in range(2):
+            miniature.step()
+            gauge.mark()
+        del miniature
+    (_, before), (peak, _) = gauge.readings
+    return peak - before
+
+
+def _counted(step: Callable[[], object], device: torch.device) -> int:
+    with _TensorCounter([device]) as counter:
+        step()
+    return counter.peak
 
 
 class _TensorCounter(StorageCounter):

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -40,28 +42,38 @@ Shape = tuple[int, ...]
 Members = Sequence[tuple[dict[str, Any], Sequence[Tensor]]]
 """Some of an optimizer's groups, each with some of its parameters."""
 
-LARGE = 2**20
-"""From so many elements on, the stand-in is larger too: 8-bit optimizers spare small tensors."""
+SHRINKAGE, MOST_ELEMENTS = 16, 2**16
+"""A stand-in has a part in so many of the elements, up to a limit."""
+SHORT = 16
+"""No length shrinks to this or below, since optimizers factor or quantize only larger tensors."""
+MOST_OBLONG = 4
+"""Nor is one over so many times the next, since optimizers build no preconditioner for those."""
 GRADIENT_SCALES = 1e2, 1.0, 1e-3, 1e1
 """One for each step of a trial. Some are large, so that any clipping takes effect."""
 MOST_GROUPS = 8
-_SHAPES: dict[int, list[Shape]] = {
-    1: [(128,), (8192,)],
-    2: [(16, 15), (128, 126)],
-    3: [(7, 6, 5), (32, 16, 8)],
-}
 
 
 class TrialError(MemfitError):
     """A copy of the optimizer could not take a step."""
 
 
-def small_shape(parameter: Tensor) -> Shape:
-    """It has as many dimensions, each of another length."""
-    count, is_large = parameter.dim(), parameter.numel() >= LARGE
-    if count in _SHAPES:
-        return _SHAPES[count][is_large]
-    return (32, 16, *range(count - 1, 1, -1)) if is_large else tuple(range(count + 1, 1, -1))
+@functools.lru_cache(maxsize=1024)
+def small_shape(shape: Shape) -> Shape:
+    """In about the same proportions. Lengths that differ still do, so state can be scaled back."""
+    long = sorted(length for length in shape if length > SHORT)
+    if len(long) > 1:
+        long[-1] = min(long[-1], MOST_OBLONG * long[-2])
+    count = math.prod(long) * math.prod(length for length in shape if 0 < length <= SHORT)
+    factor = max(SHRINKAGE, count / MOST_ELEMENTS) ** (1 / max(len(long), 1))
+    shrunk, last = dict[int, int](), SHORT
+    for length in sorted({length for length in shape if length > SHORT}):
+        last = shrunk[length] = max(round(min(length, long[-1]) / factor), last + 1)
+    return tuple(shrunk.get(length, length) for length in shape)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of it."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
 class Miniature:
@@ -71,7 +83,7 @@ class Miniature:
         self._is_sparse, self._dice = is_sparse, torch.Generator().manual_seed(0)
         chosen = [parameter for _, parameters in members for parameter in parameters]
         self.parameters: list[Tensor] = [
-            nn.Parameter(self._noise(small_shape(parameter), parameter)) for parameter in chosen
+            nn.Parameter(self._noise(small_shape(tuple(local(p).shape)), p)) for p in chosen
         ]
         # No attribute of the copy may lead to a real parameter.
         copies: dict[int, Any] = {

@@ -24,9 +24,10 @@ from memfit.device import allocated_bytes, backend_of
 from memfit.device.backends import lasting_bytes
 from memfit.nested import tensors_in
 from memfit.optimizers import discovery
-from memfit.optimizers.footprint import Footprint, local
+from memfit.optimizers.footprint import Footprint
 from memfit.optimizers.freed_gradient import FreedGradient
 from memfit.optimizers.in_backward import UpdateHook, move_update_last
+from memfit.optimizers.miniature import local
 from memfit.optimizers.partial_step import parameters_of
 from memfit.optimizers.stepper import stepper_of
 from memfit.training.occupancy import Fate
