@@ -236,6 +236,28 @@ def test_an_optimizer_that_would_give_other_weights_is_refused(make, options, te
     assert set(vars(optimizer)) == before
 
 
+def test_a_compiled_update_is_compiled_for_the_real_parameters_only():
+    shapes = []
+
+    def backend(graph, inputs):
+        shapes.append(inputs[0].shape)
+        return graph
+
+    update = torch.compile(lambda weight, gradient: weight.sub_(0.1 * gradient), backend=backend)
+
+    class Compiled(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                update(parameter, parameter.grad)
+
+    model = nn.Linear(64, 64, bias=False)
+    optimizer = memfit.optimize_step(Compiled(model.parameters()))
+    assert Footprint(optimizer).step_bytes([model.weight]) >= model.weight.nbytes
+    steps(model, optimizer, loss=partial(batch_loss, width=64))
+    assert shapes == [(64, 64)]
+
+
 def test_random_draws_keep_their_order():
     same_as_plain_step(lambda change: steps(model := layers(), change(Noisy(model.parameters()))))
 

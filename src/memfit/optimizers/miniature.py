@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, TypeVar
 
@@ -57,7 +57,7 @@ class TrialError(MemfitError):
     """A copy of the optimizer could not take a step."""
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def small_shape(shape: Shape) -> Shape:
     """In about the same proportions. Lengths that differ still do, so state can be scaled back."""
     long = sorted(length for length in shape if length > SHORT)
@@ -133,6 +133,11 @@ def on_miniatures(
     def attempt(undo: Undo, *options: bool) -> Result:
         devices = {HOST, *(p.device for _, parameters in members for p in parameters)}
         undo += (restorers := [device_restorer(device) for device in devices])
+        # An update that is compiled would be compiled for these shapes too, and use up its limit.
+        with contextlib.suppress(RuntimeError):  # inside compiled code the stance is fixed
+            undo.append(
+                partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None)
+            )
 
         def make() -> Miniature:
             for restore in restorers:
