@@ -357,6 +357,12 @@ def symbol_bindings(graph: fx.Graph) -> list[fx.Node]:
     return list(find_symbol_binding_fx_nodes(graph).values())
 
 
+def symbol_of_scalar(example: object) -> Any:
+    """What stands for the number in a fake tensor with no dimensions, if anything does."""
+    number = getattr(example, "item_memo", None)
+    return number.node.expr if isinstance(number, torch.SymInt) else None
+
+
 def is_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 

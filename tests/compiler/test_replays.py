@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memfit
+from memfit.compiler.graph import Graph
 
 calls_of_stateful = []
 
@@ -50,6 +51,14 @@ MIDDLES = {
 def test_gradients_and_buffers_are_those_of_plain_pytorch(middle):
     compiled = assert_keeps_budget(tower(MIDDLES[middle], depth=5), share=0.7, tolerance=1e-4)
     assert any(row.form == "recomputed" for row in memfit.report(compiled).rows)
+
+
+def test_batch_norms_counter_does_not_have_the_graph_traced_twice(monkeypatch):
+    traced = []
+    monkeypatch.setattr(Graph, "trace", lambda graph: traced.append(graph))
+    model = compile_optimized(tower(MIDDLES["running statistics"], depth=1), budget="min")
+    assert [backprop(model, rows()) for _ in range(2)] == [False, True]
+    assert not traced
 
 
 def test_two_calls_before_one_backward_update_the_statistics_twice():

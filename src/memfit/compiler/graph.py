@@ -70,7 +70,7 @@ class Graph:
         self.partition: Partition | None = None
         self.unplanned: Compiled | None = None
         """What runs, if the backend turns out to have no partitioner."""
-        if self.shape_env.var_to_range:
+        if self.shape_env.var_to_range.keys() - _counters(module, self._deferred.inputs):
             self.trace()  # now, while Dynamo can still guard what tracing assumes of the sizes
         self._guarded = len(self.shape_env.guards)
         self._accepted: dict[tuple[int, ...], bool] = {}
@@ -202,6 +202,15 @@ def _running_statistics(module: fx.GraphModule) -> set[int]:
         position
         for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
         if node.users and all(is_updated_by(user, node) for user in node.users)
+    }
+
+
+def _counters(module: fx.GraphModule, inputs: Sequence[Any]) -> set[Any]:
+    """The symbols of scalars that are only added to, such as batch norm's count of batches."""
+    return {
+        _torch_compile.symbol_of_scalar(example)
+        for node, example in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        if all(user.target == "add_" and not user.users for user in node.users)
     }
 
 
