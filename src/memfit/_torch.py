@@ -370,6 +370,10 @@ def all_settings(node: Any) -> list[Any]:
     return [setting_of(node, name) for name in setting_names(node)]
 
 
+def in_backward() -> bool:
+    return backward_pass_id() != -1
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs it when this backward pass ends, after those that are queued until then, as DDP's is."""
     queue = torch.autograd.Variable._execution_engine.queue_callback

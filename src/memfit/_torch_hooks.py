@@ -47,8 +47,12 @@ def call_with_hooks(
         raise
 
 
+def is_innermost(pack: Callable[[Tensor], Any]) -> bool:
+    return bool((hooks := _autograd._top_saved_tensors_default_hooks(True)) and hooks[0] is pack)
+
+
 def remove_hooks(pack: Callable[[Tensor], Any]) -> None:
-    if (hooks := _autograd._top_saved_tensors_default_hooks(True)) and hooks[0] is pack:
+    if is_innermost(pack):
         _autograd._pop_saved_tensors_default_hooks()
     with _lock:
         if pack in _pack_hooks:

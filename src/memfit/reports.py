@@ -22,7 +22,7 @@ class Row:
     bytes: int
     """Its size in plain PyTorch. Two ops that save one tensor each list it."""
     form: str
-    """One of "kept", "shape", "code", "recomputed" and "pinned".
+    """One of "kept", "shape", "code", "recomputed", "tiled" and "pinned".
 
     For inference, one of "new", "in place", "reused" and "concatenated".
     """

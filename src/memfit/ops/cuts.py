@@ -7,8 +7,9 @@ in the same way, or None for an operand that stays whole. For `matmul` of (8, 5,
     dim=1    (1, None)    and so do some of the rows
     dim=2    None         no rule vouches for that, so the op runs whole
 
-The rules go by the names in an exported graph. The caller sees to ops that write to an operand or
-draw random numbers, and to sizes among the arguments, such as those of `expand`.
+The rules go by the names in an exported graph, and by those of the kernels where they differ. The
+caller sees to ops that write to an operand or draw random numbers, and to sizes among the
+arguments, such as those of `expand`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from memfit.device import backend_of
+from memfit.layout import Layout
 from memfit.ops import kinds
 from memfit.ops.info import OpInfo
 
@@ -30,9 +33,34 @@ def operand_dims(
     info: OpInfo, named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int
 ) -> Needs:
     """`named` has every argument, and `shapes` has those of the tensors among them."""
-    family = re.sub(r"(?<=[a-z])[123]d", "", info.base_name)
-    rule = _broadcast if info.is_pointwise else RULES.get(family)
+    rule = rule_for(info)
     return rule(named, shapes, result, dim) if rule and shapes else None
+
+
+def rule_for(info: OpInfo) -> Rule | None:
+    return _broadcast if info.is_pointwise else RULES.get(family_of(info))
+
+
+def family_of(info: OpInfo) -> str:
+    """Its name without the 1d, 2d or 3d in it."""
+    return re.sub(r"(?<=[a-z])[123]d", "", info.base_name)
+
+
+def keeps_bits(info: OpInfo, named: dict[str, Any], result: Layout) -> bool:
+    """Whether cutting a matrix into runs of sixteen rows, or of a multiple, changes no bit.
+
+    It does for most pointwise ops on the CPU, whose scalar code for the end of a run may round
+    differently from their vector code. An accelerator splits a sum by the number of rows.
+    """
+    if len(result.size) > 2 or result.dtype.is_complex:
+        return False
+    if info.name == "sum":
+        return backend_of(result.device).is_host and named.get("dim") in ([1], [-1])
+    if "softmax" in info.name:
+        return named["dim"] in (1, -1)
+    if info.name in kinds.ROUNDS_ONCE:
+        return bool(named.get("alpha", 1) == 1)
+    return info.name in kinds.POINTWISE_COPIES or info.name.startswith("nll_loss_")
 
 
 def named_dims(given: int | Sequence[int] | None, rank: int) -> list[int]:
@@ -126,6 +154,18 @@ def _einsum(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int)
     return tuple(at if at >= 0 and shape[at] == result[dim] else None for at, shape in places)
 
 
+def _loss(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    """Without a reduction. The classes lie along dimension 1, which the targets lack."""
+    return (dim + (dim > 0), dim, None)[: len(shapes)]
+
+
+def _loss_backward(named: dict[str, Any], shapes: list[Shape], result: Shape, dim: int) -> Needs:
+    if dim == 1 or len(result) < 2:
+        return None
+    of_target = dim - (dim > 0)
+    return of_target if shapes[0] else None, dim, of_target, *[None] * (len(shapes) - 3)
+
+
 def _when(holds: Callable[[dict[str, Any], list[Shape], int], bool], count: int = 1) -> Rule:
     return lambda named, shapes, _, dim: (
         _first(shapes, dim, count) if holds(named, shapes, dim) else None
@@ -161,7 +201,14 @@ RULES: dict[str, Rule] = kinds.table(
     ("split split_with_sizes chunk select unbind", _along),
     ("sum mean prod amax amin max min argmax argmin var std var_mean logsumexp", _along),
     ("linalg_vector_norm any all", _along),
-    ("cat concat concatenate gather", _together),
+    ("_softmax _log_softmax _safe_softmax", _along),
+    ("cat concat concatenate gather scatter scatter_add", _together),
+    ("_softmax_backward_data _log_softmax_backward_data glu_backward", _together),
+    ("native_dropout_backward hardswish_backward hardsigmoid_backward", _broadcast),
+    ("hardtanh_backward leaky_relu_backward elu_backward softplus_backward", _broadcast),
+    ("mish_backward", _broadcast),
+    ("nll_loss_forward", _loss),
+    ("nll_loss_backward", _loss_backward),
     ("slice", _slice),
     ("stack", _stack),
     ("transpose mT t", _transpose),
@@ -171,4 +218,4 @@ RULES: dict[str, Rule] = kinds.table(
     ("scaled_dot_product_attention", _attention),
     ("einsum", _einsum),
 )
-"""By an op's name, without the 1d, 2d or 3d in it."""
+"""By `family_of`."""

@@ -26,6 +26,9 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
     }
 
 
+TILED = "memfit::tiled"
+"""Runs a chain of ATen's ops tile by tile, and is trusted as they are."""
+
 # Storage and layout
 
 UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")

@@ -22,6 +22,12 @@ def in_place_overload(info: OpInfo) -> Any:
     return _sibling(info.func, "_", ()) if info.is_pointwise else None
 
 
+def functional_overload(info: OpInfo) -> Any:
+    """`add.Tensor` for `add_.Tensor`, or None."""
+    func = _sibling(info.func, "", ()) if info.name != info.base_name else None
+    return func if func and not info.is_random else None
+
+
 def out_overload(info: OpInfo) -> Any:
     """`add.out` for `add.Tensor`, or None if that would only copy."""
     is_direct = info.is_pointwise or info.base_name in WRITING_OUT

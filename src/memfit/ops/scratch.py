@@ -30,7 +30,7 @@ _ACCEPTS_ZEROS = re.compile(
     r"|sum|mean|a?m(ax|in)|arg(max|min)|any|all|sort|topk|cumsum|eq|ne|[lg][te]|(logical|bitwise)_\w+"
     r"|add|r?sub|mul|neg|abs|clamp\w*|m(ax|in)imum|local_scalar_dense|nonzero|masked_select"
     r"|index(_select|_add|_fill|_put|_put_impl)?|gather|take|scatter(_add)?|embedding"
-    r"|(adaptive_)?max_pool\w+|nll_loss\w*|native_dropout\w*|cudnn_batch_norm|scaled_dot_product\w+"
+    r"|tiled|(adaptive_)?max_pool\w+|nll_loss\w*|native_dropout\w*|cudnn_batch_norm|scaled_dot_product\w+"
 )
 
 

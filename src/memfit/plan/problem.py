@@ -80,6 +80,8 @@ class Node:
     """Bytes while its needs are being rebuilt."""
     running: int = 0
     """The most bytes while it runs."""
+    overwrites: int | None = None
+    """One of `needs`, whose storage takes a gradient of its size if nothing else will read it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,6 +154,8 @@ def trace(
             if running:
                 _append(events, count, RUN, order[turn], node.running)
                 events[count].lost += lent
+                if node.overwrites >= 0:
+                    states[node.overwrites].overwritten = count
                 count += 1
                 continue
 
@@ -212,7 +214,7 @@ def _free_whole(
     state, size = states[v], values[v].bytes
     events[state.born].gained += size
     events[state.last].lost += size
-    if state.overwritten == state.last:  # an in-place replay reuses the storage for its result
+    if state.overwritten == state.last:  # an in-place op or node reuses the storage for its result
         events[state.last].extra -= size
     frees[freed].event, frees[freed].value, frees[freed].form = state.last, v, WHOLE
     state.born = -1

@@ -163,7 +163,7 @@ def _costed_by_bytes(problem: Problem) -> Problem:
     ops = tuple(map(recost_op, problem.ops))
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
     each = 0.9 * sum(op.seconds for op in ops) / len(problem.nodes)
-    nodes = tuple(Node(n.needs, each, n.approach, n.waiting, n.running) for n in problem.nodes)
+    nodes = tuple(replace(node, seconds=each) for node in problem.nodes)
     values = tuple(map(recost_value, problem.values))
     return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0)
 

@@ -40,7 +40,7 @@ _VALUE = _record(
 )
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
 _OP = _record(i8="workspace before during", f8="seconds", i4="inputs overwrites outputs end")
-_NODE = _record(i8="approach waiting running", i4="needs end")
+_NODE = _record(i8="approach waiting running", i4="needs end overwrites")
 # A value during `trace`. `born` is the event since which it is at hand (0 from the start, -1 if it
 # is not), `last` the last event that read it, and `overwritten` a replay that wrote over it.
 # `builds` counts its rebuilds, and `used` says whether keeping it served anything.
@@ -91,7 +91,11 @@ def tabulate(problem: Problem) -> Tables:
         spans = bounds(op.inputs, op.overwrites, op.outputs)
         ops.append((op.workspace, op.before, op.after + op.workspace, op.seconds, *spans))
     ops.append((0, problem.returned, problem.returned, 0.0, *bounds((), (), ())))
-    nodes = [(n.approach, n.waiting, n.running, *bounds(n.needs)) for n in problem.nodes]
+    nodes = []
+    for node in problem.nodes:
+        target = node.overwrites
+        target = -1 if target is None or problem.values[target].held else target
+        nodes.append((node.approach, node.waiting, node.running, *bounds(node.needs), target))
 
     values: list[tuple[Any, ...]] = []
     for value, producer in zip(problem.values, producers, strict=True):

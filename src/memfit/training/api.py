@@ -32,6 +32,7 @@ def optimize(
     strict: bool = True,
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
+    exact: bool = True,
 ) -> Target: ...
 
 
@@ -46,6 +47,7 @@ def optimize(
     strict: bool = True,
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
+    exact: bool = True,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -59,6 +61,7 @@ def optimize(
     strict: bool = True,
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
+    exact: bool = True,
 ) -> Any:
     """Make each call of `target` and its backward pass fit a budget, with the same numbers.
 
@@ -77,9 +80,11 @@ def optimize(
         rules: The names of the saving rules to use. By default, all.
         planner: In place of the search, a function from `memfit.plan.Problem` to
             `memfit.plan.Plan`, such as `memfit.plan.sqrt_n`.
+        exact: False also lets wide matrix products run in tiles, so that logits, wide MLPs and
+            attention scores are never stored whole. Results then differ by rounding.
     """
     settings = Settings.checked(
-        budget, max_slowdown, recompute, strict, rules, planner, memory=memory
+        budget, max_slowdown, recompute, strict, rules, planner, memory=memory, exact=exact
     )
 
     def apply(target: Any) -> Any:

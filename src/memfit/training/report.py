@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
+
 from memfit.reports import Report, Row
 from memfit.training.analysis.analysis import SavedInfo
 from memfit.training.planning.planner import Decision
@@ -9,13 +11,17 @@ from memfit.training.planning.planner import Decision
 
 def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
     planned = decision.peaks.first if refilled else decision.peaks.steady
+    analysis = decision.analysis
+    rows = [(s.save, _row(s, decision)) for s in analysis.saved if not s.is_operand]
+    for _, module, op, layout, _, place in analysis.deferred:
+        rows.append((place, Row(module, op, tuple(layout.size), layout.nbytes, "tiled")))
     return Report(
         decision.planner.plain_bytes,
         decision.planner.plain_bytes if decision.is_idle and not refilled else planned,
         minimum_bytes,
         decision.slowdown,
         plans_made,
-        tuple(_row(saved, decision) for saved in decision.analysis.saved),
+        tuple(row for _, row in sorted(rows, key=itemgetter(0))),
     )
 
 

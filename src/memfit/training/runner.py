@@ -40,7 +40,7 @@ from memfit.training.analysis.rescaling import Sizes
 from memfit.training.census import Census
 from memfit.training.module_names import ModuleNames
 from memfit.training.occupancy import Occupancy
-from memfit.training.planning.cache import CacheEntry, PlanCache, Resized
+from memfit.training.planning.cache import CacheEntry, Outlook, PlanCache, Resized
 from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Decision, Planner, forward_bytes
 from memfit.training.planning.resizing import Fit
@@ -155,7 +155,8 @@ class Runner:
         caller = partial(_caller, module, args, kwargs)
         with self._lock:
             inputs = inputs._replace(occupancy=self.whole_step.before_call(caller))
-            entry, expected, resized, may_bypass = self._plans.outlook(inputs)
+            outlook = self._plans.outlook(inputs, module.parameters() if module else ())
+        entry, expected, resized, may_bypass, *_ = outlook
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
         self._calls += 1
@@ -165,13 +166,16 @@ class Runner:
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
+        frame.tiling = outlook.tiling
         if expected and entry and self.settings.adapts_to_the_device:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(frame))
         template = entry and frame.plan and entry.template
         if template and frame.plan and template.rules == rules and template.is_worth_trying():
             frame.fast_call = FastCall(template, frame.plan, frame, bool(self._calls % IDLE_CALLS))
-        record = partial(self._record, frame, call, module, caller, inputs, entry, expected)
+        record = partial(
+            self._record, frame, call, module, caller, inputs, outlook._replace(plan=expected)
+        )
         return record() if frame.fast_call else without_full_passes(record)
 
     def _record(
@@ -181,11 +185,10 @@ class Runner:
         module: nn.Module | None,
         caller: Callable[[], Caller],
         inputs: Inputs,
-        entry: CacheEntry | None,
-        expected: Decision | Fit | None,
+        outlook: Outlook,
     ) -> Any:
         """Run the forward pass, and see to it that backward will have a plan."""
-        names = ModuleNames(module)
+        names, entry, expected = ModuleNames(module), outlook.entry, outlook.plan
         hooks, first_node = ForwardHooks(frame, names), _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
@@ -197,6 +200,8 @@ class Runner:
                 if (outputs or frame.fast_call or any(frame.live_saves())) and not is_too_late:
                     recording = Recording(frame, inputs, caller, names, outputs, nodes)
                     entry, resized = self._entry_for(recording, ended_in, entry, expected)
+                    if outlook.on_trial_for not in (None, entry) and not entry.expected:
+                        entry.predecessor, entry.is_on_trial = outlook.on_trial_for, True
                     self._seal(recording, entry, expected, resized)
         except BaseException:
             hooks.abandon_plan()
@@ -321,7 +326,7 @@ class Runner:
         resized: Resized | None,
     ) -> None:
         frame, census, doubted = recording.frame, None, None
-        if not (fits := self._plans.can_fit(entry)) and self._would_refuse:
+        if not (fits := entry.is_on_trial or self._plans.can_fit(entry)) and self._would_refuse:
             leave_fast_path(frame)
             if census := self.whole_step.trusting_hooks(self._census(recording)):
                 occupancy = self.whole_step.occupancy(census)
@@ -366,6 +371,9 @@ class Runner:
                 self._watch_the_loop(call)
             planner = call.current_planner()
             decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
+            if call.entry.is_on_trial:  # it is too late to refuse what memfit itself proposed
+                self._plans.judge(call.entry, decision)
+                return decision.execution_plan
             if call.resized:
                 call.resized = self._plans.refit(call.entry, planner, call.resized)
                 call.chosen = call.resized.fit or decision

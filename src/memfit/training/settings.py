@@ -35,6 +35,7 @@ class Settings:
     slowdown_is_default: bool = False
     memory: int | None = None
     """For all of the step. `budget` is then the same, and a call gets what the rest leaves."""
+    exact: bool = True
 
     @property
     def adapts_to_the_device(self) -> bool:
@@ -66,6 +67,7 @@ class Settings:
         planner: PlanFunction | None = None,
         *,
         memory: object = None,
+        exact: object = True,
     ) -> Settings:
         if memory is not None and budget is not None:
             raise ValueError(
@@ -89,6 +91,7 @@ class Settings:
             planner,
             max_slowdown is None,
             memory=whole,
+            exact=checked_flag("exact", exact),
         )
 
 

@@ -14,7 +14,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -32,7 +32,16 @@ from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.gradients import Load, dry_run
 from memfit.training.analysis.graph import Graph
 from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
-from memfit.training.analysis.stages import Stage, nodes_of, requests_after, stages_of
+from memfit.training.analysis.stages import (
+    Stage,
+    joined,
+    needed_by,
+    nodes_of,
+    requests_after,
+    stages_of,
+)
+from memfit.training.analysis.sweeps import Tiled
+from memfit.training.analysis.tiled_nodes import operands_of
 from memfit.training.occupancy import ALONE, Occupancy
 from memfit.training.runtime.execution_plan import is_like
 from memfit.training.runtime.fast_path.stops import stops_of
@@ -54,6 +63,19 @@ class SavedInfo(NamedTuple):
     """What plain PyTorch holds for it, since `value` may be a substitute."""
     load: Load
     """That of its node."""
+    is_operand: bool = False
+    """Of a deferred value, which is what plain PyTorch saves there."""
+
+
+class TiledPlace(NamedTuple):
+    """An op or a node of the problem at which tiles are made."""
+
+    field: Literal["workspace", "running", "approach"]
+    """Where their bytes count. The first is an op's."""
+    position: int
+    tiled: tuple[Tiled, ...]
+    whole_bytes: int = 0
+    """Of the deferred values that are in use there."""
 
 
 class Analysis:
@@ -77,12 +99,13 @@ class Analysis:
         self._layouts = [saved.layout for saved in frame.saves]
         self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
 
+        self.tiling = frame.tiling
         self.stops = stops_of(frame)
 
         counted = Accounting.for_call(frame)
         self.device = counted.device
         self.survivors = {b.value.index: counted.of(b) for b in frame.survivors}
-        self.roots = {_value_of(frame, root) for root in graph.roots}
+        self.roots = {_value_of(frame, each) for root in graph.roots for each in operands_of(root)}
         """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
 
         self.occupancy, fates = occupancy, dict(occupancy.fates)
@@ -92,14 +115,18 @@ class Analysis:
         burden += sum(code.nbytes for _, code in frame.cache.codes.values())
         with Bench(quick, burden, self.device) as bench:
             costs = Costs(frame, bench, counted)
-            stages = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+            each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+            stages = joined(each_node, frame, counted)
             ledger = Ledger(frame, run, stages, counted, plainly=False)
             nodes, self.groups = nodes_of(stages, counted, plainly=False)
-            self.problem = problem = problems.costed_problem(frame, costs, nodes, loss)
+            added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
+            problem, sweeps = problems.costed_problem(frame, costs, nodes, loss, added)
+            self.problem, self.tiled_places = problem, _tiled_places(sweeps, stages)
             if counted.is_worst_case:
                 costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
-                stages = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
-                problem = problems.costed_problem(frame, costs, nodes, loss)
+                each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+                stages = joined(each_node, frame, counted)
+                problem, _ = problems.costed_problem(frame, costs, nodes, loss, added)
         self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
         """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
@@ -110,8 +137,9 @@ class Analysis:
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
-        described = (_describe(saved, stage) for stage in stages for saved in stage.saves)
+        described = (_describe(saved, stage) for stage in each_node for saved in stage.saves)
         self.saved = sorted(described, key=lambda saved: saved.save)
+        self.deferred = sorted(info for stage in each_node for info in stage.deferred)
 
     def can_serve(self, frame: CallFrame) -> bool:
         """Whether a call differs from this one in sizes alone."""
@@ -148,6 +176,8 @@ class Analysis:
         counted = scaling.counted(raw).tolist()
         other.survivors = {value: counted[value] for value in self.survivors}
         other.saved = [saved._replace(layout=sizes.saves[saved.save]) for saved in self.saved]
+        layouts = dict(enumerate(sizes.deferred_saves))
+        other.deferred = [d._replace(layout=layouts.get(d.save, d.layout)) for d in self.deferred]
         return other
 
 
@@ -181,9 +211,20 @@ def _memory_order(layout: Layout, other: Layout) -> list[tuple[int, bool]]:
 def _describe(saved: SavedTensor, stage: Stage) -> SavedInfo:
     value, plain = saved.buffer.value, (saved.instead_of or saved.buffer).value
     where = saved.index, saved.module, stage.name, saved.layout
-    return SavedInfo(
-        *where, value.index, saved.need == "shape", value.must_save, plain.index, stage.load
-    )
+    facts = value.index, saved.need == "shape", value.must_save, plain.index
+    return SavedInfo(*where, *facts, stage.load, saved.index in stage.operands)
+
+
+def _tiled_places(sweeps: dict[int, Tiled], stages: list[Stage]) -> list[TiledPlace]:
+    places, node = [TiledPlace("workspace", op, (tiled,)) for op, tiled in sweeps.items()], 0
+    for stage in stages:
+        is_node, load = bool(needed_by(stage, plainly=False)), stage.load
+        if load.tiled:
+            places.append(
+                TiledPlace("running" if is_node else "approach", node, load.tiled, load.whole_bytes)
+            )
+        node += is_node
+    return places
 
 
 def _value_of(frame: CallFrame, tensor: Tensor) -> int | None:

@@ -30,6 +30,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 import torch
 
 from memfit import _torch, _torch_events
+from memfit._torch_subclass import without_modes
 from memfit.device import HOST, backend_of, host_memory
 from memfit.device.backends import is_out_of_memory
 from memfit.device.gauge import Gauge, PeakWindow
@@ -124,6 +125,16 @@ class Bench:
         self._largest = max(self._largest, measured.cost.footprint)
         return measured.cost
 
+    def once(self, run: Callable[[], Any], device: torch.device) -> Cost:
+        """For work on tensor subclasses, which can't be repeated. Its result is the description."""
+
+        def measure() -> Cost:
+            with without_modes(), _torch.without_autocast(), torch.no_grad():
+                return _timed(Kernel(run, 0, lambda result: result), device).cost
+
+        with _lock:
+            return self._unwatched(measure) if backend_of(device).is_host else measure()
+
     def view_seconds(self) -> float:
         """How long Python takes to make a view.
 
@@ -191,7 +202,11 @@ def _bare() -> Iterator[None]:
 
 @_bare()
 def _first_run(prepare: Callable[[], Kernel], device: torch.device) -> _Measured:
-    kernel, results = prepare(), []
+    return _timed(prepare(), device)
+
+
+def _timed(kernel: Kernel, device: torch.device) -> _Measured:
+    results = []
     faults = host_memory.page_faults()
     with Gauge(device) as gauge:
         elapsed = busy_seconds(lambda: results.append(kernel.run()), device)

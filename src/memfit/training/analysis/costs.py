@@ -9,7 +9,8 @@ made-up ones of the same layouts, once for all that are alike:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, MutableMapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,6 +76,13 @@ class Costs:
         self._real = frame.cache.sources | frame.cache.whole
         for buffer, storage in frame.tape.living():
             self._real[buffer.value.index] = storage
+        self._lenders = [
+            (saved.layout.dtype, self._real[saved.buffer.value.index])
+            for saved in (frame.live_saves() if frame.tiling and frame.tiling.exact else ())
+            if (handle := saved.handle()) and handle.by_value
+            if saved.buffer.value.index in self._real
+        ]
+        """The logits. A plan may have room for just one tensor so large, so they stand for any."""
         self._known: dict[Hashable, Any] = {}
         self._met: set[Hashable] = set()
 
@@ -139,6 +147,8 @@ class Costs:
 
     def _measured_op(self, op: OpRecord, key: tuple[Hashable, ...]) -> Cost | None:
         refs, info = _read_by(op), op_info(op.func)
+        if info.name in ("mm", "addmm") and self._lent(op.layouts[0], op.layouts[0].span):
+            return self._measured_in_part(op)
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 
         def prepare(contents: Contents) -> Kernel:
@@ -159,6 +169,30 @@ class Costs:
         if not self._may_try(info.name, refs, choices, changed):
             return None
         return self._first_accepted(key, prepare, choices, self._device_of(op))
+
+    def _measured_in_part(self, op: OpRecord) -> Cost | None:
+        """The product that gives the logits, from a sixteenth and an eighth of its rows."""
+        assert op.args
+        rows, found = op.layouts[0].size[0], []
+        part = max(rows // 16, 1)
+        if rows < 4:
+            return None
+
+        def cut(layout: Layout, count: int) -> Layout:
+            is_cut = len(layout.size) == 2 and layout.size[0] == rows
+            return layout._replace(size=(count, layout.size[1])) if is_cut else layout
+
+        for count in (part, 2 * part):
+            *by_rows, weight = op.args
+            args = *(ref._replace(layout=cut(ref.layout, count)) for ref in by_rows), weight
+            layouts = (cut(op.layouts[0], count),)
+            own = replace(op, args=args, refs=args, layouts=layouts, rerun=None)
+            if not ((key := self._key_of(own)) and (cost := self._measured_op(own, key))):
+                return None
+            found.append(cost)
+        growth = max(found[1].workspace - found[0].workspace, 0) * (rows - part) // part
+        seconds = found[1].seconds * rows / (2 * part)
+        return Cost(seconds, found[0].workspace + growth, slack=found[1].slack * rows / (2 * part))
 
     def code(self, codec: Codec, value: ValueRecord) -> Code | None:
         key = codec, value.nbytes, value.device
@@ -184,10 +218,7 @@ class Costs:
         return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
 
     def node(self, node: Any, incoming: Sequence[Layout | None]) -> Effect:
-        expected = tuple(
-            None if successor is None else _torch.gradient_expected(successor, position)
-            for successor, position in node.next_functions
-        )
+        expected = expected_by(node)
         if not any(incoming):
             return Effect((None,) * len(expected), (), Cost(0.0, 0))
         device = next(layout.device for layout in incoming if layout)
@@ -220,7 +251,7 @@ class Costs:
             [layout.size for layout in key.incoming if layout],
         )
         prepare = partial(self._node_kernel, node, key.incoming, packed, key.expected)
-        is_safe = self._may_try(name, list(_refs_of(packed).values()), choices)
+        is_safe = self._may_try(name, list(refs_of(packed).values()), choices)
         if not (is_safe and (cost := self._first_accepted(key, prepare, choices, device))):
             return None
         flows, new_blocks = cost.description
@@ -280,11 +311,39 @@ class Costs:
         for ref in sorted(refs, key=lambda ref: is_floating(ref.layout)):
             if ref.value not in storages:
                 nbytes = max(_reach(other) for other in refs if other.value == ref.value)
-                storages[ref.value] = scratch_storage(ref.layout, nbytes)
+                is_written = ref.value in written or contents.applies_to(ref.layout)
+                make = scratch_storage if is_written else self._read_only
+                storages[ref.value] = make(ref.layout, nbytes)
                 scratch_bytes += nbytes
         for ref in refs:
             contents.fill(ref.layout.view(storages[ref.value], ref.offset))
         return storages, scratch_bytes
+
+    def storages_for(
+        self, refs: list[TensorRef], shared: MutableMapping[int, UntypedStorage]
+    ) -> dict[int, UntypedStorage]:
+        """Real data, or else scratch, which is taken from `shared` and added to it."""
+        storages = self._usable(refs, Contents(), ())
+        for ref in refs:
+            if ref.value not in storages:
+                if (storage := shared.get(ref.value)) is None:
+                    nbytes = self.frame.tape.values[ref.value].nbytes
+                    storage = shared[ref.value] = self._read_only(ref.layout, nbytes)
+                storages[ref.value] = storage
+        return storages
+
+    def gradient_like(self, layout: Layout) -> Tensor:
+        return layout.view(self._read_only(layout, layout.span))
+
+    def _read_only(self, layout: Layout, nbytes: int) -> UntypedStorage:
+        lent = self._lent(layout, nbytes)
+        return scratch_storage(layout, nbytes) if lent is None else lent
+
+    def _lent(self, layout: Layout, nbytes: int) -> UntypedStorage | None:
+        for dtype, storage in self._lenders:
+            if (dtype, storage.device, storage.nbytes()) == (layout.dtype, layout.device, nbytes):
+                return storage if is_floating(layout) else None
+        return None
 
     def _layout_of(self, packed: Any) -> Layout | None:
         if isinstance(packed, Handle):
@@ -305,9 +364,9 @@ class Costs:
         expected: tuple[Expected, ...],
         contents: Contents,
     ) -> Kernel:
-        refs = _refs_of(packed)
+        refs = refs_of(packed)
         storages, scratch_bytes = self._storages(list(refs.values()), contents)
-        gradients = [layout and _scratch_tensor(layout) for layout in incoming]
+        gradients = [layout and self.gradient_like(layout) for layout in incoming]
         stand_ins = {}
         for each in packed:
             if isinstance(each, Passthrough) and contents.applies_to(Layout.of(each.tensor)):
@@ -328,7 +387,7 @@ class Costs:
                     passthrough.stand_in = None
             results = list(results) if isinstance(results, tuple) else [results]
             for position, form in enumerate(expected):
-                results[position] = _as_expected(results[position], form)
+                results[position] = as_expected(results[position], form)
             return list(results)
 
         scratch_bytes += sum(layout.span for layout in incoming if layout)
@@ -353,11 +412,18 @@ class Costs:
         return Effect(tuple(flows), tuple(blocks), cost)
 
 
+def expected_by(node: Any) -> tuple[Expected, ...]:
+    return tuple(
+        None if successor is None else _torch.gradient_expected(successor, position)
+        for successor, position in node.next_functions
+    )
+
+
 def _read_by(op: OpRecord) -> list[TensorRef]:
     return [ref for ref in op.refs if ref.value >= 0]
 
 
-def _refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
+def refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
     saves = {each: each.saved for each in packed if isinstance(each, Handle)}
     return {
         handle: TensorRef(saved.buffer.value.index, saved.layout, saved.offset)
@@ -382,7 +448,7 @@ def _hashable(arg: Any) -> Hashable:
     return None if arg.__hash__ is None or type(arg) is torch.Generator else arg
 
 
-def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
+def as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
     """What the engine does to a node's result: undo broadcasting, and convert the dtype."""
     if gradient is None or form is None:
         return None

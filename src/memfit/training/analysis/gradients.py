@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,8 +17,21 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.layout import Layout
+from memfit.tiling.expressions import Expression
+from memfit.tiling.nodes import tiled_node
+from memfit.tiling.tensor import Deferred
+from memfit.tiling.values import DeferredStorage
+from memfit.training.analysis.bench import Cost
 from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.graph import Graph, is_accumulator
+from memfit.training.analysis.sweeps import Tiled
+from memfit.training.analysis.tiled_nodes import (
+    Outcome,
+    TiledNodes,
+    deferred_saves_in,
+    layout_of,
+    operands_of,
+)
 from memfit.training.occupancy import Fate
 
 
@@ -39,6 +52,15 @@ class Load(NamedTuple):
     """The count of `changes` as it starts, has run, has let go of its gradients, and is done."""
     blocks: tuple[int, ...] = ()
     """Those of the gradients that it takes and returns."""
+    tiled: tuple[Tiled, ...] = ()
+    spared: int = 0
+    """What plain PyTorch holds beyond `running`, for the values that are deferred here."""
+    whole_bytes: int = 0
+    """Of the deferred gradients that are alive, and of the deferred values that it has saved."""
+    defers: bool = False
+    """Whether a deferred gradient is left waiting, which holds saved tensors for a later node."""
+    overwrites: int | None = None
+    """The saved value that its gradient is written over, if nothing else will read that."""
 
 
 @dataclass(eq=False)
@@ -71,12 +93,29 @@ class _Gradient:
     block: Block
     is_view: bool = False
     holders: int = 0
+    deferred: Deferred | None = None
+    operands: Mapping[int, _Gradient] = field(default_factory=dict)
+    """The real gradients that a deferred one holds, by the addresses of their scratch."""
+
+
+class _Result(NamedTuple):
+    """Of one node. The gradients are held."""
+
+    gradients: list[_Gradient | None]
+    new_blocks: tuple[int, ...]
+    cost: Cost
+    tiled: tuple[Tiled, ...] = ()
+    spared: int = 0
+    overwrites: int | None = None
 
 
 def dry_run(graph: Graph, costs: Costs, fates: Mapping[int, Fate]) -> DryRun:
     engine = _Engine(costs, fates)
+    engine.find_deferred_saves(graph.order)
     for root in graph.roots:
-        if _torch.is_ordinary(root):
+        if isinstance(root, Deferred):
+            engine.deliver(engine.gradient_of(root), root.grad_fn, root.output_nr)
+        elif _torch.is_ordinary(root):
             gradient = engine.new(_dense(Layout.of(root)))
             engine.deliver(gradient, root.grad_fn, root.output_nr)
     found = [engine.run(node) for node in graph.order]
@@ -97,8 +136,35 @@ class _Engine:
         self.blocks: list[Block] = []
         self.changes: list[int] = []
         self.given: tuple[int, ...] = ()
+        self.tiles = TiledNodes(costs)
+        self.deferred: Counter[DeferredStorage] = Counter()
+        """How many gradients stand for each."""
+        self.saved_until: dict[Any, int] = {}
+        """For each node, the bytes of the deferred values that it is the last to have saved."""
+        self.unstored = 0
+        """Those of all such nodes that are still to run, and of deferred outputs."""
+
+    def find_deferred_saves(self, order: list[Any]) -> None:
+        seen: set[Expression] = set()
+        for node in reversed(order if self.costs.frame.deferred_saves else ()):
+            own = {save.expression for save in deferred_saves_in(node)}
+            self.saved_until[node] = sum(each.layout.nbytes for each in own - seen if each.operands)
+            seen |= own
+        self.unstored += sum(self.saved_until.values())
+
+    def gradient_of(self, root: Deferred) -> _Gradient:
+        layout = _dense(layout_of(root))
+        if not root.view_of_storage.is_deferred:
+            return self.new(layout)
+        self.unstored += layout.nbytes
+        gradient: _Gradient = self.gradients_in(self.tiles.gradient_of(root), {})[0][0]
+        return gradient
 
     def hold(self, gradient: _Gradient) -> _Gradient:
+        if gradient.deferred is not None:
+            self.deferred[gradient.deferred.view_of_storage.storage] += 1
+            for operand in gradient.operands.values():
+                self.hold(operand)
         if not (block := gradient.block).holders:
             block.index, block.size = len(self.blocks), tuple(gradient.layout.size)
             block.causes = self.given
@@ -111,6 +177,10 @@ class _Engine:
         return gradient
 
     def release(self, gradient: _Gradient) -> None:
+        if gradient.deferred is not None:
+            self.deferred -= Counter([gradient.deferred.view_of_storage.storage])
+            for operand in gradient.operands.values():
+                self.release(operand)
         gradient.holders -= 1
         gradient.block.holders -= 1
         if not gradient.block.holders:
@@ -127,6 +197,12 @@ class _Engine:
         earlier = inbox.get(position)
         if earlier is None:
             inbox[position] = gradient
+            return
+        if earlier.deferred is not None or gradient.deferred is not None:
+            tensors, known = self.tensors_for([earlier, gradient])
+            ((inbox[position],), _) = self.gradients_in(self.tiles.add(*tensors), known)
+            self.release(earlier)
+            self.release(gradient)
             return
         self.seconds += self.costs.copy_seconds(gradient.layout.nbytes, gradient.layout.device)
         if earlier.block.holders > 1 or earlier.is_view or not earlier.layout.is_dense:
@@ -166,18 +242,15 @@ class _Engine:
             return Load(waiting, self.peak + update, self.live, 0.0, update, 0, requests, marks)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
-        effect = self.costs.node(node, [each.layout if each else None for each in incoming])
-        new = [Block(nbytes, made_by=self.place) for nbytes in effect.new_blocks]
-        outgoing = []
-        for flow, (successor, position) in zip(effect.flows, node.next_functions, strict=True):
-            if flow is None:
-                continue
-            source = incoming[flow.block] if flow.block < len(incoming) else None
-            block = source.block if source else new[flow.block - len(incoming)]
-            passed_on = source if flow.is_same else None
-            gradient = passed_on or _Gradient(flow.layout, block, flow.is_view)
-            outgoing.append((self.hold(gradient), successor, position))
-        running, ran = self.live + effect.cost.workspace, len(self.changes)
+        is_tiled = inbox and tiled_node(node)
+        result = self.run_tiled(node, incoming) if is_tiled else self.run_whole(node, incoming)
+        edges = zip(result.gradients, node.next_functions, strict=True)
+        outgoing = [(gradient, edge[0], edge[1]) for gradient, edge in edges if gradient]
+        workspace = result.cost.workspace
+        running, ran = self.live + workspace, len(self.changes)
+        unmade = sum(each.expression.layout.nbytes for each in self.deferred)
+        spared = self.unstored + unmade + result.spared
+        self.unstored -= self.saved_until.get(node, 0)
         for gradient in inbox.values():
             self.release(gradient)
         while self.unreduced and type(node).__name__ == _torch.FSDP_REDUCES:
@@ -185,12 +258,99 @@ class _Engine:
         self.peak, released = self.live, len(self.changes)
         for delivery in outgoing:
             self.deliver(*delivery)
-        seconds = effect.cost.seconds + self.seconds
-        requests = *effect.new_blocks, effect.cost.workspace, *self.requests
+        seconds = result.cost.seconds + self.seconds
+        requests = *result.new_blocks, workspace, *self.requests
         marks = start, ran, released, len(self.changes)
         blocks = *self.given, *[gradient.block.index for gradient, _, _ in outgoing]
-        workspace = effect.cost.workspace
-        return Load(waiting, running, self.peak, seconds, workspace, 0, requests, marks, blocks)
+        load = Load(waiting, running, self.peak, seconds, workspace, 0, requests, marks, blocks)
+        unmade += self.saved_until.get(node, 0)
+        return load._replace(
+            tiled=result.tiled,
+            spared=spared,
+            whole_bytes=unmade,
+            defers=bool(self.deferred),
+            overwrites=result.overwrites,
+        )
+
+    def run_whole(self, node: Any, incoming: list[_Gradient | None]) -> _Result:
+        layouts = [each.layout if each else None for each in incoming]
+        flows, sizes, cost = self.costs.node(node, layouts)
+        new = [Block(nbytes, made_by=self.place) for nbytes in sizes]
+        gradients: list[_Gradient | None] = []
+        for flow in flows:
+            if flow is None:
+                gradients.append(None)
+                continue
+            source = incoming[flow.block] if flow.block < len(incoming) else None
+            block = source.block if source else new[flow.block - len(incoming)]
+            passed_on = source if flow.is_same else None
+            gradients.append(self.hold(passed_on or _Gradient(flow.layout, block, flow.is_view)))
+        # A node without the hooks gets its deferred saves whole.
+        saves = deferred_saves_in(node) if self.saved_until else ()
+        whole = sum(self.costs.counted.of(save.expression.layout) for save in saves)
+        cost = cost._replace(workspace=cost.workspace + whole)
+        return _Result(gradients, sizes, cost, spared=-whole)
+
+    def run_tiled(self, node: Any, incoming: list[_Gradient | None]) -> _Result:
+        tensors, known = self.tensors_for(incoming)
+        dead = {address for address, each in known.items() if each.block.holders == 1}
+        outcome, before = self.tiles.run(node, tensors, dead), self.live
+        gradients, overwrites = self.gradients_in(outcome, known)
+        made, peak = self.live - before, outcome.peak
+        in_place = outcome.overwritten_bytes * (overwrites is None)
+        if overwrites is not None:
+            peak += self.costs.frame.tape.values[overwrites].nbytes
+        del outcome  # its memory is needed to measure the sweeps
+        cost, tiled = self.tiles.sweeps(node)
+        temporaries = self.costs.counted(max(peak - made, 0), self.costs.counted.device)
+        spared = in_place - cost.workspace
+        cost = cost._replace(workspace=cost.workspace + temporaries)
+        return _Result(gradients, (made,), cost, tiled, spared, overwrites)
+
+    def tensors_for(
+        self, gradients: Sequence[_Gradient | None]
+    ) -> tuple[list[Any], dict[int, _Gradient]]:
+        """To run a formula on, and by address the real gradients that their storages stand for."""
+        tensors: list[Tensor | None] = []
+        known: dict[int, _Gradient] = {}
+        for gradient in gradients:
+            if gradient is None or gradient.deferred is not None:
+                tensors.append(gradient.deferred if gradient else None)
+                known |= gradient.operands if gradient else {}
+            else:
+                tensors.append(tensor := self.costs.gradient_like(gradient.layout))
+                known[id(tensor.untyped_storage())] = gradient
+        return tensors, known
+
+    def gradients_in(
+        self, outcome: Outcome, known: Mapping[int, _Gradient]
+    ) -> tuple[list[Any], int | None]:
+        """Holds a formula's results. Also gives the saved value that one is written over."""
+        blocks = {address: gradient.block for address, gradient in known.items()}
+        saved = outcome.saved.keys() - known.keys()
+
+        def real(tensor: Tensor) -> _Gradient:
+            storage = tensor.untyped_storage()
+            nbytes = self.costs.counted(storage.nbytes(), storage.device)
+            block = blocks.setdefault(id(storage), Block(nbytes, made_by=self.place))
+            return _Gradient(Layout.of(tensor), block, _torch.base_of(tensor) is not None)
+
+        gradients, overwrites = list[_Gradient | None](), None
+        for result in outcome.results:
+            if result is None:
+                gradients.append(None)
+                continue
+            tensors = {id(tensor.untyped_storage()): tensor for tensor in operands_of(result)}
+            if isinstance(result, Deferred) and result.view_of_storage.is_deferred:
+                operands = {at: real(tensor) for at, tensor in tensors.items() if at not in saved}
+                block = Block(0, made_by=self.place)
+                gradient = _Gradient(layout_of(result), block, True, 0, result, operands)
+            else:
+                ((address, tensor),) = tensors.items()
+                gradient = real(tensor)
+                overwrites = outcome.saved.get(address) if address in saved else overwrites
+            gradients.append(self.hold(gradient))
+        return gradients, overwrites
 
 
 def _dense(layout: Layout) -> Layout:

@@ -14,9 +14,12 @@ from torch import Tensor
 from memfit import plan
 from memfit.device.fingerprint import CHECKSUM_BYTES
 from memfit.tape.records import Buffer
+from memfit.tiling.sweep import tile_bytes
+from memfit.tiling.tensor import Deferred
 from memfit.training.analysis import overheads
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.costs import Costs
+from memfit.training.analysis.sweeps import Tiled, tiled_op
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.on_demand import uncosted_op
 
@@ -26,14 +29,25 @@ LOSS_COPIES = 4
 
 def loss_bytes(roots: Iterable[Tensor], counted: Accounting) -> int:
     """Room for a loss that is computed outside the call, when all that the plan keeps is there."""
-    sizes = [(root.numel() * max(root.element_size(), 4), root.device) for root in roots]
+    sizes = [(_at_once(root) * max(root.element_size(), 4), root.device) for root in roots]
     return LOSS_COPIES * sum(counted(*size) for size in sizes)
 
 
+def _at_once(root: Tensor) -> int:
+    """How many of its elements a loss reads at a time."""
+    if not (isinstance(root, Deferred) and (view := root.view_of_storage).is_deferred):
+        return root.numel()
+    tile = view.storage.region.scale * tile_bytes(view.layout) // root.element_size()
+    return min(tile, root.numel())
+
+
 def costed_problem(
-    frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...], loss: int = 0
-) -> plan.Problem:
-    """The call's problem, with what outlives it not yet taken to be held by the caller."""
+    frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...], loss: int, tiling_seconds: float
+) -> tuple[plan.Problem, dict[int, Tiled]]:
+    """The call's problem, with what outlives it not yet taken to be held, and its sweeps by op.
+
+    `tiling_seconds` are what tiles add to the backward pass.
+    """
     before, after = _forward_bytes(frame, costs.counted)
     checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
     before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
@@ -41,10 +55,13 @@ def costed_problem(
     replays = costs.ops(records)
     the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
     first_runs = iter(costs.ops(the_long_way))
-    ops, unit = [], costs.bench.view_seconds()
+    ops, unit, sweeps = [], costs.bench.view_seconds(), {}
     for index, (op, again) in enumerate(zip(records, replays, strict=True)):
         first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
         cold = overheads.replay_factor(frame.tape, op) * again.seconds
+        if tiled := tiled_op(op, again, costs):
+            sweeps[index] = tiled
+        rounds = tiled.round_seconds if tiled else 0.0
         ops.append(
             plan.Op(
                 bare.inputs,
@@ -54,15 +71,15 @@ def costed_problem(
                 bare.overwrites,
                 before[index],
                 after[index] + first.workspace - again.workspace,
-                first.seconds,
-                first.added_by(unit * recording[index]),
+                first.seconds - rounds,
+                first.added_by(unit * recording[index]) + rounds,
             )
         )
-    overhead = sum(op.recording_seconds for op in ops)
+    overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
     problem = plan.Problem(
         _values(frame, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
     )
-    return replace(problem, refills=not frame.tape.is_sharded)
+    return replace(problem, refills=not frame.tape.is_sharded), sweeps
 
 
 def plain_problem(

@@ -28,6 +28,7 @@ from memfit.ops.kinds import is_convolution
 from memfit.plan import Problem
 from memfit.plan.tables import Array, Tables, tabulate
 from memfit.tape.records import OpRecord
+from memfit.tiling.program import TILED
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.gradients import DryRun, Load
 from memfit.training.analysis.proportions import KernelFacts, Lookalikes, Workspaces, tensors_of
@@ -46,13 +47,15 @@ class Sizes(NamedTuple):
     values: tuple[int, ...]
     """Raw bytes."""
     saves: tuple[Layout, ...]
+    deferred_saves: tuple[Layout, ...] = ()
 
     @staticmethod
     def of(frame: CallFrame) -> Sizes:
         if frame.fast_call:
-            return Sizes(*frame.fast_call.sizes())
+            return Sizes(*frame.fast_call.sizes())._replace(deferred_saves=(*frame.deferred_saves,))
         values = tuple([value.nbytes for value in frame.tape.values])
-        return Sizes(values, tuple([saved.layout for saved in frame.saves]))
+        saves = tuple([saved.layout for saved in frame.saves])
+        return Sizes(values, saves, tuple(frame.deferred_saves))
 
 
 class _Stage(NamedTuple):
@@ -60,7 +63,8 @@ class _Stage(NamedTuple):
     load: Load
     values: list[int]
     outside_bytes: int
-    stand_in_bytes: int
+    extra_bytes: int
+    """For stand-ins, or in plain PyTorch for what is not deferred there."""
     is_node: bool
 
 
@@ -89,7 +93,7 @@ class Ledger:
                 stage.load,
                 [saved.buffer.value.index for saved in stage.saves],
                 stage.outside_bytes,
-                0 if plainly else stand_in_bytes(stage, counted),
+                stage.load.spared if plainly else stand_in_bytes(stage, counted),
                 bool(needed_by(stage, plainly)),
             )
             for stage in stages
@@ -139,7 +143,7 @@ class Scaling:
             for op, workspace in zip(ledger.ops, workspaces, strict=False)
         ]
         for stage, level in zip(stages, running.tolist(), strict=True):
-            workspace = stage.load.running + stage.stand_in_bytes - level
+            workspace = stage.load.running + stage.extra_bytes - level
             tensors = [-1, *stage.load.blocks, *(len(blocks) + value for value in stage.values)]
             convolves = is_convolution(stage.name)
             kernels.append(KernelFacts(workspace, tensors, stage.outside_bytes, convolves))
@@ -273,6 +277,7 @@ def _with_numbers(problem: Problem, tables: Tables, time_factor: float) -> Probl
 def _op_facts(op: OpRecord, workspace: int, first_value: int, ledger: Ledger) -> KernelFacts:
     seen = dict(tensors_of(op))
     outside = sum(layout.nbytes for value, layout in seen.items() if not ledger.value_bytes[value])
+    outside += workspace * (op.func is TILED)  # tiles need not shrink with the tensors
     tensors = [-1, *(first_value + value for value in seen)]
     return KernelFacts(workspace, tensors, outside, is_convolution(op_info(op.func).name))
 

@@ -15,12 +15,15 @@ from typing import NamedTuple
 
 from memfit import _torch
 from memfit.device import backend_of
+from memfit.layout import Layout
 from memfit.plan import Node
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.gradients import Load
 from memfit.training.analysis.graph import Graph, op_name
+from memfit.training.analysis.tiled_nodes import deferred_saves_in
+from memfit.training.runtime.deferred_saves import DeferredSave
 from memfit.training.runtime.frame import CallFrame
-from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor
+from memfit.training.runtime.handles import Handle, Passthrough, SavedTensor, parts_in
 
 
 class Stage(NamedTuple):
@@ -28,7 +31,22 @@ class Stage(NamedTuple):
     saves: list[SavedTensor]
     load: Load
     outside_bytes: int = 0
-    """Of the weights and inputs that its node has saved."""
+    """Of the weights and inputs that its node has saved, and of its tiles."""
+    operands: frozenset[int] = frozenset()
+    """The indices of those `saves` that are operands of deferred values."""
+    deferred: tuple[DeferredInfo, ...] = ()
+
+
+class DeferredInfo(NamedTuple):
+    """A deferred value that a node has saved."""
+
+    save: int
+    module: str
+    op: str
+    layout: Layout
+    region: str
+    after: int
+    """The index of a saved tensor beside it."""
 
 
 def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
@@ -37,13 +55,17 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
     stages: list[Stage] = []
     opaque: dict[int, Stage] = {}
     for node, load in zip(graph.order, loads, strict=True):
-        packed = _torch.all_packed(node)
+        packed = parts_in(node)
         saves = [h.saved for h in packed if isinstance(h, Handle) and h.saved in unclaimed]
         unclaimed.difference_update(saves)
         outside = [each.tensor for each in packed if isinstance(each, Passthrough)]
         name = op_name(type(node).__name__, _torch.is_generated(node))
         nbytes = sum(tensor.nbytes for tensor in outside if _torch.is_ordinary(tensor))
-        stages.append(Stage(name, saves, load, nbytes))
+        nbytes += max((tiled.workspace for tiled in load.tiled), default=0)
+        operands = {h.saved.index for h in packed if isinstance(h, Handle) and h.by_value}
+        deferred = deferred_saves_in(node) if frame.deferred_saves else ()
+        described = tuple(_describe(save, name) for save in deferred)
+        stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described))
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 
@@ -63,10 +85,50 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
         while pending and (node is None or pending[-1] > _torch.sequence_number(node)):
             saves = strays[pending.pop()]
             running = waiting + 2 * max(saved.layout.nbytes for saved in saves)
-            load = Load(waiting, running, waiting, 0.0, marks=(mark, mark, mark, mark))
+            defers = bool(merged) and merged[-1].load.defers
+            load = Load(waiting, running, waiting, 0.0, marks=(mark,) * 4, defers=defers)
             merged.append(Stage("side branch", saves, load))
         merged += [stage] if stage else []
     return merged
+
+
+def _describe(save: DeferredSave, op: str) -> DeferredInfo:
+    near = next((part.saved for part in save.parts if isinstance(part, Handle)), None)
+    module, after = (near.module, near.index) if near else ("", -1)
+    return DeferredInfo(save.index, module, op, save.layout, save.region.name, after)
+
+
+def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> list[Stage]:
+    """Those that hand on a deferred gradient are one to the planner, since it holds their saves."""
+    found: list[Stage] = []
+    for stage in stages:
+        if not (found and found[-1].load.defers):
+            found.append(stage)
+            continue
+        first, load = found[-1], stage.load
+        before = max(first.load.running, first.load.after)
+        # Only the last one gains from overwriting.
+        taken = 0 if load.overwrites is None else counted.of(frame.tape.values[load.overwrites])
+        running = max(before + taken, load.running)
+        plainly = max(first.load.running + first.load.spared, load.running + load.spared)
+        load = load._replace(
+            waiting=first.load.waiting,
+            running=running,
+            seconds=first.load.seconds + load.seconds,
+            workspace=max(first.load.workspace, load.workspace),
+            requests=first.load.requests + load.requests,
+            marks=(first.load.marks[0], *load.marks[1:]),
+            blocks=first.load.blocks + load.blocks,
+            tiled=first.load.tiled + load.tiled,
+            spared=plainly - running,
+            whole_bytes=first.load.whole_bytes + load.whole_bytes,
+        )
+        outside, operands = (
+            first.outside_bytes + stage.outside_bytes,
+            first.operands | stage.operands,
+        )
+        found[-1] = Stage(stage.name, first.saves + stage.saves, load, outside, operands)
+    return found
 
 
 def nodes_of(
@@ -81,12 +143,13 @@ def nodes_of(
     approach, seconds = 0, 0.0
     for stage in stages:
         load, needed = stage.load, needed_by(stage, plainly)
-        running = load.running + (0 if plainly else stand_in_bytes(stage, counted))
+        running = load.running + (load.spared if plainly else stand_in_bytes(stage, counted))
         seconds += load.seconds
         if needed:
             buffers = [(plainly and saved.instead_of) or saved.buffer for saved in needed]
             needs = tuple({buffer.value.index: None for buffer in buffers})
-            nodes.append(Node(needs, seconds, approach, load.waiting, running))
+            overwrites = None if plainly else load.overwrites
+            nodes.append(Node(needs, seconds, approach, load.waiting, running, overwrites))
             groups.append(tuple(saved.index for saved in needed))
             approach, seconds = load.after, 0.0
         else:
@@ -97,7 +160,7 @@ def nodes_of(
 def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tuple[int, ...], ...]:
     """For each node, the largest blocks that autograd holds at once from there to the next."""
     made: list[list[int]] = [[]]
-    for _, saves, load, _ in stages:
+    for _, saves, load, *_ in stages:
         made += [[]] if any(saved.need != "shape" for saved in saves) else []
         made[-1] += load.requests
     found = []
@@ -110,7 +173,9 @@ def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tupl
 
 
 def needed_by(stage: Stage, plainly: bool) -> list[SavedTensor]:
-    return [saved for saved in stage.saves if plainly or saved.need != "shape"]
+    if plainly:
+        return [saved for saved in stage.saves if saved.index not in stage.operands]
+    return [saved for saved in stage.saves if saved.need != "shape"]
 
 
 def stand_in_bytes(stage: Stage, counted: Accounting) -> int:

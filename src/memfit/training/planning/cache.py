@@ -13,16 +13,21 @@ from __future__ import annotations
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, TypeVar
+
+from torch import Tensor
 
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.collector import without_collecting
 from memfit.device import backend_of
 from memfit.plan import Plan
+from memfit.tiling.tiler import Tiling
 from memfit.training.analysis.analysis import Analysis
 from memfit.training.analysis.rescaling import Sizes
+from memfit.training.planning import tilings
 from memfit.training.planning.forecast import Bounds, Forecast
 from memfit.training.planning.inputs import Inputs
 from memfit.training.planning.planner import Decision, Planner
@@ -74,6 +79,10 @@ class CacheEntry:
                 self._lower_to(free, frozenset())
         self.template: Template | None = None
         """One of its calls, by which later ones can take the fast path."""
+        self.has_proposed = False
+        self.predecessor: CacheEntry | None = None
+        """The entry that has discovered what to tile, if this one is what it proposed."""
+        self.is_on_trial = self.is_superseded = False
 
     def _start_over(self, room: int | None) -> None:
         self._room = room
@@ -118,6 +127,8 @@ class CacheEntry:
     def minimum_bytes(self, decision: Decision) -> int:
         """The least budget that works for a caller who drops what this one did."""
         dropped = decision.planner.dropped
+        if (before := self.predecessor) and before.expected:
+            return before.minimum_bytes(before.expected)
         least = self.planner_for(dropped & self.optional).minimum_bytes
         if dropped - self.optional:
             return least
@@ -141,6 +152,9 @@ class Outlook(NamedTuple):
     resized: Resized | None = None
     """The last call with such inputs, if that was not the entry's own."""
     may_bypass: bool = False
+    tiling: Tiling | None = None
+    on_trial_for: CacheEntry | None = None
+    """The entry that has proposed that tiling."""
 
 
 class PlanCache:
@@ -154,8 +168,38 @@ class PlanCache:
         self._repeats = 0
         """How often in a row that has come again."""
 
-    def outlook(self, inputs: Inputs) -> Outlook:
+    def outlook(self, inputs: Inputs, parameters: Iterable[Tensor]) -> Outlook:
         """Before a call. Without a plan it keeps nothing, and gets one when it has its sizes."""
+        outlook = self._outlook(inputs)
+        if (entry := outlook.entry) is None:
+            return outlook._replace(tiling=tilings.discovery(self.settings, parameters))
+        tiling, is_larger = entry.analysis.tiling, inputs.factors_over(entry.inputs)[1] > 1
+        if is_larger and not (self.settings.plans_suit_any_size or isinstance(outlook.plan, Fit)):
+            # What was left whole may no longer fit.
+            anew = tilings.discovery(self.settings, parameters)
+            if entry.predecessor or anew is None:
+                return outlook if anew is None else Outlook(tiling=anew)
+            tiling = replace(anew, scales=tiling.scales) if tiling else anew
+        elif (
+            tiling and entry.expected and not (entry.has_proposed or entry.predecessor or is_larger)
+        ):
+            entry.has_proposed = True
+            if proposed := without_collecting(tilings.proposal, entry.expected):
+                return Outlook(tiling=proposed, on_trial_for=entry)
+        return outlook._replace(tiling=tiling)
+
+    def judge(self, trial: CacheEntry, decision: Decision) -> None:
+        """Later calls take either the proposed tiling, or that of the entry which proposed it."""
+        before, trial.is_on_trial = trial.predecessor, False
+        assert before
+        is_better = not before.expected or tilings.is_no_worse(decision, before.expected)
+        loser, winner = (before, trial) if is_better else (trial, before)
+        loser.is_superseded = True
+        for inputs in [key for key, (entry, _) in self._by_inputs.items() if entry is loser]:
+            del self._by_inputs[inputs]
+        self._by_inputs[winner.inputs], self._latest = (winner, None), winner
+
+    def _outlook(self, inputs: Inputs) -> Outlook:
         entry, resized = self._by_inputs.get(inputs, (None, None))
         takes_any = self.settings.plans_suit_any_size
         if self._has_settled(inputs):
@@ -260,6 +304,7 @@ class PlanCache:
         distances = {entry: entry.distance_to(inputs) for entry in self._by_tape.values()}
         near = [entry for entry, distance in distances.items() if distance < math.inf]
         near.sort(key=lambda e: (bool(like and e.forecast is not like.forecast), distances[e]))
+        near.sort(key=lambda entry: entry.is_superseded)
         return islice((entry for entry in near if is_like(entry.analysis)), TRIED)
 
     def _note(self, entry: CacheEntry, inputs: Inputs, sizes: Sizes) -> Bounds | None:

@@ -48,6 +48,10 @@ class Recomputer:
     def serve(self, handle: Handle) -> Tensor:
         if self.frame.fast_call and (tensor := self._serve_quickly(handle)) is not None:
             return tensor
+        if handle.by_value and not self.frame.in_forward:
+            tensor = self._tensor_for(handle)  # this makes up for the writes before the pass
+            handle.saved.check_version()
+            return tensor
         handle.saved.check_version()
         if not self.frame.in_forward:
             return self._tensor_for(handle)
@@ -92,6 +96,7 @@ class Recomputer:
         frame = self.frame
         if frame.state is State.SEALED and frame.choose_plan:
             self._keep_changed_outputs()
+            self._drop_changed_operands()
             chosen = frame.choose_plan()
             if frame.plan and chosen.limits and chosen.choices != frame.plan.choices:
                 leave_fast_path(frame)
@@ -128,9 +133,26 @@ class Recomputer:
         for buffer in frame.survivors:
             if (storage := frame.cache.if_changed(buffer.value.index)) is not None:
                 for saved in frame.live_saves(buffer):
-                    if (handle := saved.handle()) and handle.override() is None:
+                    handle = saved.handle()
+                    if handle and not handle.by_value and handle.override() is None:
                         handle.tensor = saved.layout.view(storage, saved.offset)
                         handle.if_rebound = False
+
+    def _drop_changed_operands(self) -> None:
+        """An output that was saved by value, such as the logits, is replayed after a write."""
+        frame = self.frame
+        for value in [buffer.value for buffer in frame.survivors if frame.tiling]:
+            saves = [s for s in frame.live_saves() if s.buffer.value.index == value.index]
+            saves = [s for s in saves if (handle := s.handle()) and handle.by_value]
+            if not saves or value.must_save:
+                continue
+            if frame.cache.if_changed(value.index) is not None:
+                leave_fast_path(frame)
+                frame.cache.drop(value.index)
+                del frame.cache.guards[value.index]
+            for saved in saves:
+                if saved.alias is not None:
+                    saved.version = _torch.version_of(saved.alias)
 
     def _advance(self, plan: ExecutionPlan, handle: Handle, tries: int = TRIES) -> UntypedStorage:
         """Run the schedule up to this handle's node, and give all its handles their storages."""
@@ -139,6 +161,7 @@ class Recomputer:
             if earlier := frame.served.pop()():
                 earlier.ready = None
         if is_new_pass := frame.scheduled_pass != _torch.backward_pass_id():
+            self._drop_changed_operands()
             frame.cache.start_pass()
         if is_new_pass or not (frame.schedule and frame.schedule[-1][0] == node):
             without_collecting(self._reschedule, plan, node)

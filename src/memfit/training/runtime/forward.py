@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit._torch_hooks import call_with_hooks, remove_hooks
+from memfit._torch_hooks import call_with_hooks, is_innermost, remove_hooks
 from memfit.device import backend_of
 from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
@@ -30,7 +30,10 @@ from memfit.tape import writes
 from memfit.tape.recorder import Recorder
 from memfit.tape.records import Buffer, Hint, OpRecord, ValueRecord
 from memfit.tape.replay import replaying
+from memfit.tiling.tensor import Deferred
+from memfit.tiling.tiler import Tiler
 from memfit.training.runtime.backward import Recomputer
+from memfit.training.runtime.deferred_saves import DeferredSave
 from memfit.training.runtime.execution_plan import is_like
 from memfit.training.runtime.fast_path.call import FastCall
 from memfit.training.runtime.fast_path.recorder import FastRecorder
@@ -85,17 +88,27 @@ class ForwardHooks:
             recorder = Recorder(self.tape, self, recompute)
         # Autograd keeps the hook for as long as the graph, and the frame must go sooner.
         pack = functools.partial(_pack, weakref.ref(self))
-        self._switches = weakref.ref(recorder), pack
+        owns_hooks = functools.partial(is_innermost, pack)
+        tiling = frame.tiling if frame.tiling and frame.tiling.defers else None
+        frame.tiling, tiler = tiling, tiling and Tiler(recorder, tiling, owns_hooks)
+        mode: _torch.DispatchMode = tiler or recorder
+        self._switches = weakref.ref(mode), pack
 
         def recorded() -> Any:
-            with recorder:
-                return run_as_call(self, function)
+            with mode:
+                output = run_as_call(self, function)
+                if tiler:
+                    frame.tiling = tiler.finish()
+                return output
 
         try:
             output = call_with_hooks(pack, unpack, recorded)
         except BaseException:
-            recorder.__exit__()  # an interrupt can strike between switching it on and the `with`
+            mode.__exit__()  # an interrupt can strike between switching it on and the `with`
             raise
+        finally:
+            if tiler:
+                tiler.close()
         if frame.fast_call and frame.in_forward:
             frame.fast_call.stop = None
             self._finish_quickly(frame.fast_call)
@@ -190,6 +203,15 @@ class ForwardHooks:
         if buffer.value.must_save:
             self._hold(buffer, storage, encode=True)
         return handle
+
+    def pack_deferred(self, tensor: Deferred) -> DeferredSave:
+        layouts = self.frame.deferred_saves
+        layouts.append(tensor.view_of_storage.layout)
+        return DeferredSave(len(layouts) - 1, tensor, self._pack_operand)
+
+    def _pack_operand(self, tensor: Tensor) -> Handle | Passthrough:
+        call: FastCall | None = self.frame.fast_call
+        return (call and call.pack(tensor, self.recomputer)) or self.pack(tensor)
 
     def _pass_through(self, tensor: Tensor, is_input: bool) -> Passthrough:
         self.frame.packs.append((len(self.tape.ops), None, is_input))
@@ -287,11 +309,14 @@ class ForwardHooks:
     def before_write(self, buffer: Buffer, storage: UntypedStorage, intact: bool = True) -> None:
         frame, value = self.frame, buffer.value
         was_to_be_encoded = frame.to_encode.pop(buffer, None) is not None
+        is_set_aside = bool(frame.tiling) and frame.set_aside(buffer)
         if value.index in self.cache.sources:
             value.is_source = False
         elif value.index not in self.cache.whole:
             return
-        is_wanted = value.index in frame.replay_inputs if value.must_save else not was_to_be_encoded
+        is_wanted = not was_to_be_encoded
+        if value.must_save:
+            is_wanted = is_set_aside or value.index in frame.replay_inputs
         if value.index in frame.always_kept and (buffer.hint or not intact):
             frame.always_kept.remove(value.index)  # a hint goes with the tensor, to its next value
             value.keepable = is_wanted = False
@@ -402,9 +427,13 @@ class ForwardHooks:
 
 
 @_torch.never_compiled
-def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Passthrough:
+def _pack(
+    reference: weakref.ref[ForwardHooks], tensor: Tensor
+) -> Handle | Passthrough | DeferredSave:
     if (hooks := reference()) is None:
         return Passthrough(tensor)
+    if type(tensor) is Deferred:
+        return hooks.pack_deferred(tensor)
     call: FastCall | None = hooks.frame.fast_call
     if call is None or (packed := call.pack(tensor, hooks.recomputer)) is None:
         return hooks.pack(tensor)

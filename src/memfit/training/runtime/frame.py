@@ -10,6 +10,7 @@ the autograd graph, without the cycle collector. A call that bypasses memfit has
 
 from __future__ import annotations
 
+import copy
 import enum
 import threading
 import weakref
@@ -20,10 +21,12 @@ from torch import UntypedStorage
 
 from memfit import _torch
 from memfit.device.allocator import HeapWatch
+from memfit.layout import Layout
 from memfit.plan.simulator import Action
 from memfit.rules import Codec, exact_codec
 from memfit.tape.records import Buffer, Hint, ValueRecord
 from memfit.tape.tape import Tape
+from memfit.tiling.tiler import Tiling
 from memfit.training.runtime.activations import ActivationCache
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.handles import Handle, SavedTensor
@@ -65,6 +68,10 @@ class CallFrame:
         self.saves: list[SavedTensor] = []
         self.saves_on: dict[Buffer, list[SavedTensor]] = {}
         self._buffers: dict[int, Buffer] = {}
+
+        self.tiling: Tiling | None = None
+        """What the forward pass is to defer, and after it what it has deferred."""
+        self.deferred_saves: list[Layout] = []
 
         self.fast_call: Any = None
         """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
@@ -144,6 +151,17 @@ class CallFrame:
         self.saves_on[buffer].append(saved)
         saved.instead_of, saved.buffer, saved.offset = saved.buffer, buffer, offset
 
+    def set_aside(self, buffer: Buffer) -> bool:
+        """Before a write: move what was saved by value to a buffer that keeps the old value."""
+        saves = [s for s in self.saves_on.get(buffer, ()) if (h := s.handle()) and h.by_value]
+        if saves:
+            self.is_irregular, old = True, copy.copy(buffer)
+            self.saves_on[old], old.storage = saves, None
+            for saved in saves:
+                self.saves_on[buffer].remove(saved)
+                saved.buffer, saved.alias, saved.final_version = old, None, saved.version
+        return bool(saves)
+
     def live_saves(self, buffer: Buffer | None = None) -> Iterator[SavedTensor]:
         """The saved tensors that autograd still has, all of them or those on one buffer."""
         saves = self.saves if buffer is None else self.saves_on.get(buffer, ())
@@ -185,4 +203,4 @@ class CallFrame:
     def constraints(self) -> Hashable:
         """What the model, and not the plan, has decided about its values."""
         survivors = frozenset([buffer.value.index for buffer in self.survivors])
-        return survivors, frozenset(self.always_kept), tuple(self.hints)
+        return survivors, frozenset(self.always_kept), tuple(self.hints), self.tiling

@@ -2,6 +2,7 @@
 
 made in the call         a `Handle`, which asks the call's recomputer when backward unpacks it
 a weight or an input     a `Passthrough`, which holds the tensor as autograd would
+a deferred value         a `Composite` of those two for its operands: see `deferred_saves.py`
 """
 
 from __future__ import annotations
@@ -94,7 +95,16 @@ class Server(Protocol):
 class Handle:
     """Handles own their call's frame, so that it goes when autograd drops the last of them."""
 
-    __slots__ = ("__weakref__", "if_rebound", "ready", "saved", "server", "settled", "tensor")
+    __slots__ = (
+        "__weakref__",
+        "by_value",
+        "if_rebound",
+        "ready",
+        "saved",
+        "server",
+        "settled",
+        "tensor",
+    )
 
     def __init__(self, saved: SavedTensor, server: Server) -> None:
         self.saved, self.server = saved, server
@@ -105,6 +115,8 @@ class Handle:
         """What backward gets, whatever the plan says."""
         self.if_rebound = False
         """Whether that is so only if the tensor has been rebound by then."""
+        self.by_value = False
+        """Whether it stands for what the tensor held when it was saved, whatever comes later."""
 
     def override(self) -> Tensor | None:
         if self.tensor is None or (self.if_rebound and not self.saved.is_rebound(self.tensor)):
@@ -113,6 +125,8 @@ class Handle:
 
     def take_over(self, tensor: Tensor) -> None:
         """Hold the very tensor that was saved, where plain autograd would."""
+        if self.by_value:
+            return
         saved, node = self.saved, tensor.grad_fn
         # Of a node's own result autograd holds an alias, or else neither would ever be freed.
         if node is not None and (
@@ -126,8 +140,23 @@ class Handle:
             self.tensor, self.if_rebound = tensor, True
 
 
+class Composite:
+    """A saved tensor that is made from others when it is unpacked."""
+
+    parts: list[Handle | Passthrough]
+
+    def unpack(self) -> Tensor:
+        raise NotImplementedError
+
+
+def parts_in(node: Any) -> list[Any]:
+    """All that a node has saved, with its parts in place of each `Composite`."""
+    packed = _torch.all_packed(node)
+    return [p for each in packed for p in (each.parts if isinstance(each, Composite) else [each])]
+
+
 def handles_in(node: Any) -> list[Handle]:
-    return [packed for packed in _torch.all_packed(node) if isinstance(packed, Handle)]
+    return [packed for packed in parts_in(node) if isinstance(packed, Handle)]
 
 
 class Passthrough:
@@ -164,10 +193,12 @@ def _is_older(node: Any) -> bool:
 
 
 @_torch.never_compiled
-def unpack(packed: Handle | Passthrough) -> Tensor:
+def unpack(packed: Handle | Passthrough | Composite) -> Tensor:
     if type(packed) is Handle:
         return packed.server.serve(packed) if packed.settled is None else packed.settled
-    assert isinstance(packed, Passthrough)
+    if type(packed) is not Passthrough:
+        assert isinstance(packed, Composite)
+        return packed.unpack()
     if (version := _torch.version_of(tensor := packed.tensor)) != packed.version:
         _check_version(version, packed.version, tensor.dtype, tensor.shape)
     return tensor if packed.stand_in is None else packed.stand_in

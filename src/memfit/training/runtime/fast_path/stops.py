@@ -16,7 +16,7 @@ from memfit.training.runtime.frame import CallFrame
 
 def stops_of(frame: CallFrame) -> list[Stop]:
     """In order. None has a saved tensor before it whose storage is still to be written to."""
-    if not can_be_template(frame):
+    if frame.tiling or not can_be_template(frame):
         return []
     packs = [pack for pack in frame.packs if pack[1]]
     stops, unsettled_until = [], -1

@@ -1,0 +1,27 @@
+"""Copies of a deferred value's operands, so that it keeps its value when they are written to."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from memfit import _torch
+from memfit._torch_subclass import below_autograd, lazy_clone
+from memfit.layout import Layout
+from memfit.tape import writes
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """With the same strides, since those of the steps after it follow from them."""
+    layout = Layout.of(tensor)
+    with below_autograd():
+        span = tensor.as_strided((layout.span // layout.dtype.itemsize,), (1,))
+        return span.clone().as_strided(layout.size, layout.stride)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """It shares the tensor's memory until either is written to, by whatever means."""
+    with below_autograd(), _torch.without_dispatch_modes(), _torch.without_torch_function():
+        # NumPy may have a pointer already, and a mapped file can't be shared in this way.
+        if tensor.untyped_storage().resizable() and writes.mark(tensor):
+            return lazy_clone(tensor)
+    return copied(tensor)

@@ -1,0 +1,160 @@
+"""The loop over tiles that turns expressions into real tensors.
+
+Several results are made in one loop, so that they share the tiles of what they have in common:
+
+    for each tile of the logits' gradient g:
+        grad_hidden[rows] = g @ head
+        grad_head += g.T @ hidden[rows]
+
+A tile is let go of as soon as all steps that read it have done so.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from memfit.device import backend_of
+from memfit.layout import Layout
+from memfit.ops.cuts import named_dims
+from memfit.tiling.boxes import ALIGNMENT, Box, all_of, part_of, tiles_of
+from memfit.tiling.expressions import (
+    Expression,
+    Fetch,
+    Leaf,
+    Product,
+    Reduction,
+    Step,
+    Sum,
+    walk,
+)
+
+TILE_BYTES, FEWEST_TILES = 2**20, 32
+"""At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
+
+
+def tile_bytes(layout: Layout) -> int:
+    """At a scale of 1."""
+    rows = [(step, size) for step, size in zip(layout.stride, layout.size, strict=True) if step]
+    width = min((row for row in rows if row[1] > 1), default=(1, 1))[1]
+    return max(
+        ALIGNMENT * width * layout.dtype.itemsize, min(TILE_BYTES, layout.nbytes // FEWEST_TILES)
+    )
+
+
+def dense(layout: Layout) -> Layout:
+    return layout if layout.is_dense else Layout.contiguous(layout.size, *layout[2:4])
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That in which tiles are added up."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+class Sweep:
+    """It holds no tensor, and may run any number of times."""
+
+    def __init__(self, roots: Sequence[Step], scale: int) -> None:
+        self.roots, self.expressions = roots, walk(*roots)
+        self.steps = [each for each in self.expressions if isinstance(each, Step)]
+        drivers = [root.driver if isinstance(root, Reduction) else root for root in roots]
+        inner = [each for root in roots for each in root.operands if isinstance(each, Step)]
+        computed = [each for each in walk(*inner, *drivers) if isinstance(each, Step)]
+        self.widest = max(computed, key=lambda step: step.layout.nbytes).layout
+        self.share = min(scale * tile_bytes(self.widest) / self.widest.nbytes, 1.0)
+        self.boxes = [
+            tiles_of(driver.layout, _dims_to_cut(root, driver), self.share)
+            for root, driver in zip(roots, drivers, strict=True)
+        ]
+        self.rounds = max(map(len, self.boxes))
+        self._readers = Counter(each for step in self.steps for each in step.operands)
+        self._readers.update(roots)
+
+    def run(self, tensors: Mapping[Leaf, Tensor], into: Tensor | None = None) -> list[Tensor]:
+        """`into` takes the one result. It may be a leaf that each tile reads only in its place."""
+        results = [allocate(root) for root in self.roots] if into is None else [into]
+        for index in range(self.rounds):
+            self.run_round(index, tensors, results)
+        return [finished(root, result) for root, result in zip(self.roots, results, strict=True)]
+
+    def run_round(
+        self, index: int, tensors: Mapping[Leaf, Tensor], results: Sequence[Tensor]
+    ) -> None:
+        fetch = _Tiles(tensors, self._readers).fetch
+        for root, boxes, result in zip(self.roots, self.boxes, results, strict=True):
+            if index >= len(boxes):
+                continue
+            if isinstance(root, Product):
+                _add_product(root, boxes[index], fetch, result)
+            elif isinstance(root, Sum):
+                _add_sum(root, boxes[index], fetch, result)
+            else:
+                part_of(result, boxes[index]).copy_(fetch(root, boxes[index]))
+
+
+class _Tiles:
+    """Those of one round. One that is asked for more often than expected is made again."""
+
+    def __init__(self, tensors: Mapping[Leaf, Tensor], readers: Mapping[Expression, int]) -> None:
+        self._tensors, self._readers = tensors, readers
+        self._waiting: dict[tuple[Expression, Box], tuple[Tensor, int]] = {}
+
+    def fetch(self, expression: Expression, box: Box) -> Tensor:
+        if isinstance(expression, Leaf):
+            return part_of(self._tensors[expression], box)
+        assert isinstance(expression, Step)
+        cuttable, whole = expression.cuttable, all_of(expression.size)
+        made = tuple([part if dim in cuttable else whole[dim] for dim, part in enumerate(box)])
+        key = expression, made
+        if key in self._waiting:
+            tile, readers = self._waiting.pop(key)
+        else:
+            tile, readers = expression.tile(made, self.fetch), self._readers[expression]
+        if readers > 1:
+            self._waiting[key] = tile, readers - 1
+        return tile if made == box else part_of(tile, box, within=made)
+
+
+def allocate(root: Step) -> Tensor:
+    size, stride, dtype, device = dense(root.layout)[:4]
+    if isinstance(root, Reduction):
+        return torch.empty_strided(size, stride, dtype=sum_dtype(dtype), device=device).zero_()
+    return torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+def finished(root: Step, result: Tensor) -> Tensor:
+    if root.call.info.name == "mean" and isinstance(root, Sum):
+        result /= root.driver.numel // root.numel
+    return result.to(root.layout.dtype)
+
+
+def _dims_to_cut(root: Step, driver: Expression) -> frozenset[int]:
+    if isinstance(root, Product) and all(isinstance(each, Step) for each in root.operands):
+        own = len(driver.size) - (2 if driver is root.operands[0] else 1)
+        return driver.cuttable - {own}  # the other would be computed again for each such cut
+    return driver.cuttable
+
+
+def _add_product(root: Product, box: Box, fetch: Fetch, total: Tensor) -> None:
+    left, right = root.operands
+    if root.driver is left:
+        (*batch, rows, inner), columns = box, range(root.size[-1])
+    else:
+        (*batch, inner, columns), rows = box, range(root.size[-2])
+    factors = fetch(left, (*batch, rows, inner)), fetch(right, (*batch, inner, columns))
+    part = part_of(total, (*batch, rows, columns))
+    if factors[0].dtype != total.dtype and not backend_of(total.device).is_host:
+        part += torch.matmul(*factors)  # there a product in float32 takes many times as long
+    else:
+        (part.baddbmm_ if batch else part.addmm_)(*(each.to(total.dtype) for each in factors))
+
+
+def _add_sum(root: Sum, box: Box, fetch: Fetch, total: Tensor) -> None:
+    dims = named_dims(root.call.named.get("dim"), len(box))
+    size = [1 if dim in dims else length for dim, length in enumerate(root.driver.size)]
+    place = tuple(range(1) if dim in dims else part for dim, part in enumerate(box))
+    tile = fetch(root.driver, box).to(root.layout.dtype)
+    part_of(total.view(size), place).add_(tile.sum(dims, keepdim=True, dtype=total.dtype))
