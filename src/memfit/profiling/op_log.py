@@ -47,7 +47,7 @@ def logged_ops(sandbox: Sandbox) -> list[LoggedOp]:
     log, own = _Log(sandbox), sandbox.step.runner
     sandbox.tracker.abridges = True  # in sliced inference, one slice looks like the next
     analysis = StepAnalysis(
-        sandbox, own.settings if own else DEFAULTS, log.op, log.inputs, log.outputs
+        sandbox, own.settings if own else DEFAULTS, log.op, log.inputs, log.outputs, tiles=False
     )
     if analysis.planner is None:  # no backward pass, so nothing is saved
         return log.entries

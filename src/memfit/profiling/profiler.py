@@ -67,8 +67,12 @@ def profile(
     with Sandbox(step) as sandbox:
         # What `memory` leaves for the call is found out as the step is analyzed.
         settings = step.runner.settings if step.runner and step.runner.settings.memory else DEFAULTS
-        analysis, notes = StepAnalysis(sandbox, settings), list[str]()
-        plain, optimized, decision, advised = _variants(sandbox, analysis, notes)
+        settings = replace(settings, exact=not step.runner or step.runner.settings.exact)
+        analysis = whole = StepAnalysis(sandbox, settings, tiles=False)
+        if whole.may_be_tiled(settings.exact):
+            analysis = StepAnalysis(sandbox, settings)
+        notes: list[str] = []
+        plain, optimized, decision, advised = _variants(sandbox, whole, analysis, notes)
         case = step.lean and step.lean.last_case
         sparse = [key for key, leaf in sandbox.leaves.items() if _has_sparse_gradient(leaf)]
         memory = optimizer_memory(optimizer, sparse) if optimizer else None
@@ -93,7 +97,7 @@ def profile(
         minimum_bytes=analysis.least_budget if planner else case.minimum_bytes if case else None,
         resident={"parameters": tensor_bytes(parameters), "buffers": tensor_bytes(buffers)},
         input_bytes=sum(t.numel() * t.element_size() for t in dict.fromkeys(step.inputs)),
-        modules=module_rows(step.name, modules, analysis, decision, own.timeline),
+        modules=module_rows(step.name, modules, whole, decision, own.timeline),
         optimizer=memory,
         notes=notes,
         _find_frontier=lambda: points_of(planner) if planner else [],
@@ -101,13 +105,16 @@ def profile(
 
 
 def _variants(
-    sandbox: Sandbox, analysis: StepAnalysis, notes: list[str]
+    sandbox: Sandbox, whole: StepAnalysis, analysis: StepAnalysis, notes: list[str]
 ) -> tuple[Variant, Variant | None, Decision | None, str]:
-    """The plain step and the optimized one, with its plan and the call that asks for that."""
+    """The plain step and the optimized one, with its plan and the call that asks for that.
+
+    `whole` is the analysis without tiles.
+    """
     if analysis.planner is None:
         return *_forward_only(sandbox, analysis), None, ""
     own, room = sandbox.step.runner, _room(sandbox.device)
-    plain = Variant(predicted_timeline(analysis), predicted=True)
+    plain = Variant(predicted_timeline(whole), predicted=True)
     fits = plain.peak_bytes <= room
     if not fits:
         notes.append(

@@ -13,6 +13,8 @@ from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.saved_uses import SavedUse
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall
 from memfit.profiling.timeline import TimelineEntry
+from memfit.training.analysis.analysis import Analysis, SavedInfo
+from memfit.training.analysis.stages import DeferredInfo
 from memfit.training.planning.planner import Decision
 from memfit.training.report import form_of
 
@@ -101,6 +103,17 @@ def _with_parents(name: str) -> list[str]:
     return [".".join(steps[:depth]) for depth in range(len(steps) + 1)]
 
 
+def _counterparts(whole: Analysis, other: Analysis) -> dict[int, SavedInfo | DeferredInfo]:
+    """For each saved tensor, that of a call which may have had tiles, and so other indices."""
+    if not other.tiling:
+        return {saved.save: saved for saved in other.saved}
+    alike: defaultdict[object, list[SavedInfo | DeferredInfo]] = defaultdict(list)
+    for each in other.saved_in_plain_pytorch():
+        alike[each.op, each.layout.size].append(each)
+    queues = ((saved.save, alike[saved.op, saved.layout.size]) for saved in whole.saved)
+    return {save: queue.pop(0) for save, queue in queues if queue}
+
+
 def _saved_rows(
     taped: TapedCall, decision: Decision | None, is_loss: bool
 ) -> Iterator[tuple[SavedRow, dict[object, int], dict[object, int]]]:
@@ -108,14 +121,16 @@ def _saved_rows(
     if taped.planner is None:
         return
     analysis = taped.planner.analysis
-    planned = {s.save: s for s in decision.analysis.saved} if decision else {}
+    planned = _counterparts(analysis, decision.analysis) if decision else {}
     for saved in analysis.saved:
         whole: dict[object, int] = {
             (is_loss, saved.plain_value): analysis.plain.values[saved.plain_value].nbytes
         }
         form, left = "kept", whole
-        if decision and not decision.is_idle and saved.save in planned:
-            match = planned[saved.save]
+        match = planned.get(saved.save) if decision and not decision.is_idle else None
+        if isinstance(match, DeferredInfo):
+            form, left = "tiled", {}
+        elif decision and match:
             form, value = (form_of(match, decision), decision.analysis.problem.values[match.value])
             nbytes = value.code.nbytes if form == "code" and value.code else value.nbytes
             left = {} if form in ("shape", "recomputed") else {(is_loss, match.value): nbytes}

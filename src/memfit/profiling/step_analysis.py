@@ -18,10 +18,12 @@ from typing import Any
 from memfit import _torch
 from memfit.device import allocator
 from memfit.nested import differentiable_outputs, tensors_in
+from memfit.ops import op_info
 from memfit.optimizers import discovery
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.saved_uses import SavedUse, saved_uses
+from memfit.tiling.tiler import LEAST_BYTES
 from memfit.training.analysis.graph import Graph
 from memfit.training.planning.planner import Decision, Planner
 from memfit.training.runner import Runner, collecting_runners
@@ -69,10 +71,11 @@ class StepAnalysis:
         on_op: Callable[..., object] = lambda *_: None,
         on_inputs: Callable[[Any], object] = lambda arguments: None,
         on_output: Callable[[Any], object] | None = None,
+        tiles: bool = True,
     ) -> None:
         """With `on_output`, the analysis ends at the output and takes no loss."""
         step = sandbox.step
-        self.call = TapedCall(Runner(replace(settings, strict=False), quiet=True))
+        self.call = TapedCall(Runner(replace(settings, strict=False), quiet=True, tiles=tiles))
         self.loss = TapedCall(Runner(_KEEP_ALL, quiet=True), switches=[(0, LOSS)])
         sandbox.reset()
         args, kwargs = step.arguments()
@@ -109,6 +112,12 @@ class StepAnalysis:
     def planner(self) -> Planner | None:
         """None if there is no backward pass to plan."""
         return self.call.planner
+
+    def may_be_tiled(self, exact: bool) -> bool:
+        """For one that was made without tiles."""
+        ops = self.planner.analysis.ops if self.planner else ()
+        losses = [op.layouts[0] for op in ops if op_info(op.func).name == "_log_softmax"]
+        return bool(ops) and (not exact or any(each.nbytes >= LEAST_BYTES for each in losses))
 
     @property
     def least_budget(self) -> int:

@@ -128,7 +128,7 @@ class Tiler(_torch.DispatchMode):
             self._before_write(call, info)
         elif is_product and not types:
             result = self._start_product(call)
-        elif info.name in _LOSS_OPS and not types and sys._getframe(1).f_code is _CROSS_ENTROPY:
+        elif info.name in _LOSS_OPS and not types and _is_in_cross_entropy():
             result = self._start_loss(call)
         return self._record(func, types, args, call.kwargs) if result is None else result
 
@@ -220,6 +220,14 @@ class Tiler(_torch.DispatchMode):
         self._unhooked.clear()
         for region in self._regions.values():
             region.living = None
+
+
+def _is_in_cross_entropy() -> bool:
+    """With no code of the user's in between, such as a dispatch mode."""
+    frame: Any = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith("memfit."):
+        frame = frame.f_back
+    return bool(frame) and frame.f_code is _CROSS_ENTROPY
 
 
 def _replace(storages: list[DeferredStorage], change: Callable[[Tensor], Tensor]) -> None:

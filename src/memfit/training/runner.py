@@ -135,8 +135,9 @@ class Recording:
 
 
 class Runner:
-    def __init__(self, settings: Settings, quiet: bool = False) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, quiet: bool = False, tiles: bool = True) -> None:
+        """Without `tiles`, its tapes show each tensor that plain PyTorch makes."""
+        self.settings, self._tiles = settings, tiles
         self._lock = threading.RLock()
         self._plans = PlanCache(settings)
         self.whole_step = WholeStep(settings)
@@ -166,7 +167,7 @@ class Runner:
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
-        frame.tiling = outlook.tiling
+        frame.tiling = outlook.tiling if self._tiles else None
         if expected and entry and self.settings.adapts_to_the_device:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(frame))

@@ -33,6 +33,7 @@ from memfit.training.analysis.gradients import Load, dry_run
 from memfit.training.analysis.graph import Graph
 from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.training.analysis.stages import (
+    DeferredInfo,
     Stage,
     joined,
     needed_by,
@@ -140,6 +141,11 @@ class Analysis:
         described = (_describe(saved, stage) for stage in each_node for saved in stage.saves)
         self.saved = sorted(described, key=lambda saved: saved.save)
         self.deferred = sorted(info for stage in each_node for info in stage.deferred)
+
+    def saved_in_plain_pytorch(self) -> list[SavedInfo | DeferredInfo]:
+        """In order, with each deferred value in place of its operands."""
+        found = [*(saved for saved in self.saved if not saved.is_operand), *self.deferred]
+        return sorted(found, key=lambda each: getattr(each, "after", each.save))
 
     def can_serve(self, frame: CallFrame) -> bool:
         """Whether a call differs from this one in sizes alone."""

@@ -44,7 +44,6 @@ class DeferredInfo(NamedTuple):
     module: str
     op: str
     layout: Layout
-    region: str
     after: int
     """The index of a saved tensor beside it."""
 
@@ -95,7 +94,8 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
 def _describe(save: DeferredSave, op: str) -> DeferredInfo:
     near = next((part.saved for part in save.parts if isinstance(part, Handle)), None)
     module, after = (near.module, near.index) if near else ("", -1)
-    return DeferredInfo(save.index, module, op, save.layout, save.region.name, after)
+    module = module if save.module is None else save.module
+    return DeferredInfo(save.index, module, op, save.layout, after)
 
 
 def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> list[Stage]:

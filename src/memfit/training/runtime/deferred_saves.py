@@ -32,9 +32,9 @@ _guards: weakref.WeakKeyDictionary[Leaf, WriteGuard] = weakref.WeakKeyDictionary
 
 
 class DeferredSave(Composite):
-    def __init__(self, index: int, tensor: Deferred, pack: Pack) -> None:
+    def __init__(self, index: int, module: str | None, tensor: Deferred, pack: Pack) -> None:
         view = tensor.view_of_storage
-        self.index, storage = index, view.storage
+        self.index, self.module, storage = index, module, view.storage
         self.region, self.expression = storage.region, storage.expression
         self.layout, self._place = view.layout, (view.views, view.layout, view.offset)
         self.leaves, self.parts = list(storage.tensors), []

@@ -207,7 +207,8 @@ class ForwardHooks:
     def pack_deferred(self, tensor: Deferred) -> DeferredSave:
         layouts = self.frame.deferred_saves
         layouts.append(tensor.view_of_storage.layout)
-        return DeferredSave(len(layouts) - 1, tensor, self._pack_operand)
+        module = None if self.frame.fast_call else self._module_name()
+        return DeferredSave(len(layouts) - 1, module, tensor, self._pack_operand)
 
     def _pack_operand(self, tensor: Tensor) -> Handle | Passthrough:
         call: FastCall | None = self.frame.fast_call
