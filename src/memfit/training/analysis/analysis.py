@@ -144,7 +144,8 @@ class Analysis:
 
     def saved_in_plain_pytorch(self) -> list[SavedInfo | DeferredInfo]:
         """In order, with each deferred value in place of its operands."""
-        found = [*(saved for saved in self.saved if not saved.is_operand), *self.deferred]
+        found: list[SavedInfo | DeferredInfo] = [s for s in self.saved if not s.is_operand]
+        found += self.deferred
         return sorted(found, key=lambda each: getattr(each, "after", each.save))
 
     def can_serve(self, frame: CallFrame) -> bool:
