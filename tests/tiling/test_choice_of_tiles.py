@@ -58,7 +58,7 @@ def test_a_refusal_says_what_inexact_tiles_would_reach():
 def test_a_profile_shows_plain_pytorch_whole_and_the_plan_in_tiles(exact):
     model, batch = optimized(build(), exact=exact), text()
     _, plain_peak = measured(backprop, build(), *batch)
-    profile = memfit.profile(model, *batch)
+    profile = memfit.profile(model, batch)
     assert profile.plain.peak_bytes == pytest.approx(plain_peak, rel=0.05)
     assert profile.optimized.peak_bytes < 0.6 * plain_peak
     assert {row.form for row in profile.saved if row.bytes == LOGITS} == {"tiled"}
@@ -66,7 +66,7 @@ def test_a_profile_shows_plain_pytorch_whole_and_the_plan_in_tiles(exact):
 
 def test_the_frontier_reaches_what_optimize_does():
     model, _ = compare(build)
-    least = memfit.frontier(build(), *text())[0].bytes
+    least = memfit.frontier(build(), text())[0].bytes
     assert least == pytest.approx(memfit.report(model).minimum_bytes, rel=0.05)
 
 

@@ -17,6 +17,7 @@ from memfit.training.breakdown import Moment, moments
 from memfit.training.census import Census, StepOptions
 from memfit.training.occupancy import Occupancy
 from memfit.training.planning.planner import Planner
+from memfit.training.planning.tilings import least_if_inexact
 from memfit.units import format_bytes
 
 WORTH = 0.03
@@ -86,11 +87,14 @@ def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None)
 
 def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> Iterator[Remedy]:
     """In the order in which to try them."""
+    settings, occupancy = planner.settings, planner.analysis.occupancy
+    if settings.exact and settings.recompute and (least := least_if_inexact(planner)):
+        in_call = occupancy.outside + occupancy.calls * least
+        yield Remedy("by an estimate, exact=False", max(in_call, occupancy.step_peak(0)))
     if around and around.census.has_optimizer:
         yield from _of_the_optimizer(planner, floor, around)
     if not floor.is_in_step:
         shrinking = sum(floor.parts[kind] for kind in _GROW_WITH_THE_BATCH)
-        occupancy = planner.analysis.occupancy
         halved = max(floor.nbytes - shrinking // 2, occupancy.step_peak(0))
         yield Remedy("a smaller batch of half the size, by an estimate,", halved)
 

@@ -176,12 +176,17 @@ class Analysis:
     def plain_scaling(self) -> Scaling:
         return Scaling(self.plain, self._ledgers[1], self._inputs)
 
-    def rescaled(self, sizes: Sizes, inputs: Shapes) -> Analysis:
-        """An estimate for a call that differs in sizes alone, to report on."""
-        raw, scaling, other = self.own_bytes(sizes.values), self.scaling, copy.copy(self)
+    def with_values(self, raw: Array, inputs: Shapes | None = None) -> Analysis:
+        """An estimate of the problems, for values of these bytes."""
+        scaling, other, inputs = self.scaling, copy.copy(self), inputs or self._inputs
         other.problem, other.plain = (s.problem(raw, inputs) for s in (scaling, self.plain_scaling))
         counted = scaling.counted(raw).tolist()
         other.survivors = {value: counted[value] for value in self.survivors}
+        return other
+
+    def rescaled(self, sizes: Sizes, inputs: Shapes) -> Analysis:
+        """An estimate for a call that differs in sizes alone, to report on."""
+        other = self.with_values(self.own_bytes(sizes.values), inputs)
         other.saved = [saved._replace(layout=sizes.saves[saved.save]) for saved in self.saved]
         layouts = dict(enumerate(sizes.deferred_saves))
         other.deferred = [d._replace(layout=layouts.get(d.save, d.layout)) for d in self.deferred]
@@ -227,9 +232,8 @@ def _tiled_places(sweeps: dict[int, Tiled], stages: list[Stage]) -> list[TiledPl
     for stage in stages:
         is_node, load = bool(needed_by(stage, plainly=False)), stage.load
         if load.tiled:
-            places.append(
-                TiledPlace("running" if is_node else "approach", node, load.tiled, load.whole_bytes)
-            )
+            whole = load.whole_bytes + load.whole_saved_bytes
+            places.append(TiledPlace("running" if is_node else "approach", node, load.tiled, whole))
         node += is_node
     return places
 

@@ -56,7 +56,9 @@ class Load(NamedTuple):
     spared: int = 0
     """What plain PyTorch holds beyond `running`, for the values that are deferred here."""
     whole_bytes: int = 0
-    """Of the deferred gradients that are alive, and of the deferred values that it has saved."""
+    """Of the deferred gradients that are alive."""
+    whole_saved_bytes: int = 0
+    """Of the deferred values that it is the last to read."""
     defers: bool = False
     """Whether a deferred gradient is left waiting, which holds saved tensors for a later node."""
     overwrites: int | None = None
@@ -263,11 +265,11 @@ class _Engine:
         marks = start, ran, released, len(self.changes)
         blocks = *self.given, *[gradient.block.index for gradient, _, _ in outgoing]
         load = Load(waiting, running, self.peak, seconds, workspace, 0, requests, marks, blocks)
-        unmade += self.saved_until.get(node, 0)
         return load._replace(
             tiled=result.tiled,
             spared=spared,
             whole_bytes=unmade,
+            whole_saved_bytes=self.saved_until.get(node, 0),
             defers=bool(self.deferred),
             overwrites=result.overwrites,
         )

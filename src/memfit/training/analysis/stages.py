@@ -121,7 +121,8 @@ def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> li
             blocks=first.load.blocks + load.blocks,
             tiled=first.load.tiled + load.tiled,
             spared=plainly - running,
-            whole_bytes=first.load.whole_bytes + load.whole_bytes,
+            whole_bytes=max(first.load.whole_bytes, load.whole_bytes),
+            whole_saved_bytes=first.load.whole_saved_bytes + load.whole_saved_bytes,
         )
         outside, operands = (
             first.outside_bytes + stage.outside_bytes,

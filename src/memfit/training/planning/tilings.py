@@ -9,18 +9,23 @@ Each choice changes the tape, so a proposal is only an estimate until a call has
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
 from memfit.device import HOST, available_bytes, backend_of
+from memfit.layout import Layout
+from memfit.ops import kinds, op_info
+from memfit.ops.cuts import rule_for
 from memfit.plan import Plan, Problem
 from memfit.plan.search import adjust
 from memfit.plan.simulator import Simulator
-from memfit.tiling.tiler import LEAST_BYTES, Tiling
+from memfit.tiling.sweep import tile_bytes
+from memfit.tiling.tiler import LEAST_BYTES, Tiling, Widths
 from memfit.training.analysis.analysis import Analysis
-from memfit.training.planning.planner import Decision
+from memfit.training.planning.planner import Decision, Planner
 from memfit.training.settings import Settings
 
 WHOLE = 0
@@ -72,6 +77,27 @@ def proposal(decision: Decision) -> Tiling | None:
         return None
     kept = [(kind, best[kind.region]) for kind, _ in tiling.scales if best[kind.region] != WHOLE]
     return Tiling(tiling.exact, frozenset(kept))
+
+
+def least_if_inexact(planner: Planner) -> int | None:
+    """An estimate of the least budget with `exact=False`. None if no product is wide."""
+    analysis, widths, wide = planner.analysis, Widths(LEAST_BYTES), dict[int, Layout]()
+    for op in analysis.ops:
+        info, read = op_info(op.func), [ref.layout for ref in op.refs]
+        widest = max((math.prod(wide[v].size) for v in op.inputs if v in wide), default=0)
+        if info.name in kinds.MATRIX_PRODUCTS:
+            is_wide = not widest and len(read) >= 2 and widths.is_wide(*read[-2:])
+        else:
+            is_wide = bool(widest) and rule_for(info) is not None
+        for (_, value), layout in zip(op.created, op.layouts, strict=True):
+            if is_wide and math.prod(layout.size) >= widest / 2:
+                wide[value] = layout
+    if not wide:
+        return None
+    raw = analysis.own_bytes(analysis.value_bytes)
+    for value, layout in wide.items():
+        raw[value] = min(raw[value], tile_bytes(layout))
+    return Planner(analysis.with_values(raw), planner.settings, planner.dropped).minimum_bytes
 
 
 def is_no_worse(trial: Decision, before: Decision) -> bool:
