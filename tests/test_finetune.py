@@ -15,6 +15,23 @@ def finetune(*arguments):
 
 
 @pytest.mark.slow
+def test_long_context_learns_in_tiles(tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    except OSError:
+        pytest.skip("the pretrained weights can't be downloaded")
+    (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(80))), "utf-8-sig")
+    command = [sys.executable, ROOT / "examples/long_context.py", "--text", text]
+    command += ["--length", "192", "--steps", "4"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    losses = [*map(float, re.findall(r"loss (\S+)", result.stdout))]
+    assert losses[-1] < losses[0]
+    assert int(re.search(r"\((\d+)%\)", result.stdout)[1]) < 10
+
+
+@pytest.mark.slow
 def test_finetune_learns_with_the_plain_runs_losses(tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

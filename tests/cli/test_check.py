@@ -62,7 +62,8 @@ def test_all_passes_on_the_cpu_and_leaves_torch_as_it_was(check, monkeypatch):
         if name.startswith("time"):
             assert figures["optimized_bytes"] <= figures["checkpoint_bytes"]
             continue
-        assert figures["encoded" if name.startswith("codec") else "replayed"] > 0
+        done = {"codec": "encoded", "tiles": "tiled"}.get(name.partition(":")[0], "replayed")
+        assert figures[done] > 0
         assert figures["optimized_bytes"] < figures["plain_bytes"]
         assert "budget" not in name or figures["optimized_bytes"] <= figures["budget_bytes"]
 

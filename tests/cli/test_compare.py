@@ -67,6 +67,17 @@ def test_compile(compare, tmp_path):
     assert row["difference"] < 1e-5
 
 
+def test_inexact(compare, tmp_path):
+    layers = "nn.Linear(16, 4096), nn.GELU(), nn.Linear(4096, 16)"
+    (tmp_path / "net.py").write_text(
+        f"from torch import nn\n\ndef build():\n    return nn.Sequential({layers})"
+    )
+    arguments = f"{tmp_path / 'net.py'}:build", "--input", "512x16", "--rounds", "1", "--inexact"
+    (row,) = json.loads(compare(*arguments, "--budget", "25%", "--json")[1])["rows"]
+    assert row["optimized_bytes"] <= row["plain_bytes"] / 4
+    assert row["difference"] < 1e-5
+
+
 def test_every_kind_of_model_name(compare, tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\n\ndef build():\n    return nn.Sequential(nn.Linear(8, 8), nn.Tanh())"

@@ -46,6 +46,9 @@ def compare(
         float | None, typer.Option(help="Step time over plain: 1.1, or 3 with a budget.")
     ] = None,
     recompute: Annotated[bool, typer.Option(help="Whether ops may be replayed.")] = True,
+    inexact: Annotated[
+        bool, typer.Option("--inexact", help="Let wide matrix products run in tiles.")
+    ] = False,
     with_compile: Annotated[
         bool, typer.Option("--compile", help="Put torch.compile around the optimized model.")
     ] = False,
@@ -58,7 +61,7 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
-    settings = options.settings(budget, max_slowdown, recompute, memory)
+    settings = options.settings(budget, max_slowdown, recompute, memory, not inexact)
     kind = options.optimizer_class(optimizer)
     if grad not in _GRADS:
         raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
@@ -66,6 +69,8 @@ def compare(
         raise UsageError("--grad, --max-slowdown and --no-recompute are not for --inference.")
     if inference and (memory or optimizer):
         raise UsageError("--memory and --optimizer are not for --inference. Try --budget.")
+    if inference and inexact:
+        raise UsageError("--inexact is not for --inference, which is always within rounding.")
     backend = _checked_backend(with_compile, backend, inference)
     rows: list[Any] = []
     with options.progress(as_json) as announce:
@@ -93,6 +98,7 @@ def compare(
             "memory": memory,
             "optimizer": optimizer,
             "backend": backend,
+            "exact": not inexact,
         }
         print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
         return
@@ -132,7 +138,7 @@ def _print_inference(row: InferenceComparison) -> None:
 def _verdict(row: Comparison) -> str:
     if row.gradients_equal and row.weights_equal is not False:
         return "equal"
-    return f"within {row.difference:.0e}" if isinstance(row, CompiledComparison) else "DIFFERENT"
+    return "DIFFERENT" if row.difference is None else f"within {row.difference:.0e}"
 
 
 def _print_table(rows: list[Comparison]) -> None:

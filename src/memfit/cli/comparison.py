@@ -35,6 +35,8 @@ class Comparison:
     note: str = ""
     weights_equal: bool | None = None
     """After the steps of an optimizer."""
+    difference: float | None = None
+    """Where rounding may differ: the norm of the gradients' difference, over their own."""
 
 
 @dataclass
@@ -42,10 +44,8 @@ class CompiledComparison(Comparison):
     """The optimized step is compiled, and the plain one is not."""
 
     compiled_bytes: int | None = None
-    """This and the next are for `torch.compile` without memfit."""
+    """This, the next and `difference` are for `torch.compile` without memfit."""
     compiled_time_ratio: float | None = None
-    difference: float | None = None
-    """The norm of the difference between those two's gradients, over the norm of the gradients."""
 
 
 class NothingToDifferentiateError(UsageError):
@@ -141,13 +141,17 @@ def compare_training(
         lean()
         equal = _same_gradients(plain, lean)
         announce(f"{case}: optimized step")
-        plain()
+        for step in (plain, lean, plain):  # memfit's second step may try other tiles
+            step()
         optimized_bytes = lean.peak()
     equal = equal and _same_gradients(plain, lean)
     same_weights = all(map(same_bits, plain.leaves, lean.leaves)) if plain.optimizer else None
+    difference = None if options.get("exact", True) else _difference(plain, lean)
     announce(f"{case}: timing")
     ratio = time_ratio(plain, lean, rounds, batch.device)
-    return Comparison(case, plain_bytes, optimized_bytes, ratio, equal, weights_equal=same_weights)
+    return Comparison(
+        case, plain_bytes, optimized_bytes, ratio, equal, "", same_weights, difference
+    )
 
 
 def _compare_compiled(
@@ -172,9 +176,7 @@ def _compare_compiled(
     lean.subject.model.load_state_dict(alone.subject.model.state_dict())
     alone()
     lean()
-    expected, actual = (torch.cat([g.flatten() for g in _gradients(s)]) for s in (alone, lean))
-    row.difference = float((actual - expected).norm() / expected.norm().clamp(1e-30))
-    row.gradients_equal = same_bits(expected, actual)
+    row.difference, row.gradients_equal = _difference(alone, lean), _same_gradients(alone, lean)
     announce(f"{case}: timing")
     row.compiled_time_ratio = time_ratio(plain, alone, rounds, plain.batch.device)
     row.time_ratio = time_ratio(plain, lean, rounds, plain.batch.device)
@@ -229,6 +231,11 @@ def _gradients(step: _Step) -> list[Tensor]:
     return [
         leaf.new_empty(0) if leaf.grad is None else leaf.grad.to_dense() for leaf in step.leaves
     ]
+
+
+def _difference(plain: _Step, lean: _Step) -> float:
+    expected, actual = (torch.cat([g.flatten() for g in _gradients(s)]) for s in (plain, lean))
+    return float((actual - expected).norm() / expected.norm().clamp(1e-30))
 
 
 def _same_gradients(plain: _Step, lean: _Step) -> bool:

@@ -47,6 +47,7 @@ def settings(
     max_slowdown: float | None = None,
     recompute: bool = True,
     memory: str | None = None,
+    exact: bool = True,
 ) -> dict[str, Any]:
     """The arguments for `optimize`, checked."""
     options: dict[str, Any] = {
@@ -54,6 +55,7 @@ def settings(
         "memory": None if memory is None else usage.parse_budget(memory),
         "max_slowdown": max_slowdown,
         "recompute": recompute,
+        "exact": exact,
     }
     try:
         Settings.checked(**options, strict=True, rules=None)

@@ -20,7 +20,7 @@ from memfit.device import backend_of
 from memfit.reports import Row
 from memfit.units import format_bytes
 
-_DONE = {"recomputed": "replayed", "code": "encoded"}
+_DONE = {"recomputed": "replayed", "code": "encoded", "tiled": "tiled"}
 
 
 class _Run(NamedTuple):
@@ -53,6 +53,7 @@ class Checks:
             "codec: dropout masks": partial(self._codec, "dropout", rule="dropout"),
             "codec: ReLU masks": partial(self._codec, "ReLU", rule="relu"),
             "codec: max-pool indices": partial(self._codec, "max pool", rule="max_pool"),
+            "tiles: cross-entropy": self._tiles,
             "time: conv net": partial(timed, "conv net"),
             "time: transformer": partial(timed, "transformer"),
         }
@@ -114,6 +115,9 @@ class Checks:
 
     def _codec(self, model: str, rule: str) -> Finding:
         return _saving(self._run(model, recompute=False, rules=[rule]), "code")
+
+    def _tiles(self) -> Finding:
+        return _saving(self._run("loss", budget="min", max_slowdown=ANY_SLOWDOWN), "tiled")
 
     def _reference(self, model: str, autocast: torch.dtype | None = None) -> Reference:
         if (key := (model, autocast)) not in self._references:

@@ -53,6 +53,19 @@ class _Recurrent(nn.Module):
         return result
 
 
+class _WordLoss(nn.Module):
+    """A language model's head with its loss, which scales what stands for the logits."""
+
+    def __init__(self, words: int = 8191) -> None:
+        super().__init__()
+        self.words = nn.Linear(_FEATURES, words)
+
+    def forward(self, x: Tensor) -> Tensor:
+        labels = x.flatten(0, 1).argmax(1)
+        loss = nn.functional.cross_entropy(self.words(x).flatten(0, 1), labels)
+        return loss * x[:, 0, :CLASSES]
+
+
 def _conv_net() -> Stack:
     def block(*pooling: nn.Module) -> nn.Module:
         return nn.Sequential(
@@ -96,6 +109,9 @@ NETWORKS = {
     "conv net": Network(_conv_net, _IMAGES),
     "transformer": Network(_transformer, (8, 128, _FEATURES)),
     "recurrent": Network(_recurrent, (48, 16, _FEATURES)),
+    "loss": Network(
+        lambda: Stack([nn.Linear(_FEATURES, _FEATURES)], _WordLoss()), (3, 171, _FEATURES)
+    ),
     # Two in a row, so that masks of one byte an element weigh more than the allocator's rounding.
     "dropout": _tower(nn.Dropout(0.2), nn.Dropout(0.1)),
     # The padding copies the ReLU's result, which the next convolution would otherwise save whole.
