@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from memfit.tiling.dispatch import dispatch
 from memfit.tiling.expressions import Call
 from memfit.tiling.values import DeferredView
 
+LOOKS = 64
+"""How often a result is looked at for its node. A dispatch mode may run code before it has one."""
+
 
 class _Unhooked(threading.local):
     def __init__(self) -> None:
-        self.results: list[tuple[Tensor, Any, int]] = []
+        self.results: list[tuple[weakref.ref[Tensor], Any, int, int]] = []
         """Real results of ops on deferred values. Autograd gives them nodes only after the op."""
 
 
@@ -27,10 +31,14 @@ unhooked = _Unhooked()
 
 
 def hook_consumers() -> None:
-    results = unhooked.results
-    while results:
-        result, region, wide = results.pop()
-        region.hook(result.grad_fn, wide, accepts=False)
+    waiting, unhooked.results[:] = unhooked.results[:], ()
+    for reference, region, wide, looks in waiting:
+        if (result := reference()) is None:
+            continue
+        if result.grad_fn is not None:
+            region.hook(result.grad_fn, wide, accepts=False)
+        elif looks:
+            unhooked.results.append((reference, region, wide, looks - 1))
 
 
 def _on_real_tensor(name: str) -> Any:
@@ -64,11 +72,12 @@ class Deferred(Tensor):
             for view in trained:
                 view.storage.region.hook(given[view].grad_fn, _numel(view), accepts=True)
             result = _as_tensors(dispatch(call.mapped(_view_of, Deferred)), given)
-            if given and torch.is_grad_enabled() and not _torch.in_backward():
+            needs_grad = any(isinstance(t, Tensor) and t.requires_grad for t in call.items())
+            if given and needs_grad and torch.is_grad_enabled() and not _torch.in_backward():
                 widest = max(given, key=_numel)
                 region, wide = widest.storage.region, _numel(widest)
                 real = [t for t in returned_tensors(result) if type(t) is not Deferred]
-                unhooked.results += [(tensor, region, wide) for tensor in real]
+                unhooked.results += [(weakref.ref(t), region, wide, LOOKS) for t in real]
         return result
 
     @classmethod
