@@ -11,6 +11,7 @@ ALWAYS = [
     *(str(path.relative_to(ROOT)) for path in ACCELERATOR_TESTS),
     HAZARDS,
     "tests/tape",
+    "tests/tiling -k (mean)or(shifted)or(wide_mlps)or(written_over)",
     "tests/rules --ignore=tests/rules/test_triton.py",
 ]
 LEFT_FOR_A_SWEEP = [
@@ -23,6 +24,7 @@ IN_A_SWEEP = [
     "tests/device --ignore-glob=*/test_accelerator*.py",
     "tests/training --ignore=tests/training/runtime",
     f"tests/training/runtime --ignore={HAZARDS}",
+    "tests/tiling",
     "tests/optimizers",
     "tests/nn",
     "tests/samples",

@@ -206,7 +206,7 @@ RULES: dict[str, Rule] = kinds.table(
     ("_softmax_backward_data _log_softmax_backward_data glu_backward", _together),
     ("native_dropout_backward hardswish_backward hardsigmoid_backward", _broadcast),
     ("hardtanh_backward leaky_relu_backward elu_backward softplus_backward", _broadcast),
-    ("mish_backward", _broadcast),
+    ("mish_backward fill", _broadcast),
     ("nll_loss_forward", _loss),
     ("nll_loss_backward", _loss_backward),
     ("slice", _slice),

@@ -157,6 +157,17 @@ class _Dispatch:
         call, name, (size, stride, dtype, device, *_) = self.call, self.info.name, model.layout
         if name == "new_zeros" and self.wide and math.prod(call.args[1]) >= self.wide:
             return self._deferred(self._zeros(call.args[1], call.kwargs.get("dtype") or dtype), {})
+        is_blank = name in ("empty_like", "zeros_like") and not self.region.exact
+        if (
+            is_blank
+            and model.is_deferred
+            and self.wide
+            and call.kwargs.get("device") in (None, device)
+        ):
+            zeros = self._zeros(size, call.kwargs.get("dtype") or dtype)
+            keeps_order = call.kwargs.get("memory_format") in (None, torch.preserve_format)
+            if keeps_order and zeros.layout.stride == stride:
+                return self._deferred(zeros, {})
         blank, kwargs = torch.empty((), dtype=dtype, device=device), call.kwargs
         if name not in kinds.NEW:
             is_contiguous = model.layout == Layout.contiguous(size, dtype, device)

@@ -113,6 +113,7 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
 def _checksum_bytes(frame: CallFrame) -> int:
     """What the write guards hold on an accelerator, and take for a moment to compare."""
     guards = sum(map(len, frame.cache.guards.values())) + frame.replay_inputs.copies
+    guards += sum(saved is None for _, saved, _ in frame.packs) if frame.deferred_saves else 0
     return (guards + 3) * CHECKSUM_BYTES
 
 

@@ -12,7 +12,7 @@ from memfit.layout import Layout
 from memfit.ops import kinds
 from memfit.tape.records import OpRecord
 from memfit.tiling.boxes import shape_of
-from memfit.tiling.expressions import Expression, Leaf, Reduction, Reshape, Step
+from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Step
 from memfit.tiling.program import TILED, Arguments, arguments_for, sweep_of
 from memfit.tiling.sweep import Sweep, allocate
 from memfit.training.analysis.bench import Cost, Kernel
@@ -90,8 +90,9 @@ def measured_sweep(
     else:
         seconds = costs.copy_seconds(sweep.widest.nbytes, device)
         cost = Cost(len(sweep.steps) * seconds, (len(sweep.steps) + 1) * tile)
-    # A tile in the middle may lie across two sequences, and be put together from pieces.
-    pieces = tile * any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
+    # A tile in the middle may lie across two sequences, and be put together from padded pieces.
+    merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
+    pieces = tile * merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
     share = sum(work[step] for step in work if step in known) / max(sum(work.values()), 1)
     workspace = costs.counted(cost.workspace + pieces, device)
