@@ -10,7 +10,7 @@ from wide import LOGITS, VOCABULARY, LanguageModel, compare, cross_entropy, opti
 
 import memfit
 
-ONCE, TWICE = 1.5 * LOGITS, 2.5 * LOGITS
+ONCE = 1.5 * LOGITS
 """Plain PyTorch holds the logits three times."""
 
 
@@ -53,6 +53,12 @@ def test_capped_logits_in_single_precision_under_autocast():
 
     compare(partial(LanguageModel, cross_entropy), step)
     compare(partial(LanguageModel, lambda z, y: cross_entropy((z / 5).tanh().float() * 5, y)), step)
+
+
+@pytest.mark.parametrize("cap", [torch.tanh, torch.sigmoid, torch.neg])
+def test_the_gradient_of_capped_logits_is_written_over_theirs(cap):
+    model, peaks = compare(partial(LanguageModel, lambda z, y: cross_entropy(5 * cap(z / 5), y)))
+    assert_planned(memfit.report(model).planned_bytes, peaks[-1], rel=0.05)
 
 
 @pytest.mark.parametrize("share", ["the tensor", "an array", "its storage"])

@@ -34,6 +34,12 @@ def out_overload(info: OpInfo) -> Any:
     return _sibling(info.func, "", ("out",)) if is_direct else None
 
 
+def writing_overload(info: OpInfo) -> tuple[Any, str] | None:
+    """The same for a pointwise op, with that argument's name, which differs in backward's ops."""
+    found = ((_sibling(info.func, "", (name,)), name) for name in ("out", "grad_input"))
+    return next((each for each in found if each[0] and info.is_pointwise), None)
+
+
 @functools.cache
 def _sibling(func: Any, suffix: str, extra: tuple[str, ...]) -> Any:
     """The op with that suffix which takes the same arguments, and then the extra ones."""

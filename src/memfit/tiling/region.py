@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit._torch_subclass import below_autograd
-from memfit.ops.overloads import out_overload
+from memfit.ops.overloads import writing_overload
 from memfit.tape import writes
 from memfit.tiling import nodes
 from memfit.tiling.expressions import Leaf, Step
@@ -68,6 +68,10 @@ class Region:
         return results
 
 
+def can_overwrite(step: Step) -> bool:
+    return not _is_single_op(step) or writing_overload(step.call.info) is not None
+
+
 def _is_single_op(step: Step) -> bool:
     """Tiles would save it nothing, and might change its bits."""
     return step.call.info.is_pointwise and all(isinstance(each, Leaf) for each in step.operands)
@@ -76,8 +80,8 @@ def _is_single_op(step: Step) -> bool:
 def _run(step: Step, tensors: Mapping[Leaf, Tensor], into: Tensor | None) -> Tensor:
     call = step.call.mapped(tensors.__getitem__)
     with below_autograd(), _torch.without_autocast():
-        if into is not None and (func := out_overload(call.info)):
+        if into is not None and (writing := writing_overload(call.info)):
             writes.unmark(into.untyped_storage())
-            call = call._replace(func=func, kwargs=call.kwargs | {"out": into})
+            call = call._replace(func=writing[0], kwargs=call.kwargs | {writing[1]: into})
         result = call.run()
     return result if isinstance(result, Tensor) else result[step.output]

@@ -18,7 +18,7 @@ from memfit._torch_subclass import without_modes
 from memfit.layout import Layout
 from memfit.tiling.expressions import Expression, Leaf, Step, walk
 from memfit.tiling.nodes import TiledNode, private_alias, settle, tiled_node
-from memfit.tiling.region import Region
+from memfit.tiling.region import Region, can_overwrite
 from memfit.tiling.sweep import Sweep, allocate, finished
 from memfit.tiling.tensor import Deferred
 from memfit.tiling.values import DeferredStorage, DeferredView
@@ -60,7 +60,7 @@ class _DryRegion(Region):
     def evaluate(
         self, roots: Sequence[Step], tensors: Mapping[Leaf, Tensor], into: Tensor | None = None
     ) -> list[Tensor]:
-        if into is None:
+        if into is None or not can_overwrite(roots[0]):
             return super().evaluate(roots, tensors)
         self._asked.append((Sweep(roots, self.scale), dict(tensors), self.name))
         return [into]
