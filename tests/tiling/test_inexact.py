@@ -280,3 +280,36 @@ def test_nothing_waits_for_the_cycle_collector():
     model, batch = optimized(LanguageModel(shifted), exact=False), text()
     for _ in range(3):
         assert held_bytes(lambda: (backprop(model, *batch), model.zero_grad())) <= 8192
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_mode_and_gradients_of_some_weights(exact):
+    def step(model, *batch):
+        with torch.autograd.detect_anomaly():
+            model(*batch).backward(inputs=[model.head.bias])
+        return torch.autograd.grad(model(*batch), model.body.weight)
+
+    compare(partial(LanguageModel, cross_entropy, bias=True), step, exact=exact)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_two_calls_before_one_backward_pass(exact):
+    def step(model, tokens, labels):
+        loss = model(tokens, labels) - model(tokens.flip(0), labels) / 2
+        loss.backward()
+        return loss
+
+    compare(partial(LanguageModel, cross_entropy, tied=True), step, exact=exact)
+
+
+def test_logits_go_from_one_optimized_call_into_another():
+    loss_of = optimized(cross_entropy.__call__, exact=False)
+
+    def step(model, tokens, labels):
+        logits = model(tokens, labels)
+        loss = (cross_entropy if type(logits) is torch.Tensor else loss_of)(logits, labels)
+        loss.backward()
+        return loss
+
+    tiled(partial(LanguageModel, lambda logits, _: logits), step)
