@@ -123,7 +123,8 @@ class Tape:
 
     def note_deaths(self) -> None:
         while self.dead:
-            if buffer := self.by_address.pop(self.dead.pop().address, None):
+            # An interrupt may have struck before it got its address.
+            if buffer := self.by_address.pop(getattr(self.dead.pop(), "address", 0), None):
                 self.note_freed(buffer)
 
     def living(self) -> Iterator[tuple[Buffer, UntypedStorage]]:

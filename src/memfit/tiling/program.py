@@ -112,7 +112,8 @@ def run_sweep(
 
 @_torch.never_compiled
 def _kernel(tensors: list[Tensor], *others: Any) -> list[Tensor]:
-    arguments = Arguments._make(tuple(each) if type(each) is list else each for each in others)
+    given: list[Any] = [tuple(each) if type(each) is list else each for each in others]
+    arguments = Arguments(*given)
     leaves, sweep = sweep_of(tuple(map(Layout.of, tensors)), arguments)
     return run_sweep(sweep, dict(zip(leaves, tensors, strict=True)))
 

@@ -226,7 +226,7 @@ class Runner:
                     "There is nothing to report yet. Call the model once with gradients enabled."
                 )
             entry, decision = self._outcome_of(last)
-            is_followed = last.expected is not None and last.expected.plan is decision.plan
+            is_followed = last.expected is not None and last.expected.plan == decision.plan
             refilled = not is_followed or last.strayed_after is not None
             return report_of(decision, refilled, entry.minimum_bytes(decision), self._plans.made)
 

@@ -26,7 +26,7 @@ from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.graph import Graph, is_accumulator
 from memfit.training.analysis.sweeps import Tiled
 from memfit.training.analysis.tiled_nodes import (
-    Outcome,
+    Returned,
     TiledNodes,
     deferred_saves_in,
     layout_of,
@@ -325,7 +325,7 @@ class _Engine:
         return tensors, known
 
     def gradients_in(
-        self, outcome: Outcome, known: Mapping[int, _Gradient]
+        self, outcome: Returned, known: Mapping[int, _Gradient]
     ) -> tuple[list[Any], int | None]:
         """Holds a formula's results. Also gives the saved value that one is written over."""
         blocks = {address: gradient.block for address, gradient in known.items()}

@@ -32,7 +32,7 @@ PER_NODE = 400
 """The Python for deferring one op and its node, in the units of `overheads.py`."""
 
 
-class Outcome(NamedTuple):
+class Returned(NamedTuple):
     results: list[Tensor | None]
     saved: Mapping[int, int | None]
     """By address, the storages that are no gradients, and their values if the node saved them."""
@@ -82,7 +82,7 @@ class TiledNodes:
         self._scratch = weakref.WeakValueDictionary[int, UntypedStorage]()
         """By value. A deferred gradient holds them from node to node, as it will the real ones."""
 
-    def gradient_of(self, root: Deferred) -> Outcome:
+    def gradient_of(self, root: Deferred) -> Returned:
         """For an output that the caller takes a loss of, about as dear as cross-entropy's."""
         view = root.view_of_storage
         storage, region = view.storage, _DryRegion(view.storage.region, self._asked)
@@ -93,14 +93,14 @@ class TiledNodes:
             logits = Deferred.of(DeferredView(own, view.views, view.layout, view.offset))
             gradient = logits.exp() - logits.log_softmax(-1).exp()
         gradient.view_of_storage.storage.wide = 0  # type: ignore[attr-defined]
-        return Outcome([gradient], _held_by([root]))
+        return Returned([gradient], _held_by([root]))
 
-    def add(self, one: Tensor, other: Tensor) -> Outcome:
+    def add(self, one: Tensor, other: Tensor) -> Returned:
         """As the engine does with two gradients of one tensor."""
         held = _held_by([one, other])
-        return Outcome([self.costs.bench.once(lambda: one + other, one.device).description], held)
+        return Returned([self.costs.bench.once(lambda: one + other, one.device).description], held)
 
-    def run(self, node: Any, gradients: list[Tensor | None], dead: Collection[int]) -> Outcome:
+    def run(self, node: Any, gradients: list[Tensor | None], dead: Collection[int]) -> Returned:
         """`dead` are the addresses of the gradients that nothing else holds."""
         real, parts = tiled_node(node), parts_in(node)
         assert real
@@ -145,7 +145,7 @@ class TiledNodes:
         self._known.update(walk(*(save.expression for save in saves)))
         cost = self.costs.bench.once(formula, real.region.device)
         self._seconds = cost.seconds
-        return Outcome(cost.description, saved, cost.footprint, sum(overwritten))
+        return Returned(cost.description, saved, cost.footprint, sum(overwritten))
 
     def sweeps(self, node: Any) -> tuple[Cost, tuple[Tiled, ...]]:
         """Those asked for since the last time, which is when the results are to be let go of."""

@@ -124,11 +124,16 @@ class CacheEntry:
             self._planners[dropped] = Planner(self.analysis, self.settings, dropped, self._room)
         return self._planners[dropped]
 
+    def least_for_a_caller_like(self, other: Decision) -> int:
+        """`other` is for another tape, whose values have other indices."""
+        holds_them = other.planner.dropped <= other.analysis.roots
+        return self.planner_for(frozenset() if holds_them else self.optional).minimum_bytes
+
     def minimum_bytes(self, decision: Decision) -> int:
         """The least budget that works for a caller who drops what this one did."""
         dropped = decision.planner.dropped
-        if (before := self.predecessor) and before.expected:
-            return before.minimum_bytes(before.expected)
+        if self.predecessor:
+            return self.predecessor.least_for_a_caller_like(decision)
         least = self.planner_for(dropped & self.optional).minimum_bytes
         if dropped - self.optional:
             return least
@@ -192,7 +197,10 @@ class PlanCache:
         """Later calls take either the proposed tiling, or that of the entry which proposed it."""
         before, trial.is_on_trial = trial.predecessor, False
         assert before
-        is_better = not before.expected or tilings.is_no_worse(decision, before.expected)
+        is_better = decision.fits
+        if self.settings.budget == "min":  # the estimate may have got its memory wrong
+            least = before.least_for_a_caller_like(decision)
+            is_better = decision.peaks.first <= (1 + 2 * tilings.WORTH) * least
         loser, winner = (before, trial) if is_better else (trial, before)
         loser.is_superseded = True
         for inputs in [key for key, (entry, _) in self._by_inputs.items() if entry is loser]:

@@ -100,13 +100,6 @@ def least_if_inexact(planner: Planner) -> int | None:
     return Planner(analysis.with_values(raw), planner.settings, planner.dropped).minimum_bytes
 
 
-def is_no_worse(trial: Decision, before: Decision) -> bool:
-    """In memory, which the estimate may have got wrong."""
-    if trial.planner.settings.budget != "min":
-        return trial.fits
-    return trial.peaks.first <= (1 + 2 * WORTH) * before.peaks.first
-
-
 def _round_seconds(analysis: Analysis, region: str) -> float:
     tiles = (tiled for place in analysis.tiled_places for tiled in place.tiled)
     return sum(tiled.round_seconds for tiled in tiles if tiled.region == region)
