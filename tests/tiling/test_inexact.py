@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import assert_planned, device_type, forms, held_bytes
+from oracle import device_type, forms, held_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from wide import (
@@ -70,9 +70,9 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses(name):
     model, peaks = tiled(partial(LanguageModel, LOSSES[name], bias=name != "in place"))
-    report = memfit.report(model)
-    assert peaks[-1] <= report.planned_bytes + 1024
-    assert_planned(report.planned_bytes, peaks[-1], rel=0.35)
+    # The plan has room for a tile that is put together from padded pieces of two sequences.
+    planned, tile = memfit.report(model).planned_bytes, 16 * VOCABULARY * 4
+    assert peaks[-1] - 1024 <= planned <= peaks[-1] + 2.25 * tile
 
 
 @pytest.mark.parametrize("name", ["mean", "shifted", "preference"])
