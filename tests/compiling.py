@@ -27,6 +27,14 @@ def backprop(model, x):
     return ran_compiled
 
 
+def backward_twice(model, x):
+    loss = loss_of(model(x))
+    ran_compiled = "CompiledFunctionBackward" in node_names(loss)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return ran_compiled
+
+
 def node_names(tensor):
     seen, pending = set(), [tensor.grad_fn]
     while pending:

@@ -300,6 +300,18 @@ def _rewriting(
     return partitioner, (wrapped(forward), wrapped(backward or forward), *others)
 
 
+def without_donating(compiler: Compiled) -> Compiled:
+    """For a backend that overwrites no saved tensor. torch would refuse `retain_graph=True`."""
+
+    def compile_graph(module: fx.GraphModule, inputs: Any) -> Any:
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata
+        if metadata and metadata.bw_donated_idxs:
+            metadata.bw_donated_idxs.clear()
+        return compiler(module, inputs)
+
+    return compile_graph
+
+
 def _as_fake(example: Any, context: Any) -> Any:
     if not isinstance(example, Tensor) or torch._subclasses.fake_tensor.is_fake(example):
         return example

@@ -12,6 +12,7 @@ from compiling import (
     assert_keeps_budget,
     assert_near,
     backprop,
+    backward_twice,
     compile_optimized,
     node_names,
     run_step,
@@ -40,6 +41,7 @@ MIDDLES = {
     "running statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU(inplace=True)),
     "in place on a view": lambda: Calls(lambda _, x: (x[:, :8].mul_(2), x.sin())[1]),
     "a constant": lambda: Calls(lambda _, x: (x * torch.tensor([*range(WIDTH)])).tanh()),
+    "complex numbers": lambda: Calls(lambda _, x: (x.sin() * (1 + 1j)).exp().real),
     "a checkpoint with dropout": lambda: Calls(
         lambda net, x: checkpoint(net.inner, x, use_reentrant=False).sin(),
         inner=nn.Sequential(nn.Dropout(0.3), nn.GELU()),
@@ -73,6 +75,16 @@ def test_two_calls_before_one_backward_update_the_statistics_twice():
 
     model = tower(MIDDLES["running statistics"], depth=4)
     assert_keeps_budget(model, prepare, share=0.8, step=twice, tolerance=1e-4)
+
+
+def test_a_retained_graph():
+    model, x = tower(depth=3), rows()
+    expected = run_step(model, model, x, backward_twice)[2]
+    compiled = compile_optimized(model, budget="min")
+    backprop(compiled, x)
+    ran_compiled, _, state = run_step(model, compiled, x, backward_twice)
+    assert ran_compiled
+    assert_near(state, expected)
 
 
 def test_an_input_that_is_overwritten_later_is_not_replayed_from():

@@ -124,7 +124,7 @@ class Graph:
             with _torch_compile.outside_fake_mode():
                 wanted = order()
             if not wanted.model.is_fused:
-                return Rewrite(*wanted.graphs[:2])
+                return Rewrite(*wanted.graphs[:2], _torch_compile.without_donating)
             auditors.append(_Auditor(wanted))
             return Rewrite(*wanted.graphs[:2], auditors[0].around)
 

@@ -85,7 +85,9 @@ def mutates(node: fx.Node) -> bool:
 def is_view(node: fx.Node) -> bool:
     if is_getitem(node):
         return is_view(node.all_input_nodes[0])
-    return bool(name_of(node)) and op_info(node.target).is_view and not mutates(node)
+    # `conj` may be given a Python number.
+    has_a_base = bool(name_of(node)) and bool(node.args) and isinstance(node.args[0], fx.Node)
+    return has_a_base and op_info(node.target).is_view and not mutates(node)
 
 
 def base_of(node: fx.Node) -> fx.Node:
