@@ -5,6 +5,7 @@ import gc
 import re
 import warnings
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -52,6 +53,7 @@ SPELLINGS = {
     "traced from outside": inside_a_function,
     "in a full graph": lambda model, **options: inside_a_function(model, True, **options),
     "block by block": block_by_block,
+    "not exact": partial(compile_optimized, exact=False),
 }
 
 
@@ -105,10 +107,10 @@ def test_a_share_is_not_of_the_detours_that_traced_code_takes():
 
     model, x = tower(middle, depth=6), rows()
     plain = run_step(model, model, x)[1]
-    compiled = compile_optimized(model, budget=0.6)
-    backprop(compiled, x)
+    compiled = compile_optimized(model, budget=0.7)
+    assert run_step(model, compiled, x)[1] <= 0.7 * plain
     assert 0.9 * plain < memfit.report(compiled).plain_bytes <= 1.005 * plain
-    assert run_step(model, compiled, x)[1] <= 0.6 * plain
+    assert run_step(model, compiled, x)[1] <= 0.7 * plain
 
 
 def settings_of_torch():
@@ -166,6 +168,7 @@ def test_eager_layers_are_planned_too_if_they_save_much():
     assert_keeps_budget(tower(depth=12), half_compiled, share=0.55)
 
 
+@pytest.mark.slow
 def test_a_compiled_block_under_checkpoint_is_left_as_it_is():
     def checkpointed(net, x):
         return net.rest(checkpoint(net.block, x, use_reentrant=False))

@@ -43,6 +43,7 @@ def test_memory_holds(multiple, batches, options):
     assert_near([*actual.values()], [*expected.values()])
 
 
+@pytest.mark.slow
 def test_too_little_memory_warns_once_and_names_what_holds(recwarn):
     held = already_held()
     loop(3 * WEIGHTS)

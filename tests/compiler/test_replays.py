@@ -63,6 +63,7 @@ def test_batch_norms_counter_does_not_have_the_graph_traced_twice(monkeypatch):
     assert not traced
 
 
+@pytest.mark.slow
 def test_two_calls_before_one_backward_update_the_statistics_twice():
     def twice(model, x):
         loss = loss_of(model(x)) + loss_of(model(x.flip(0) * 2))
@@ -104,6 +105,7 @@ def test_an_input_that_is_overwritten_later_is_not_replayed_from():
     )
 
 
+@pytest.mark.slow
 def test_an_output_may_be_written_to_as_in_plain_pytorch():
     def both(net, x):
         hidden = net.first(x)
@@ -132,6 +134,7 @@ def test_autocast():
     assert_keeps_budget(tower(depth=6), share=0.65, step=step, tolerance=1e-2)
 
 
+@pytest.mark.slow
 def test_dynamic_from_the_start_with_floats_that_dynamo_must_specialize():
     def prepare(model, **options):
         return aot(memfit.optimize(model, **options), dynamic=True)

@@ -17,7 +17,9 @@ from memfit import _torch, _torch_compile
 from memfit._torch_compile import Callback
 from memfit.compiler.graph import Graph, Symbols, is_worth_deferring
 from memfit.ops import settings
+from memfit.plan import Plan, Problem
 from memfit.plan.search import roughly
+from memfit.plan.simulator import Simulator
 from memfit.tape.records import Buffer, ValueRecord
 from memfit.tape.tape import Tape
 from memfit.training.compiled.plans import CallPlan
@@ -64,7 +66,15 @@ def current_call() -> Call | None:
 
 def rough_runner(wanted: Settings) -> Runner:
     """For a step that runs only until there is compiled code, and that is never refused."""
-    return Runner(replace(wanted, strict=False, planner=wanted.planner or roughly), quiet=True)
+    planner = wanted.planner or (_low if isinstance(wanted.budget, float) else roughly)
+    return Runner(replace(wanted, strict=False, planner=planner, exact=True), quiet=True)
+
+
+def _low(problem: Problem) -> Plan:
+    """A share is of a peak that tracing may have raised, as `plain_peak.py` explains."""
+    simulator, plan = Simulator(problem), roughly(replace(problem, budget=None))
+    peak = simulator.run(simulator.choice_of(plan), first_call=True).peak
+    return plan if peak <= (problem.budget or 0) else roughly(problem)
 
 
 class Call(ABC):

@@ -94,7 +94,8 @@ class CompilingRunner(Runner):
     ) -> Any:
         """It may yet come to a part that is compiled."""
         observation, self._followed = Observation(self), None
-        observation.is_complete = self._last is None  # a later call is not analyzed anew
+        # A later call is not analyzed anew, and compiled code has no tiles.
+        observation.is_complete = self._last is None and self.settings.exact
         inside = observation.around(function, None)
 
         def noting_graphs(*args: Any, **kwargs: Any) -> Any:
@@ -246,7 +247,7 @@ class _EagerRunner(Runner):
     def __init__(
         self, settings: Settings, owner: CompilingRunner, whole: Planner, taken: int
     ) -> None:
-        super().__init__(replace(settings, strict=False))
+        super().__init__(replace(settings, strict=False, exact=True))
         self._owner, self._whole, self._taken = weakref.ref(owner), whole, taken
 
     def _refuse(
