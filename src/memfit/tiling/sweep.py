@@ -20,6 +20,7 @@ from torch import Tensor
 from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.ops.cuts import named_dims
+from memfit.ops.kinds import MATRIX_PRODUCTS
 from memfit.tiling.boxes import ALIGNMENT, Box, all_of, part_of, tiles_of
 from memfit.tiling.expressions import (
     Expression,
@@ -34,6 +35,8 @@ from memfit.tiling.expressions import (
 
 TILE_BYTES, FEWEST_TILES = 2**20, 32
 """At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
+LARGE_TILE = 2**23
+"""Above this a tile of a product has half as many rows, since its bits may change in any case."""
 
 
 def tile_bytes(layout: Layout) -> int:
@@ -64,7 +67,10 @@ class Sweep:
         inner = [each for root in roots for each in root.operands if isinstance(each, Step)]
         computed = [each for each in walk(*inner, *drivers) if isinstance(each, Step)]
         self.widest = max(computed, key=lambda step: step.layout.nbytes).layout
-        self.share = min(scale * tile_bytes(self.widest) / self.widest.nbytes, 1.0)
+        tile = tile_bytes(self.widest)
+        if tile > LARGE_TILE and any(step.call.info.name in MATRIX_PRODUCTS for step in self.steps):
+            tile //= 2
+        self.share = min(scale * tile / self.widest.nbytes, 1.0)
         self.boxes = [
             tiles_of(driver.layout, _dims_to_cut(root, driver), self.share)
             for root, driver in zip(roots, drivers, strict=True)
