@@ -142,6 +142,12 @@ class Analysis:
         self.saved = sorted(described, key=lambda saved: saved.save)
         self.deferred = sorted(info for stage in each_node for info in stage.deferred)
 
+    def seconds_lost_to_smallest_tiles(self) -> float:
+        scales = self.tiling.scales if self.tiling else ()
+        smallest = {kind.region for kind, scale in scales if scale == 1}
+        tiles = (tiled for place in self.tiled_places for tiled in place.tiled)
+        return sum(tiled.round_seconds for tiled in tiles if tiled.region in smallest)
+
     def saved_in_plain_pytorch(self) -> list[SavedInfo | DeferredInfo]:
         """In order, with each deferred value in place of its operands."""
         found: list[SavedInfo | DeferredInfo] = [s for s in self.saved if not s.is_operand]

@@ -49,7 +49,12 @@ class Planner:
         self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
         self.budget_bytes = self._budget_bytes()
         problem = with_held(analysis.problem, held)
-        self.max_slowdown = settings.slowdown_limit(problem)
+        # A budget is not refused for what the smallest tiles lose, since larger ones may follow.
+        lost = analysis.seconds_lost_to_smallest_tiles() if settings.budget else 0.0
+        without = replace(problem, overhead_seconds=problem.overhead_seconds - lost)
+        self.max_slowdown = settings.slowdown_limit(without) + (
+            lost and lost / problem.plain_seconds
+        )
         limits = replace(problem, budget=self.budget_bytes, max_slowdown=self.max_slowdown)
         self.simulator = Simulator(limits)
         self._fitting: list[Plan] = []
