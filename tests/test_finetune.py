@@ -14,13 +14,17 @@ def finetune(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.slow
-def test_long_context_learns_in_tiles(tmp_path):
+def require_weights(name):
     hub = pytest.importorskip("huggingface_hub")
     try:
-        hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+        hub.hf_hub_download(name, "model.safetensors")
     except OSError:
         pytest.skip("the pretrained weights can't be downloaded")
+
+
+@pytest.mark.slow
+def test_long_context_learns_in_tiles(tmp_path):
+    require_weights("HuggingFaceTB/SmolLM2-135M-Instruct")
     (text := tmp_path / "text.txt").write_text(" ".join(map(str, range(80))), "utf-8-sig")
     command = [sys.executable, ROOT / "examples/long_context.py", "--text", text]
     command += ["--length", "192", "--steps", "4"]
@@ -33,11 +37,7 @@ def test_long_context_learns_in_tiles(tmp_path):
 
 @pytest.mark.slow
 def test_finetune_learns_with_the_plain_runs_losses(tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError:
-        pytest.skip("the pretrained weights can't be downloaded")
+    require_weights("timm/resnet18.a1_in1k")
     write_idx(tmp_path, side=28)
     result = finetune("--data", tmp_path, "--steps", 4, "--batch-size", 16, "--budget", "90%")
     assert result.returncode == 0, result.stderr

@@ -2,8 +2,9 @@
 
 accounting.py  what a tensor counts towards the budget
 graph.py       the autograd nodes, in the order in which the engine will run them
-costs.py       each distinct op, node and codec, measured alone
+costs.py       each distinct op, node and codec, measured alone on what operands.py provides
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
+tiled_nodes.py that run's nodes with deferred values, and sweeps.py the cost of their tiles
 stages.py      which node needs which saved tensors
 problems.py    all that as a `plan.Problem`
 rescaling.py   that problem at other sizes, by the factors in proportions.py
@@ -29,8 +30,9 @@ from memfit.training.analysis import problems
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench
 from memfit.training.analysis.costs import Costs
-from memfit.training.analysis.gradients import Load, dry_run
+from memfit.training.analysis.gradients import dry_run
 from memfit.training.analysis.graph import Graph
+from memfit.training.analysis.loads import Load
 from memfit.training.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.training.analysis.stages import (
     DeferredInfo,

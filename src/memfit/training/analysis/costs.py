@@ -9,13 +9,13 @@ made-up ones of the same layouts, once for all that are alike:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from memfit import _torch
 from memfit.device import backend_of
@@ -25,7 +25,6 @@ from memfit.ops.kinds import MASK_DTYPES
 from memfit.ops.scratch import (
     Contents,
     contents_to_try,
-    is_floating,
     is_surely_accepted,
     scratch_storage,
 )
@@ -36,6 +35,7 @@ from memfit.tape.replay import replay
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.bench import Bench, Cost, Kernel
 from memfit.training.analysis.graph import op_name
+from memfit.training.analysis.operands import Operands
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import Handle, Passthrough
 
@@ -73,16 +73,7 @@ class _NodeKey(NamedTuple):
 class Costs:
     def __init__(self, frame: CallFrame, bench: Bench, counted: Accounting) -> None:
         self.frame, self.bench, self.counted = frame, bench, counted
-        self._real = frame.cache.sources | frame.cache.whole
-        for buffer, storage in frame.tape.living():
-            self._real[buffer.value.index] = storage
-        self._lenders = [
-            (saved.layout.dtype, self._real[saved.buffer.value.index])
-            for saved in (frame.live_saves() if frame.tiling and frame.tiling.exact else ())
-            if (handle := saved.handle()) and handle.by_value
-            if saved.buffer.value.index in self._real
-        ]
-        """The logits. A plan may have room for just one tensor so large, so they stand for any."""
+        self.operands = Operands(frame)
         self._known: dict[Hashable, Any] = {}
         self._met: set[Hashable] = set()
 
@@ -147,12 +138,12 @@ class Costs:
 
     def _measured_op(self, op: OpRecord, key: tuple[Hashable, ...]) -> Cost | None:
         refs, info = _read_by(op), op_info(op.func)
-        if info.name in ("mm", "addmm") and self._lent(op.layouts[0], op.layouts[0].span):
+        if info.name in ("mm", "addmm") and self.operands.lent(op.layouts[0], op.layouts[0].span):
             return self._measured_in_part(op)
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 
         def prepare(contents: Contents) -> Kernel:
-            storages, scratch_bytes = self._storages(refs, contents, changed)
+            storages, scratch_bytes = self.operands.storages(refs, contents, changed)
             views = {ref: ref.layout.view(storages[ref.value], ref.offset) for ref in refs}
 
             def run() -> list[Tensor]:
@@ -279,7 +270,7 @@ class Costs:
         """On the host a kernel that rejects its inputs raises. On an accelerator it is fatal."""
         if not any(backend_of(ref.layout.device).is_asynchronous for ref in refs):
             return True
-        real = self._usable(refs, choices[0], written)
+        real = self.operands.usable(refs, choices[0], written)
         made_up = [ref.layout for ref in refs if ref.value not in real]
         return len(choices) == 1 and is_surely_accepted(name, made_up)
 
@@ -288,62 +279,6 @@ class Costs:
         masks = [layout for layout in layouts if layout and layout.dtype in MASK_DTYPES]
         masks = [mask for mask in masks if len(mask.size) > 1 or mask.dtype == torch.bool]
         return sum(self.counted(8 * len(mask.size) * mask.nbytes, mask.device) for mask in masks)
-
-    def _usable(
-        self, refs: list[TensorRef], contents: Contents, written: Collection[int]
-    ) -> dict[int, UntypedStorage]:
-        """The real data, where it is at hand and will do."""
-        real = {ref.value: self._real[ref.value] for ref in refs if ref.value in self._real}
-        for ref in refs:
-            # A recurrent kernel's backward writes to the bytes that its forward saved.
-            is_changed = ref.value in written or ref.layout.dtype == torch.uint8
-            is_short = ref.value in real and real[ref.value].nbytes() < _reach(ref)
-            if is_changed or is_short or contents.applies_to(ref.layout):
-                real.pop(ref.value, None)
-        return real
-
-    def _storages(
-        self, refs: list[TensorRef], contents: Contents, written: Collection[int] = ()
-    ) -> tuple[dict[int, UntypedStorage], int]:
-        """Real data or else scratch for each value, and the bytes of the scratch."""
-        storages, scratch_bytes = self._usable(refs, contents, written), 0
-        # Where a value is read in two dtypes, noise would make wild indices.
-        for ref in sorted(refs, key=lambda ref: is_floating(ref.layout)):
-            if ref.value not in storages:
-                nbytes = max(_reach(other) for other in refs if other.value == ref.value)
-                is_written = ref.value in written or contents.applies_to(ref.layout)
-                make = scratch_storage if is_written else self._read_only
-                storages[ref.value] = make(ref.layout, nbytes)
-                scratch_bytes += nbytes
-        for ref in refs:
-            contents.fill(ref.layout.view(storages[ref.value], ref.offset))
-        return storages, scratch_bytes
-
-    def storages_for(
-        self, refs: list[TensorRef], shared: MutableMapping[int, UntypedStorage]
-    ) -> dict[int, UntypedStorage]:
-        """Real data, or else scratch, which is taken from `shared` and added to it."""
-        storages = self._usable(refs, Contents(), ())
-        for ref in refs:
-            if ref.value not in storages:
-                if (storage := shared.get(ref.value)) is None:
-                    nbytes = self.frame.tape.values[ref.value].nbytes
-                    storage = shared[ref.value] = self._read_only(ref.layout, nbytes)
-                storages[ref.value] = storage
-        return storages
-
-    def gradient_like(self, layout: Layout) -> Tensor:
-        return layout.view(self._read_only(layout, layout.span))
-
-    def _read_only(self, layout: Layout, nbytes: int) -> UntypedStorage:
-        lent = self._lent(layout, nbytes)
-        return scratch_storage(layout, nbytes) if lent is None else lent
-
-    def _lent(self, layout: Layout, nbytes: int) -> UntypedStorage | None:
-        for dtype, storage in self._lenders:
-            if (dtype, storage.device, storage.nbytes()) == (layout.dtype, layout.device, nbytes):
-                return storage if is_floating(layout) else None
-        return None
 
     def _layout_of(self, packed: Any) -> Layout | None:
         if isinstance(packed, Handle):
@@ -365,8 +300,8 @@ class Costs:
         contents: Contents,
     ) -> Kernel:
         refs = refs_of(packed)
-        storages, scratch_bytes = self._storages(list(refs.values()), contents)
-        gradients = [layout and self.gradient_like(layout) for layout in incoming]
+        storages, scratch_bytes = self.operands.storages(list(refs.values()), contents)
+        gradients = [layout and self.operands.gradient_like(layout) for layout in incoming]
         stand_ins = {}
         for each in packed:
             if isinstance(each, Passthrough) and contents.applies_to(Layout.of(each.tensor)):
@@ -430,10 +365,6 @@ def refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
         for handle, saved in saves.items()
         if saved.need != "shape"
     }
-
-
-def _reach(ref: TensorRef) -> int:
-    return ref.offset * ref.layout.dtype.itemsize + ref.layout.span
 
 
 def _scratch_tensor(layout: Layout) -> Tensor:

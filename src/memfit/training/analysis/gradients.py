@@ -24,6 +24,7 @@ from memfit.tiling.values import DeferredStorage
 from memfit.training.analysis.bench import Cost
 from memfit.training.analysis.costs import Costs
 from memfit.training.analysis.graph import Graph, is_accumulator
+from memfit.training.analysis.loads import Block, DryRun, Load
 from memfit.training.analysis.sweeps import Tiled
 from memfit.training.analysis.tiled_nodes import (
     Returned,
@@ -33,60 +34,6 @@ from memfit.training.analysis.tiled_nodes import (
     operands_of,
 )
 from memfit.training.occupancy import Fate
-
-
-class Load(NamedTuple):
-    """Gradient and workspace bytes around one node."""
-
-    waiting: int
-    running: int
-    after: int
-    """The most while its results are added to those of other nodes, its saved tensors freed."""
-    seconds: float
-    workspace: int = 0
-    settled: int = 0
-    """The part of `running` that ends up in `.grad`."""
-    requests: tuple[int, ...] = ()
-    """The size of each block that it allocates."""
-    marks: tuple[int, int, int, int] = (0, 0, 0, 0)
-    """The count of `changes` as it starts, has run, has let go of its gradients, and is done."""
-    blocks: tuple[int, ...] = ()
-    """Those of the gradients that it takes and returns."""
-    tiled: tuple[Tiled, ...] = ()
-    spared: int = 0
-    """What plain PyTorch holds beyond `running`, for the values that are deferred here."""
-    whole_bytes: int = 0
-    """Of the deferred gradients that are alive."""
-    whole_saved_bytes: int = 0
-    """Of the deferred values that it is the last to read."""
-    defers: bool = False
-    """Whether a deferred gradient is left waiting, which holds saved tensors for a later node."""
-    overwrites: int | None = None
-    """The saved value that its gradient is written over, if nothing else will read that."""
-
-
-@dataclass(eq=False)
-class Block:
-    """The storage of some gradients."""
-
-    nbytes: int
-    holders: int = 0
-    made_by: int = 0
-    """The node's place in the order, from 1."""
-    index: int = -1
-    size: tuple[int, ...] = ()
-    """That of the first gradient in it."""
-    causes: tuple[int, ...] = ()
-    """The blocks that its node was given."""
-    is_for_parameter: bool = False
-
-
-class DryRun(NamedTuple):
-    loads: list[Load]
-    """One for each node in `graph.order`."""
-    blocks: list[Block]
-    changes: list[int]
-    """Each allocation as its block's index plus 1, and each release as the negative of that."""
 
 
 @dataclass(eq=False)
@@ -320,7 +267,7 @@ class _Engine:
                 tensors.append(gradient.deferred if gradient else None)
                 known |= gradient.operands if gradient else {}
             else:
-                tensors.append(tensor := self.costs.gradient_like(gradient.layout))
+                tensors.append(tensor := self.costs.operands.gradient_like(gradient.layout))
                 known[id(tensor.untyped_storage())] = gradient
         return tensors, known
 

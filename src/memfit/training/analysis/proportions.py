@@ -26,7 +26,7 @@ import torch
 from memfit.layout import Layout
 from memfit.plan.tables import Array
 from memfit.tape.records import OpRecord
-from memfit.training.analysis.gradients import Block
+from memfit.training.analysis.loads import Block
 
 THREAD_BYTES = 2**20
 """What a kernel may take for each thread, in tiles whose size does not go with its tensors."""

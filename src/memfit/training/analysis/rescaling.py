@@ -30,7 +30,7 @@ from memfit.plan.tables import Array, Tables, tabulate
 from memfit.tape.records import OpRecord
 from memfit.tiling.program import TILED
 from memfit.training.analysis.accounting import Accounting
-from memfit.training.analysis.gradients import DryRun, Load
+from memfit.training.analysis.loads import DryRun, Load
 from memfit.training.analysis.proportions import KernelFacts, Lookalikes, Workspaces, tensors_of
 from memfit.training.analysis.stages import Stage, needed_by, stand_in_bytes
 from memfit.training.runtime.frame import CallFrame

@@ -18,8 +18,8 @@ from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.plan import Node
 from memfit.training.analysis.accounting import Accounting
-from memfit.training.analysis.gradients import Load
 from memfit.training.analysis.graph import Graph, op_name
+from memfit.training.analysis.loads import Load
 from memfit.training.analysis.tiled_nodes import deferred_saves_in
 from memfit.training.runtime.deferred_saves import DeferredSave
 from memfit.training.runtime.frame import CallFrame

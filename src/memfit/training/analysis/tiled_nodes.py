@@ -106,7 +106,7 @@ class TiledNodes:
         assert real
         tiled = TiledNode(_DryRegion(real.region, self._asked), real.wide, real.accepts)
         refs, saves = refs_of(parts), deferred_saves_in(node)
-        storages = self.costs.storages_for(list(refs.values()), self._scratch)
+        storages = self.costs.operands.shared_storages(list(refs.values()), self._scratch)
         saved = _held_by(gradients) | {id(storage): value for value, storage in storages.items()}
         overwritten = []
         outside = [part.tensor for part in parts if isinstance(part, Passthrough)]
