@@ -55,6 +55,9 @@ LOSSES = {
     "smoothed and weighted": lambda z, y: cross_entropy(
         z, y, label_smoothing=0.1, weight=torch.linspace(0.1, 2, VOCABULARY)
     ),
+    "weighted": lambda z, y: cross_entropy(z, y, weight=torch.linspace(0.1, 2, VOCABULARY)),
+    "by token": lambda z, y: cross_entropy(z, y, reduction="none").square().mean(),
+    "a mean of nothing": lambda z, y: cross_entropy(z, torch.full_like(y, IGNORED)),
     "shifted": shifted,
     "classes in the middle": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "capped": lambda z, y: cross_entropy(5 * torch.tanh(z / 5), y),

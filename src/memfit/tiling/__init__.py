@@ -18,6 +18,7 @@ same way, until a node makes something small of it. An op with no rule gets the 
     steps.py        which of those an op becomes
     boxes.py        the arithmetic of tiles
     sweep.py        the loop over tiles
+    cross_entropy.py a quicker way to one kind of tile
     program.py      that loop as one op, which the tape records and replays like any other
     nodes.py        the hooks that keep gradients deferred, and overwrite what is dead
     region.py       what the values that stem from products of one width share

@@ -12,7 +12,7 @@ A tile is let go of as soon as all steps that read it have done so.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from memfit.layout import Layout
 from memfit.ops.cuts import named_dims
 from memfit.ops.kinds import MATRIX_PRODUCTS
 from memfit.tiling.boxes import ALIGNMENT, Box, all_of, part_of, tiles_of
+from memfit.tiling.cross_entropy import cross_entropy_backward, is_cross_entropy_backward
 from memfit.tiling.expressions import (
     Expression,
     Fetch,
@@ -68,7 +69,8 @@ class Sweep:
         computed = [each for each in walk(*inner, *drivers) if isinstance(each, Step)]
         self.widest = max(computed, key=lambda step: step.layout.nbytes).layout
         tile = tile_bytes(self.widest)
-        if tile > LARGE_TILE and any(step.call.info.name in MATRIX_PRODUCTS for step in self.steps):
+        is_inexact = any(step.call.info.name in MATRIX_PRODUCTS for step in self.steps)
+        if tile > LARGE_TILE and is_inexact:
             tile //= 2
         self.share = min(scale * tile / self.widest.nbytes, 1.0)
         self.boxes = [
@@ -78,6 +80,8 @@ class Sweep:
         self.rounds = max(map(len, self.boxes))
         self._readers = Counter(each for step in self.steps for each in step.operands)
         self._readers.update(roots)
+        fusible = self.steps if is_inexact else ()
+        self._fused = {s for s in fusible if is_cross_entropy_backward(s, self._readers)}
 
     def run(self, tensors: Mapping[Leaf, Tensor], into: Tensor | None = None) -> list[Tensor]:
         """`into` takes the one result. It may be a leaf that each tile reads only in its place."""
@@ -89,7 +93,7 @@ class Sweep:
     def run_round(
         self, index: int, tensors: Mapping[Leaf, Tensor], results: Sequence[Tensor]
     ) -> None:
-        fetch = _Tiles(tensors, self._readers).fetch
+        fetch = _Tiles(tensors, self._readers, self._fused).fetch
         for root, boxes, result in zip(self.roots, self.boxes, results, strict=True):
             if index >= len(boxes):
                 continue
@@ -104,8 +108,13 @@ class Sweep:
 class _Tiles:
     """Those of one round. One that is asked for more often than expected is made again."""
 
-    def __init__(self, tensors: Mapping[Leaf, Tensor], readers: Mapping[Expression, int]) -> None:
-        self._tensors, self._readers = tensors, readers
+    def __init__(
+        self,
+        tensors: Mapping[Leaf, Tensor],
+        readers: Mapping[Expression, int],
+        fused: Collection[Step],
+    ) -> None:
+        self._tensors, self._readers, self._fused = tensors, readers, fused
         self._waiting: dict[tuple[Expression, Box], tuple[Tensor, int]] = {}
 
     def fetch(self, expression: Expression, box: Box) -> Tensor:
@@ -117,6 +126,9 @@ class _Tiles:
         key = expression, made
         if key in self._waiting:
             tile, readers = self._waiting.pop(key)
+        elif expression in self._fused:
+            tile = cross_entropy_backward(expression, made, self.fetch)
+            readers = self._readers[expression]
         else:
             tile, readers = expression.tile(made, self.fetch), self._readers[expression]
         if readers > 1:
