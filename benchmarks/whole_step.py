@@ -105,6 +105,7 @@ def heavy(name: str = "heavy-full", rounds: Rounds = 7, folder: Folder = None) -
             "plain": loop,
             "block checkpoint": checkpointed,
             "`memory`": lambda: loop(4.25),
+            "`in_backward`, in the checkpoint's memory": lambda: loop(4.1, in_backward=True),
             "`in_backward`": lambda: loop(3.3, in_backward=True),
             "and `offload`": lambda: loop(1.5, in_backward=True, offload=files),
         }

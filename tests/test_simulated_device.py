@@ -11,6 +11,7 @@ ALWAYS = [
     *(str(path.relative_to(ROOT)) for path in ACCELERATOR_TESTS),
     HAZARDS,
     "tests/tape",
+    "tests/training/test_whole_step.py -k (the_device_has)or(no_gaps)",
     "tests/tiling -k (mean)or(shifted)or(wide_mlps)or(written_over)",
     "tests/rules --ignore=tests/rules/test_triton.py",
 ]

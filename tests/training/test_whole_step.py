@@ -9,7 +9,7 @@ import torch
 from accelerators import capacity
 from meter import MIB, peak_bytes
 from oracle import assert_bytes, assert_identical, rows, tower
-from stepping import already_held, batch_loss, layers, weight_bytes, whole_run
+from stepping import already_held, batch_loss, layers, steps, weight_bytes, whole_run
 from torch import nn, optim
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -180,7 +180,7 @@ def test_the_error_of_a_budget_has_the_kinds_of_a_profile():
 def test_calling_optimize_step_after_the_error_is_enough():
     held, model = already_held(), layers(WIDTH, DEPTH)
     optimizer = optim.AdamW(model.parameters(), foreach=True)
-    memfit.optimize(model, memory=int(4.6 * WEIGHTS) + held)
+    memfit.optimize(model, memory=int(4.75 * WEIGHTS) + held)
     assert "in the optimizer" in str(refusal_of(lambda: loss(model)))
     usual(model, memfit.optimize_step(optimizer))
 
@@ -302,7 +302,8 @@ def test_memory_is_stored_and_undone_like_a_budget():
 
 @pytest.mark.accelerator_only
 @pytest.mark.parametrize(
-    ("multiple", "options"), [(5, {}), (2.6, {"in_backward": True, "offload": True})]
+    ("multiple", "options"),
+    [(5, {}), (4.4, {"in_backward": True}), (2.6, {"in_backward": True, "offload": True})],
 )
 def test_memory_may_be_all_that_the_device_has(multiple, options):
     model = layers(640, 16)
@@ -316,3 +317,24 @@ def test_memory_may_be_all_that_the_device_has(multiple, options):
             optimizer.step()
             optimizer.zero_grad()
     assert memfit.report(model).planned_bytes < memfit.report(model).plain_bytes
+
+
+@pytest.mark.accelerator_only
+def test_state_that_is_made_in_backward_leaves_no_gaps_in_the_cache():
+    def loop(in_backward):
+        model = layers(768, 24)
+        optimizer = optim.AdamW(model.parameters())
+        if in_backward:
+            memfit.optimize_step(optimizer, in_backward=True)
+            memfit.optimize(model, memory=5 * weight_bytes(model) + already_held())
+        result = steps(model, optimizer, 2, partial(batch_loss, rows=512, width=768))
+        already_held()
+        torch.accelerator.empty_cache()
+        return result, torch.accelerator.memory_reserved() - torch.accelerator.memory_allocated()
+
+    torch.manual_seed(0)
+    expected, _ = loop(False)
+    torch.manual_seed(0)
+    actual, gaps = loop(True)
+    assert_identical(actual, expected)
+    assert gaps < 40 * MIB

@@ -71,17 +71,16 @@ class _Rates:
 
     def state_bytes(self, shape: Shape) -> int:
         if shape not in self._state_bytes:
-            self._state_bytes[shape] = sum(self._scaled(layout, shape) for layout in self.state)
+            sizes = (lasting_bytes(self.scaled(each, shape), each.device) for each in self.state)
+            self._state_bytes[shape] = sum(sizes)
         return self._state_bytes[shape]
 
-    def _scaled(self, layout: Layout, shape: Shape) -> int:
+    def scaled(self, layout: Layout, shape: Shape) -> int:
         lengths = {1: 1} | dict(zip(self.shape, shape, strict=True))
         if all(length in lengths for length in layout.size):
             count = math.prod(lengths[length] for length in layout.size)
-            nbytes = min(count, MOST_OBLONG * max(math.prod(shape), 1)) * layout.dtype.itemsize
-        else:
-            nbytes = layout.nbytes * math.prod(shape) // math.prod(self.shape)
-        return lasting_bytes(nbytes, layout.device)
+            return min(count, MOST_OBLONG * max(math.prod(shape), 1)) * layout.dtype.itemsize
+        return layout.nbytes * math.prod(shape) // math.prod(self.shape)
 
 
 class Footprint:
@@ -95,6 +94,11 @@ class Footprint:
 
     def state_bytes(self, parameter: Tensor) -> int:
         return self._rates_for(parameter).state_bytes(tuple(local(parameter).shape))
+
+    def state_sizes(self, parameter: Tensor) -> list[int]:
+        """The bytes of each tensor, other than counts."""
+        rates, shape = self._rates_for(parameter), tuple(local(parameter).shape)
+        return [rates.scaled(layout, shape) for layout in rates.state if math.prod(layout.size) > 1]
 
     def step_bytes(self, parameters: Iterable[Tensor]) -> int:
         """The temporaries of updating these in one call. Groups come one after another."""

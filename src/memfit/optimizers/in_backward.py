@@ -12,6 +12,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Iterable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,18 +51,27 @@ class UpdateHook:
 
     def __init__(self, stepper: BackwardStepper, is_dry_run: bool = False) -> None:
         """A dry run takes and frees the same memory, and changes no weight."""
-        self.stepper, self._is_dry_run = weakref.ref(stepper), is_dry_run
+        self.stepper, self.is_dry_run = weakref.ref(stepper), is_dry_run
 
     def __call__(self, parameter: Tensor) -> None:
         if (stepper := self.stepper()) is None or parameter.grad is None:
             return
-        if not self._is_dry_run:
+        if not self.is_dry_run:
             stepper.on_gradient(parameter)
         elif stepper.expects_to_update(parameter):
             footprint, device = stepper.footprint, parameter.device
             nbytes = footprint.chunk_bytes([parameter], stepper.offloads(device))
             torch.UntypedStorage(nbytes, device=device)
             parameter.grad = None
+
+
+def reserve_state(parameters: Iterable[Tensor]) -> None:
+    """Before a forward pass, for the optimizers that will update these in its backward pass."""
+    hooks = [h for p in parameters for h in _torch.accumulation_hooks(p).values()]
+    steppers = {h.stepper() for h in hooks if isinstance(h, UpdateHook) and not h.is_dry_run}
+    for stepper in steppers:
+        if stepper and not stepper.offload:
+            stepper.reserve.fill(stepper.optimizer, stepper.footprint)
 
 
 def dry_runs_of(hooks: dict[Any, Any]) -> dict[Any, UpdateHook]:
@@ -85,6 +96,7 @@ class BackwardStepper(Stepper):
             for key in [key for key, hook in hooks.items() if isinstance(hook, UpdateHook)]:
                 del hooks[key]
         self._hook_all()
+        self._handles.append(optimizer.register_load_state_dict_pre_hook(self.reserve.release))
 
     def _start_over(self) -> None:
         self._step: PartialStep | None = None
@@ -154,7 +166,9 @@ class BackwardStepper(Stepper):
         following = self._next.get(id(parameter))
         with _torch.without_autocast():
             freed = FreedGradient.in_place_of(gradient)
-            self._update(step, [parameter], [] if following is None else [following], (), {})
+            ahead = [] if following is None else [following]
+            update = partial(self._update, step, [parameter], ahead, (), {})
+            self.reserve.around(self.optimizer.state, parameter, update)
         # A fused kernel counts no version. Then another graph would read the new weight unawares.
         torch.autograd.graph.increment_version(parameter)
         parameter.grad = freed

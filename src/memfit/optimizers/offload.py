@@ -84,7 +84,7 @@ class Offload:
             homes[id(copy)] = copy, tensor
             return copy
 
-        _replace_tensors(state.get(parameter), fetched)
+        replace_tensors(state.get(parameter), fetched)
 
     def _put_away(self, state: State, parameter: Tensor, homes: dict[int, Any]) -> None:
         away: dict[int, Tensor] = {}
@@ -94,7 +94,7 @@ class Offload:
                 home = tensor
             elif id(tensor) in homes and _has_form_of(tensor, home := homes[id(tensor)][1]):
                 self._fetcher.write_back(tensor, home)
-            elif _can_move(tensor, parameter) and (new := self._new_home(tensor)) is not None:
+            elif can_move(tensor, parameter) and (new := self._new_home(tensor)) is not None:
                 self._fetcher.write_back(tensor, home := new)
             else:
                 return tensor
@@ -105,7 +105,7 @@ class Offload:
             # Each tensor is on record as moved before the state has it, in case of an interrupt.
             away |= (earlier := self._away.get(id(parameter), {}))
             self._away[id(parameter)] = away
-            _replace_tensors(state.get(parameter), moved)
+            replace_tensors(state.get(parameter), moved)
             for key in earlier.keys() - set(map(id, tensors_in(state.get(parameter)))):
                 del away[key]
             for tensor in away.values() if self._files else ():
@@ -136,7 +136,7 @@ class Offload:
             is_away = self.is_away(parameter, tensor)
             return tensor.to(parameter.device, copy=True) if is_away else tensor
 
-        _replace_tensors(state.get(parameter), back)
+        replace_tensors(state.get(parameter), back)
         self._away.pop(id(parameter), None)
 
     def wait(self, *_: object) -> None:
@@ -180,7 +180,7 @@ class Offload:
         self.raise_if_full("The state is loaded.")
 
 
-def _replace_tensors(entry: object, replace: Callable[[Tensor], Tensor]) -> None:
+def replace_tensors(entry: object, replace: Callable[[Tensor], Tensor]) -> None:
     """In one parameter's state. A tensor that stands there twice is replaced once."""
     if not isinstance(entry, dict):
         return
@@ -202,7 +202,7 @@ def _has_form_of(tensor: Tensor, home: Tensor) -> bool:
     return Layout.of(tensor)[:3] == Layout.of(home)[:3]
 
 
-def _can_move(tensor: Tensor, parameter: Tensor) -> bool:
+def can_move(tensor: Tensor, parameter: Tensor) -> bool:
     """Counts stay, and so does a tensor that shares its memory, since a copy would not."""
     if type(tensor) is not Tensor or not _torch.is_ordinary(tensor) or tensor.requires_grad:
         return False

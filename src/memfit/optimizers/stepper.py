@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from memfit.optimizers.footprint import chunks_of
 from memfit.optimizers.offload import Offload
 from memfit.optimizers.partial_step import STEPPER, PartialStep, is_torchs_own, parameters_of
+from memfit.optimizers.reserve import Reserve
 
 
 class Stepper:
@@ -24,6 +25,7 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, offload: bool | Path) -> None:
         self._optimizer = weakref.ref(optimizer)
         self.offload: Offload | None = None
+        self.reserve = Reserve()
         self.replaced: dict[str, Any] = {}
         """The methods that the instance had of its own."""
         self._handles: list[RemovableHandle] = []
@@ -42,6 +44,7 @@ class Stepper:
         return optimizer
 
     def remove(self) -> None:
+        self.reserve.release()
         if self.offload:
             self.offload.bring_all_back(self.optimizer)
         for handle in self._handles:
@@ -53,6 +56,7 @@ class Stepper:
             with torch.enable_grad():
                 loss = closure()
         optimizer, step = self.optimizer, self._step_to_finish(args, kwargs)
+        self.reserve.release()
         rest = [p for p in parameters_of(optimizer) if id(p) not in step.done]
         # Another library's optimizer may also do something to a parameter without a gradient.
         chunks = chunks_of([p for p in rest if p.grad is not None or not is_torchs_own(optimizer)])

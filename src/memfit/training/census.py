@@ -29,6 +29,7 @@ from memfit.optimizers.freed_gradient import FreedGradient
 from memfit.optimizers.in_backward import UpdateHook, move_update_last
 from memfit.optimizers.miniature import local
 from memfit.optimizers.partial_step import parameters_of
+from memfit.optimizers.reserve import doubled_bytes
 from memfit.optimizers.stepper import stepper_of
 from memfit.training.occupancy import Fate
 
@@ -71,6 +72,8 @@ class Census:
     own_bytes: int = 0
     """What the call itself holds on the device by now."""
     supposing: StepOptions | None = None
+    reserves: bool = False
+    """Whether state that is made in backward moves into a `Reserve`."""
 
     @cached_property
     def _own_parameters(self) -> dict[int, Tensor]:
@@ -131,6 +134,8 @@ class Census:
         if is_updated and owner:
             # A gradient that is added to zeros is there twice.
             again = nbytes if isinstance(parameter.grad, FreedGradient) else 0
+            if self.reserves and not (owner.offloads or owner.optimizer.state.get(parameter)):
+                again += doubled_bytes(owner.footprint, parameter)
             return Fate(True, owner.footprint.chunk_bytes([parameter], owner.offloads) + again)
         if len(hooks) > len(steppers) or id(parameter) in self.hooks_that_free:
             workspace = owner.footprint.step_bytes([parameter]) if owner else nbytes
@@ -201,11 +206,16 @@ class Census:
             return 0
         return owner.footprint.state_bytes(parameter) if self._gets_a_gradient(parameter) else 0
 
+    def _reserved(self) -> int:
+        steppers = filter(None, (stepper_of(owner.optimizer) for owner in self._owners))
+        return sum(stepper.reserve.bytes_on(self.device) for stepper in steppers)
+
     def coming(self) -> int:
-        return sum(map(self._state_to_come, self._parameters.values()))
+        """The state that has no room yet."""
+        return max(sum(map(self._state_to_come, self._parameters.values())) - self._reserved(), 0)
 
     def _state_bytes(self) -> int:
-        there = self._state_there.total()
+        there = self._state_there.total() + self._reserved()
         return self.coming() + (0 if self.supposing and self.supposing.offload else there)
 
     def _fetched_ahead(self) -> int:
@@ -242,6 +252,7 @@ class Census:
             return parts | {"workspace": 0}
         known = parts["parameters"] + parts["buffers"] + parts["activations"] + self.own_bytes
         known += sum(map(self._gradient_bytes, parameters)) + self._state_there.total()
+        known += self._reserved()
         return parts | {
             "workspace": max(torch.accelerator.memory_allocated(self.device) - known, 0)
         }

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from memfit import _torch
 from memfit.device import backend_of
 from memfit.errors import BudgetError
+from memfit.optimizers.miniature import local
 from memfit.plan.timeline import FORWARD
 from memfit.training.breakdown import Moment, moments
 from memfit.training.census import Census, StepOptions
@@ -49,12 +51,15 @@ class _Floor(NamedTuple):
     parts: Counter[str]
     modules: Counter[str]
     is_in_step: bool = False
+    new_gradients: int = 0
+    """Those of the call, which `modules` leaves out."""
 
 
 def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None) -> BudgetError:
     """`planner` has found no plan. The least that is named suits a caller who holds all outputs."""
     settings, floor = planner.settings, _floor(holding_all)
     least, memory = floor.nbytes, settings.memory
+    floor.modules.update(_new_gradients(floor.new_gradients, around.modules if around else {}))
     if memory and around:
         floor.modules.update(around.census.by_module(around.modules, floor.is_in_step))
     if memory:
@@ -128,16 +133,16 @@ def _floor(planner: Planner) -> _Floor:
     is_in_step = bool(occupancy.outside) and least == occupancy.step_peak(planner.held_bytes)
     if is_in_step:
         parts.update({"activation_gradients": 0, **occupancy.stepping_parts})
-        modules = Counter[str]()
+        modules, gradients = Counter[str](), 0
     else:
         peak = max(
             moments(planner, planner.smallest), key=lambda moment: sum(moment.parts.values())
         )
         parts.update(peak.parts)
-        modules = _by_module(planner, peak)
+        modules, gradients = _by_module(planner, peak), peak.parts["gradients"]
     # Held outputs, other calls, and what a first call takes to recompute that which others keep.
     parts["activations"] += least - parts.total()
-    return _Floor(least, parts, modules, is_in_step)
+    return _Floor(least, parts, modules, is_in_step, gradients)
 
 
 def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
@@ -157,7 +162,18 @@ def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
     for value in held & savers.keys():
         found[savers[value].module] += (nbytes := min(problem.values[value].nbytes, left))
         left -= nbytes
-    found[running] += sum(peak.parts.values()) - found.total()
+    found[running] += sum(peak.parts.values()) - peak.parts["gradients"] - found.total()
+    return found
+
+
+def _new_gradients(nbytes: int, modules: Mapping[str, nn.Module]) -> Counter[str]:
+    """Backward is taken to have reached the last modules first."""
+    found = Counter[str]()
+    for name, module in reversed([*modules.items()]):
+        own = sum(local(p).nbytes for p in _torch.weights_of(module) if p.requires_grad)
+        found[name] = min(own, nbytes)
+        nbytes -= found[name]
+    found[""] += nbytes
     return found
 
 

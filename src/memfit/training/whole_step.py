@@ -22,9 +22,9 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit.device import allocated_bytes
+from memfit.device import HOST, allocated_bytes
 from memfit.optimizers import discovery
-from memfit.optimizers.in_backward import UpdateHook
+from memfit.optimizers.in_backward import UpdateHook, reserve_state
 from memfit.training.analysis.accounting import Accounting
 from memfit.training.analysis.graph import Graph, is_accumulator
 from memfit.training.census import Census
@@ -64,6 +64,9 @@ class WholeStep:
         """The last one, while so much is free that "auto" need not tell one from another."""
 
     def before_call(self, caller: Callable[[], Caller]) -> Occupancy:
+        if self._memory and self._device != HOST:
+            module = caller().module
+            reserve_state(module.parameters() if module else self._living())
         if self._device is None:
             return ALONE
         if self._ample:
@@ -134,6 +137,7 @@ class WholeStep:
             frozenset([key for key, frees in self._hook_frees.items() if frees]),
             self._counts_all,
             self.calls,
+            reserves=self._memory is not None,
         )
 
     def occupancy(self, census: Census) -> Occupancy:

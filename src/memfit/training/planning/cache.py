@@ -39,6 +39,8 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 REMEMBERED = 48
 """How many kinds of call keep their plans."""
+SPARE_BLOCKS = 40
+"""Two of a caching allocator's segments, in unsplit blocks. They may be all but empty."""
 REACH = 4
 """By what factor inputs may be larger or smaller than those of the entry that serves them."""
 NEAR = 1.25
@@ -74,7 +76,9 @@ class CacheEntry:
         self._start_over(None)
         if settings.memory and self.holding_all.fills_the_device:
             # A limit that is the device's own size leaves no room for fragmentation.
-            free = int(AUTO_SHARE * (self.holding_all.free_bytes() or 0))
+            free = self.holding_all.free_bytes() or 0
+            spare = SPARE_BLOCKS * backend_of(analysis.device).unsplit_bytes
+            free = max(min(int(AUTO_SHARE * free), free - spare), LEAST_BYTES)
             if free < (self.holding_all.budget_bytes or 0):
                 self._lower_to(free, frozenset())
         self.template: Template | None = None

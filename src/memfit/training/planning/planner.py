@@ -75,6 +75,12 @@ class Planner:
         limit = self.budget_bytes
         return limit is None or (self._step_fits and (peak <= limit or limit >= self.plain_bytes))
 
+    def is_within_memory(self, peak: int) -> bool:
+        """Room that was lowered for fragmentation is an aim. Only the user's limit may refuse."""
+        if not (self.is_lowered and self.settings.memory and self._step_fits):
+            return False
+        return peak <= self.analysis.occupancy.room(self.settings.memory)
+
     def free_bytes(self) -> int | None:
         """On the device, once the optimizer has its state. None if the device does not tell."""
         device = self.analysis.device
@@ -177,7 +183,7 @@ class Decision:
     ) -> None:
         self.planner, self.analysis, self.simulator = planner, planner.analysis, planner.simulator
         self.plan, self.peaks, self.seconds, self.searched = plan, peaks, seconds, searched
-        self.fits = planner.admits(peaks.first)
+        self.fits = planner.admits(peaks.first) or planner.is_within_memory(peaks.first)
         self.keeps_all = not seconds
         settings = planner.settings
         promises_nothing = settings.budget in (None, 1.0) and not settings.planner
