@@ -1,9 +1,9 @@
-"""A tile of cross-entropy's gradient in two passes, where its bits may change.
+"""A tile of cross-entropy's gradient by a shorter way, where its bits may change.
 
     autograd's steps    log_softmax, zeros with one entry a row, log_softmax's backward
-    here                softmax, scaled in place, and one entry a row added
+    here                log_softmax, made probabilities and scaled in place, one entry a row added
 
-That takes two tiles of memory in place of three, and about half the time.
+That takes two tiles of memory in place of three, and less time.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def cross_entropy_backward(step: Step, box: Box, fetch: Fetch) -> Tensor:
     if named["weight"] is not None:
         scale = scale * whole("weight").index_select(0, target)
     scale = scale.expand(target.shape).masked_fill(is_ignored, 0).unsqueeze(1)
-    tile = fetch(_logits_and_steps(step)[0], box).softmax(1).mul_(scale)
+    tile = fetch(_logits_and_steps(step)[0], box).log_softmax(1).exp_().mul_(scale)
     return tile.scatter_add_(1, target.unsqueeze(1), -scale)
 
 
