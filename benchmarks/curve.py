@@ -60,6 +60,8 @@ def measure(
         call = prepare(work)
         point, state = first_step(work, call, device)
         expected[:] = expected or state
+        if label in ("default", "block's peak", "min"):
+            work.step(call)  # this one generates code, or tries other tiles
         work.clear()
         point["bytes"] = peak_bytes(partial(work.step, call), device)
         point["equal"] = len(state) == len(expected) and all(map(torch.equal, state, expected))
