@@ -227,6 +227,8 @@ class Deferred:
         self.fake_mode: Any = context.fake_mode
         self.inputs = [_as_fake(each, context) for each in inputs]
         self._compile_id = torch._guards.CompileContext.current_compile_id()
+        self._specialized = set(_floats().force_specializations)
+        """The floats that Dynamo has made constants, which it forgets once it is done."""
         self._configs = {config: _values_of(config) for config in _configs()}
 
     def compile(self, rewrite: Callable[[Callable[[], Partition]], Rewrite]) -> Compiled | None:
@@ -266,6 +268,9 @@ class Deferred:
             stack.callback(setattr, shapes, "frozen", shapes.frozen)
             stack.callback(setattr, aot_autograd, "aot_stage2_compile", original)
             shapes.frozen, aot_autograd.aot_stage2_compile = False, second_stage
+            known = _floats().force_specializations
+            stack.callback(known.difference_update, self._specialized - known)
+            known.update(self._specialized)
             try:
                 code: Compiled = self._backend(self._module, list(self.inputs), **self._options)
             except exc.exceptions_allowed_to_be_fallback:
@@ -321,6 +326,10 @@ def _as_fake(example: Any, context: Any) -> Any:
     return context.fake_mode.from_tensor(
         example, static_shapes=False, symbolic_context=symbolic, source=source, trace=False
     )
+
+
+def _floats() -> Any:
+    return torch._dynamo.symbolic_convert.TensorifyState
 
 
 def _configs() -> list[Any]:

@@ -153,6 +153,29 @@ def test_dynamic_from_the_start_with_floats_that_dynamo_must_specialize():
     assert_near(state, run_step(twin, twin, x)[2])
 
 
+def test_a_float_that_changes_and_that_dynamo_must_specialize():
+    def middle():
+        return nn.Sequential(nn.GELU(), nn.Dropout(0.1))
+
+    def with_a_later_break(net, x):
+        x = net.layers(x)
+        torch._dynamo.graph_break()
+        x = x * net.layers[0].middle[1].p
+        torch._dynamo.graph_break()  # here Dynamo forgets what it has specialized
+        return x
+
+    model, x = Calls(with_a_later_break, layers=tower(middle, depth=2)), rows()
+    twin, compiled = copy.deepcopy(model), compile_optimized(model, budget="min")
+    for chance in 0.1, 0.4:
+        for block in *model.layers[:-1], *twin.layers[:-1]:
+            block.middle[1].p = chance
+        for _ in range(2):
+            backprop(compiled, x)
+        ran_compiled, _, state = run_step(model, compiled, x)
+        assert ran_compiled
+        assert_near(state, run_step(twin, twin, x)[2])
+
+
 @pytest.mark.cpu_only("gloo")
 @pytest.mark.parametrize("order", ["compile(DDP)", "DDP(compile)"])
 def test_the_buckets_of_ddp_share_the_budget(order, tmp_path, monkeypatch):
