@@ -28,8 +28,6 @@ from workloads import Workload, build
 import memfit
 
 USUAL = ["resnet50", "vit-small", "gpt2", "llama-lora"]
-WITH_ERRORS = "torch.compile", "memfit at 0.35"
-"""With dropout, an error takes another compilation, so only these get one."""
 Prepare = Callable[[Workload], Callable[..., Any]]
 
 
@@ -72,12 +70,7 @@ def measure(
     points: dict[str, dict[str, float]] = {}
     exact = exact_gradients(without_dropout(make())) if with_errors else None
 
-    def error_of(work: Workload, prepare: Prepare) -> float:
-        if dropouts_of(work):
-            call = prepare(work := without_dropout(make()))
-            for _ in range(2):
-                work.clear()
-                work.step(call)
+    def error_of(work: Workload) -> float:
         return float((gradients_of(work) - exact).norm() / exact.norm())
 
     def add(label: str, prepare: Prepare) -> int:
@@ -86,8 +79,8 @@ def measure(
         step()
         work.clear()
         points[label] = {"bytes": (peak := peak_bytes(step, device))}
-        if with_errors and (label in WITH_ERRORS or not dropouts_of(work)):
-            points[label]["error"] = error_of(work, prepare)
+        if with_errors and not dropouts_of(work):
+            points[label]["error"] = error_of(work)
         work.clear()
         return peak
 
@@ -102,7 +95,19 @@ def measure(
     for label, budget in budgets.items():
         add(label, partial(ours, budget))
         points[label]["budget"] = int(budget * plain) if isinstance(budget, float) else budget
-    for label, ratio in time_ratios(steps, rounds, device, warm=True).items():
+    ratios = time_ratios(steps, rounds, device, warm=True)
+    steps.clear()
+    torch.compiler.reset()  # or Dynamo would take the chance of dropout for a variable
+    for label, prepare in (
+        ("torch.compile", plainly_compiled),
+        ("memfit at 0.35", partial(ours, 0.35)),
+    ):
+        if with_errors and "error" not in points[label]:
+            call = prepare(work := without_dropout(make()))
+            for _ in range(2):
+                work.step(call)
+            points[label]["error"] = error_of(work)
+    for label, ratio in ratios.items():
         point = points[label]
         point |= {"memory": point["bytes"] / plain, "time": ratio}
         error = f", error {point['error']:.1e}" if "error" in point else ""
