@@ -24,7 +24,10 @@ def _in_order(results: dict[str, Any]) -> dict[str, Any]:
 
 def plot(results: dict[str, Any], compiled_file: Path, path: Path) -> None:
     """`compiled_file` has what `compiled.py` has measured, if it exists."""
-    compiled = json.loads(compiled_file.read_text())["workloads"] if compiled_file.exists() else {}
+    beside = json.loads(compiled_file.read_text()) if compiled_file.exists() else {}
+    compiled, hardware = beside.get("workloads", {}), results["hardware"]
+    if beside.get("hardware", hardware) != hardware:
+        hardware += f"; hollow: {beside['hardware']}"
     workloads = _in_order(results)
     figure = Figure(figsize=(13, 5.6), layout="constrained")
     panels = figure.subplots(2, 5, sharex=True).flat
@@ -50,7 +53,7 @@ def plot(results: dict[str, Any], compiled_file: Path, path: Path) -> None:
     figure.legend(
         legend.values(), legend.keys(), loc="outside upper center", ncols=6, frameon=False
     )
-    figure.supxlabel(f"peak memory over plain PyTorch's ({results['hardware']})")
+    figure.supxlabel(f"peak memory over plain PyTorch's ({hardware})")
     figure.supylabel("step time over plain PyTorch's")
     figure.savefig(path, dpi=100)
 

@@ -59,12 +59,12 @@ def test_one_compilation_serves_all_smaller_batches():
         return nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.GELU())
 
     model = nn.Sequential(*(block() for _ in range(6)), nn.AvgPool2d(16))
-    x = torch.randn(32, 8, 32, 32)
+    x = torch.randn(40, 8, 32, 32)  # Dynamo would tie a batch of 32 to the height
     twin = copy.deepcopy(model)
     budget = run_step(twin, twin, x)[1] // 2
     compiled = torch.compile(memfit.optimize(model, budget=budget), dynamic=True)
     backprop(compiled, x)
-    for batch in 32, 9, 20:
+    for batch in 40, 18, 27:
         ran_compiled, peak, state = run_step(model, compiled, x[:batch].clone())
         assert ran_compiled
         assert peak <= budget
