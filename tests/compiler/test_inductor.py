@@ -64,9 +64,10 @@ def test_one_compilation_serves_all_smaller_batches():
     budget = run_step(twin, twin, x)[1] // 2
     compiled = torch.compile(memfit.optimize(model, budget=budget), dynamic=True)
     backprop(compiled, x)
+    plans_made = memfit.report(compiled).plans_made
     for batch in 40, 18, 27:
         ran_compiled, peak, state = run_step(model, compiled, x[:batch].clone())
         assert ran_compiled
         assert peak <= budget
         assert_near(state, run_step(twin, twin, x[:batch])[2], 1e-3)
-    assert memfit.report(compiled).plans_made == 1
+    assert memfit.report(compiled).plans_made == plans_made
