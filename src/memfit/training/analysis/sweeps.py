@@ -40,6 +40,8 @@ class Tiled(NamedTuple):
     """For the Python around the sweep."""
     repeated_seconds: float = 0.0
     """For computing again what plain PyTorch would have stored."""
+    duplicate_seconds: float = 0.0
+    """The part of those for what another sweep of the backward pass has computed too."""
 
     @property
     def added_seconds(self) -> float:
@@ -61,9 +63,10 @@ def measured_sweep(
     tensors: Mapping[Leaf, Tensor],
     region: str,
     known: Collection[Expression],
+    swept: Collection[Expression],
     costs: Costs,
 ) -> tuple[float, Tiled]:
-    """From its first and its last round. `known` are the steps that have run in another sweep."""
+    """From its first and its last round. `known` steps have run before, `swept` in backward."""
     device, rounds = sweep.widest.device, sorted({0, sweep.rounds - 1})
 
     def prepare() -> Kernel:
@@ -94,10 +97,10 @@ def measured_sweep(
     merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
     pieces = tile * merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
-    share = sum(work[step] for step in work if step in known) / max(sum(work.values()), 1)
+    pace = (cost.seconds - fixed) / max(sum(work.values()), 1)
+    repeated = (pace * sum(work[s] for s in work if s in steps) for steps in (known, swept))
     workspace = costs.counted(cost.workspace + pieces, device)
-    repeated = share * (cost.seconds - fixed)
-    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, fixed, 0.0, repeated)
+    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, fixed, 0.0, *repeated)
 
 
 def _tile_for(root: Step, box: tuple[range, ...]) -> Tensor:

@@ -78,6 +78,7 @@ class TiledNodes:
         self.costs = costs
         self._asked: list[tuple[Sweep, dict[Leaf, Tensor], str]] = []
         self._known: set[Expression] = set()
+        self._swept: set[Expression] = set()
         self._seconds = 0.0
         self._scratch = weakref.WeakValueDictionary[int, UntypedStorage]()
         """By value. A deferred gradient holds them from node to node, as it will the real ones."""
@@ -156,8 +157,11 @@ class TiledNodes:
         self._seconds = 0.0
         while self._asked:
             sweep, tensors, name = self._asked.pop(0)
-            own_seconds, tiled = measured_sweep(sweep, tensors, name, self._known, self.costs)
+            own_seconds, tiled = measured_sweep(
+                sweep, tensors, name, self._known, self._swept, self.costs
+            )
             self._known.update(sweep.steps)
+            self._swept.update(sweep.steps)
             seconds += own_seconds
             found.append(tiled)
         plain_seconds = seconds - sum(tiled.added_seconds for tiled in found)

@@ -135,8 +135,8 @@ def _with_scales(decision: Decision, own: Mapping[str, int], scales: Mapping[str
             added = max(added, WHOLE_COPIES * tiled.whole_bytes, whole_bytes + tiled.whole_bytes)
             overhead -= tiled.round_seconds + tiled.other_seconds
             # Anywhere else, what is stored must be held for long, or recomputed after all.
-            if position == 0 or has_room_for_all:
-                overhead -= tiled.repeated_seconds
+            is_stored = position == 0 or has_room_for_all
+            overhead -= tiled.repeated_seconds if is_stored else tiled.duplicate_seconds
         if field == "workspace":
             ops[position] = replace(op := ops[position], workspace=op.workspace + added)
         elif field == "running":
