@@ -342,7 +342,8 @@ class PlanCache:
             # A search that only showed that the call can fit is a poor guide to the best plan.
             is_first = entry.expected is None and len(relatives) == len(entry.decisions)
             hints = self._hints(planner, relatives)
-            decision = without_collecting(planner.decide, hints, not is_first)
+            may_adjust = not (is_first or entry.predecessor)  # other tiles call for another plan
+            decision = without_collecting(planner.decide, hints, may_adjust)
             entry.decisions[planner] = decision
             is_new = decision.searched and not (decision.keeps_all or is_first)
             self.made += not relatives or is_new
