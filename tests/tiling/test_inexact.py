@@ -279,6 +279,23 @@ def test_updates_in_backward_leave_deferred_gradients_their_weights():
     assert_near(weights(lean), weights(lambda *_: None), 1e-5)
 
 
+@pytest.mark.cpu_only("NumPy's arrays are on the host")
+@pytest.mark.parametrize("is_mlp", [False, True])
+def test_the_plan_holds_for_weights_in_memory_that_torch_does_not_own(is_mlp):
+    def build():
+        model = GatedBlock() if is_mlp else LanguageModel(cross_entropy)
+        for weight in model.parameters():
+            weight.data = torch.from_numpy(weight.detach().numpy().copy())
+        return model
+
+    if is_mlp:
+        model, peaks = compare(build, squared, batches=sequences(LENGTH), exact=False)
+    else:
+        model, peaks = compare(build, exact=False)
+    loss = 2 * BATCH * LENGTH * WIDTH * 4 if is_mlp else 1024  # it is taken outside the call
+    assert peaks[-1] <= memfit.report(model).planned_bytes + loss
+
+
 def test_nothing_waits_for_the_cycle_collector():
     model, batch = optimized(LanguageModel(shifted), exact=False), text()
     for _ in range(3):

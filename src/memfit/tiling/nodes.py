@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 Gradients = Sequence[Tensor | None]
 _KEY, _PRIVATE = "memfit.tiles", "_memfit_private"
+_HOPS = 3
+"""More than the nodes, such as a transposition's, between a product and its weight."""
 
 
 @dataclass
@@ -104,6 +106,9 @@ def settle(
     for gradient in (*gradients, *results):
         if isinstance(gradient, Deferred):
             _hand_on(gradient.view_of_storage.storage)
+    for view, (successor, _) in zip(views, node.next_functions, strict=True):
+        if view and view.is_deferred:
+            _protect_weights(view.storage, successor)
     pairs = zip(views, results, strict=True)
     return tuple([view.whole() if view and not view.is_deferred else each for view, each in pairs])
 
@@ -113,12 +118,34 @@ def _accepts(node: Any) -> bool:
 
 
 def _hand_on(storage: DeferredStorage) -> None:
-    """A hook may update a weight as soon as its gradient is there, and this may still need it."""
     storage.wide = 0
-    for leaf, tensor in storage.tensors.items():
+    for tensor in storage.tensors.values():
         vars(tensor).pop(_PRIVATE, None)
-        if storage.whole is None and tensor.requires_grad and writes.is_parameter_or_view(tensor):
+
+
+def _protect_weights(storage: DeferredStorage, successor: Any) -> None:
+    """A hook may update a weight as soon as its gradient is there, and this may still need it."""
+    tensors = storage.tensors.items()
+    trained = {k: t for k, t in tensors if t.requires_grad and writes.is_parameter_or_view(t)}
+    waiting = _weights_behind(successor) if trained else set()
+    for leaf, tensor in trained.items():
+        if id(_torch.owner_of(tensor)) not in waiting:
             storage.tensors[leaf] = storage.region.snapshot(tensor)
+
+
+def _weights_behind(node: Any) -> set[int]:
+    """The ids of some whose gradients wait for this node: those just past its deferred values."""
+    found, seen, pending = set(), set(), [(node, _HOPS)]
+    while pending:
+        node, hops = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if type(node).__name__ == "AccumulateGrad":
+            found.add(id(node.variable))
+        elif hops := hops - (not _accepts(node)):
+            pending += [(each, hops) for each, _ in node.next_functions]
+    return found
 
 
 def _overwritable(storage: DeferredStorage) -> list[Tensor]:

@@ -18,10 +18,14 @@ def copied(tensor: Tensor) -> Tensor:
         return span.clone().as_strided(layout.size, layout.stride)
 
 
+def can_be_shared(tensor: Tensor) -> bool:
+    """NumPy may have a pointer already, and a mapped file can't be copied on write by torch."""
+    return tensor.untyped_storage().resizable()
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """It shares the tensor's memory until either is written to, by whatever means."""
     with below_autograd(), _torch.without_dispatch_modes(), _torch.without_torch_function():
-        # NumPy may have a pointer already, and a mapped file can't be shared in this way.
-        if tensor.untyped_storage().resizable() and writes.mark(tensor):
+        if can_be_shared(tensor) and writes.mark(tensor):
             return lazy_clone(tensor)
     return copied(tensor)

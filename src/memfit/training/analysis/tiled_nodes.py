@@ -19,6 +19,7 @@ from memfit.layout import Layout
 from memfit.tiling.expressions import Expression, Leaf, Step, walk
 from memfit.tiling.nodes import TiledNode, private_alias, settle, tiled_node
 from memfit.tiling.region import Region, can_overwrite
+from memfit.tiling.snapshots import can_be_shared, copied
 from memfit.tiling.sweep import Sweep, allocate, finished
 from memfit.tiling.tensor import Deferred
 from memfit.tiling.values import DeferredStorage, DeferredView
@@ -55,7 +56,7 @@ class _DryRegion(Region):
         return tensor
 
     def snapshot(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return tensor if can_be_shared(tensor) else copied(tensor)
 
     def evaluate(
         self, roots: Sequence[Step], tensors: Mapping[Leaf, Tensor], into: Tensor | None = None
