@@ -58,6 +58,7 @@ def everything(request):
 @pytest.fixture(autouse=True, scope="session")
 def _device(request):
     if (device := request.config.getoption("device")) != "cpu":
+        torch.set_num_threads(1)  # before the device's backward thread starts, and takes its count
         torch.set_default_device(device)
         torch.backends.cudnn.deterministic = True
         # cuBLAS takes a workspace for good at each thread's first product.
