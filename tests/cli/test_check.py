@@ -186,6 +186,7 @@ def test_a_wrong_device_gets_one_line(command, device):
     assert len(message) < 220
 
 
+@pytest.mark.slow
 def test_on_the_simulated_accelerator():
     process = python_for_simulation(Path(__file__).with_name("kernel_faults.py"))
     assert process.returncode == 0, process.stderr

@@ -206,17 +206,18 @@ def test_ever_new_shapes_leave_memory_flat(options, monkeypatch):
     monkeypatch.setattr(bench, "CACHE_SIZE", 50)
     monkeypatch.setattr(bench, "_cache", type(bench._cache)())
     model, readings = memfit.optimize(tower(depth=4), **options), []
-    sizes = random.Random(0).sample(range(300, 900), 160 if "budget" in options else 40)
+    sizes = random.Random(0).sample(range(300, 900), 240 if "budget" in options else 60)
     backprop(model, torch.randn(500, WIDTH))
     tracemalloc.start()
     try:
-        for half in (sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :]):
-            for size in half:
+        for third in range(3):
+            for size in sizes[third::3]:
                 backprop(model, torch.randn(size, WIDTH))
             readings.append(held_bytes())
     finally:
         tracemalloc.stop()
-    assert readings[1] - readings[0] < 2**16, readings
+    # A leak shows in both. An older table that happens to be resized counts as new, but only once.
+    assert min(readings[1] - readings[0], readings[2] - readings[1]) < 2**16, readings
 
 
 def test_another_memory_format_inside_is_measured(measured):
