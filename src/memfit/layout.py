@@ -66,6 +66,11 @@ def _span(layout: Layout) -> int:
     return 0 if 0 in layout.size else (reach + 1) * layout.dtype.itemsize
 
 
+def dense(layout: Layout) -> Layout:
+    """The layout of an elementwise result."""
+    return layout if layout.is_dense else Layout.contiguous(layout.size, *layout[2:4])
+
+
 def flat(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
     """A whole storage as one row."""
     return Layout((storage.nbytes() // dtype.itemsize,), (1,), dtype, storage.device).view(storage)

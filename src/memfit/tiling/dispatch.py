@@ -54,7 +54,7 @@ def _steps(call: Call, region: Region, tensors: dict[Leaf, Tensor]) -> list[Step
     """Fills in the `tensors` of their leaves."""
     given = [item for item in call.items() if isinstance(item, Tensor | DeferredView)]
     real = [item for item in given if isinstance(item, Tensor)]
-    if not all((_torch.is_ordinary(t) or t.is_meta) and not is_batched(t) for t in real):
+    if not all(_torch.is_ordinary(t) and not is_batched(t) for t in real):
         return []
     device = region.device
     if call.kwargs.get("device") not in (None, device) or call.kwargs.get("pin_memory"):

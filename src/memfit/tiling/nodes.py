@@ -59,9 +59,7 @@ class TiledNode:
         if isinstance(gradient, Deferred):
             gradient.view_of_storage.storage.wide = self.wide
             return gradient
-        if gradient is None or is_batched(gradient):
-            return gradient
-        if not (_torch.is_ordinary(gradient) or gradient.is_meta):
+        if gradient is None or is_batched(gradient) or not _torch.is_ordinary(gradient):
             return gradient
         return Deferred.of(DeferredView.around(private_alias(gradient), self.region, self.wide))
 

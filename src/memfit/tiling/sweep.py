@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from memfit.device import backend_of
-from memfit.layout import Layout
+from memfit.layout import Layout, dense
 from memfit.ops.cuts import named_dims
 from memfit.ops.kinds import MATRIX_PRODUCTS
 from memfit.tiling.boxes import ALIGNMENT, Box, all_of, part_of, tiles_of
@@ -47,10 +47,6 @@ def tile_bytes(layout: Layout) -> int:
     return max(
         ALIGNMENT * width * layout.dtype.itemsize, min(TILE_BYTES, layout.nbytes // FEWEST_TILES)
     )
-
-
-def dense(layout: Layout) -> Layout:
-    return layout if layout.is_dense else Layout.contiguous(layout.size, *layout[2:4])
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

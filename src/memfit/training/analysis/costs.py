@@ -9,13 +9,13 @@ made-up ones of the same layouts, once for all that are alike:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.device import backend_of
@@ -310,20 +310,12 @@ class Costs:
 
         def run() -> list[Tensor | None]:
             try:
-                for handle, ref in refs.items():
-                    handle.ready = storages[ref.value]
                 for passthrough, tensor in stand_ins.items():
                     passthrough.stand_in = tensor
-                results = node(*gradients)
+                return run_node(node, gradients, refs, storages, expected)
             finally:
-                for handle in refs:
-                    handle.ready = None
                 for passthrough in stand_ins:
                     passthrough.stand_in = None
-            results = list(results) if isinstance(results, tuple) else [results]
-            for position, form in enumerate(expected):
-                results[position] = as_expected(results[position], form)
-            return list(results)
 
         scratch_bytes += sum(layout.span for layout in incoming if layout)
         return Kernel(run, scratch_bytes, partial(_flows, gradients))
@@ -345,6 +337,27 @@ class Costs:
         largest = max([*blocks, *(self.counted.of(layout) for layout in incoming if layout)])
         cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest + index_bytes)
         return Effect(tuple(flows), tuple(blocks), cost)
+
+
+def run_node(
+    node: Any,
+    gradients: Sequence[Tensor | None],
+    refs: Mapping[Handle, TensorRef],
+    storages: Mapping[int, UntypedStorage],
+    expected: Sequence[Expected],
+) -> list[Tensor | None]:
+    """Outside the engine, with these storages for its saved tensors."""
+    try:
+        for handle, ref in refs.items():
+            handle.ready = storages[ref.value]
+        results = node(*gradients)
+    finally:
+        for handle in refs:
+            handle.ready = None
+    results = list(results) if isinstance(results, tuple) else [results]
+    for position, form in enumerate(expected):
+        results[position] = _as_expected(results[position], form)
+    return list(results)
 
 
 def expected_by(node: Any) -> tuple[Expected, ...]:
@@ -379,7 +392,7 @@ def _hashable(arg: Any) -> Hashable:
     return None if arg.__hash__ is None or type(arg) is torch.Generator else arg
 
 
-def as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
+def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
     """What the engine does to a node's result: undo broadcasting, and convert the dtype."""
     if gradient is None or form is None:
         return None

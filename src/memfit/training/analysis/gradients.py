@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.layout import Layout
+from memfit.layout import Layout, dense
 from memfit.tiling.expressions import Expression
 from memfit.tiling.nodes import tiled_node
 from memfit.tiling.tensor import Deferred
@@ -65,7 +65,7 @@ def dry_run(graph: Graph, costs: Costs, fates: Mapping[int, Fate]) -> DryRun:
         if isinstance(root, Deferred):
             engine.deliver(engine.gradient_of(root), root.grad_fn, root.output_nr)
         elif _torch.is_ordinary(root):
-            gradient = engine.new(_dense(Layout.of(root)))
+            gradient = engine.new(dense(Layout.of(root)))
             engine.deliver(gradient, root.grad_fn, root.output_nr)
     found = [engine.run(node) for node in graph.order]
     _, *totals = accumulate(engine.settled[place] for place in range(len(found) + 1))
@@ -102,7 +102,7 @@ class _Engine:
         self.unstored += sum(self.saved_until.values())
 
     def gradient_of(self, root: Deferred) -> _Gradient:
-        layout = _dense(layout_of(root))
+        layout = dense(layout_of(root))
         if not root.view_of_storage.is_deferred:
             return self.new(layout)
         self.unstored += layout.nbytes
@@ -155,13 +155,13 @@ class _Engine:
             return
         self.seconds += self.costs.copy_seconds(gradient.layout.nbytes, gradient.layout.device)
         if earlier.block.holders > 1 or earlier.is_view or not earlier.layout.is_dense:
-            inbox[position] = self.new(_dense(earlier.layout))
+            inbox[position] = self.new(dense(earlier.layout))
             self.release(earlier)
         self.release(gradient)
 
     def accumulate(self, gradient: _Gradient, leaf: Tensor) -> None:
         if not _can_be_taken_over(gradient, leaf):
-            original, gradient = gradient, self.new(_dense(gradient.layout))
+            original, gradient = gradient, self.new(dense(gradient.layout))
             self.release(original)
         # The gradient of a weight that is concatenated with activations is a view of theirs.
         is_whole = math.prod(gradient.block.size) == math.prod(gradient.layout.size)
@@ -302,15 +302,10 @@ class _Engine:
         return gradients, overwrites
 
 
-def _dense(layout: Layout) -> Layout:
-    """The layout of an elementwise result."""
-    return layout if layout.is_dense else Layout.contiguous(layout.size, *layout[2:4])
-
-
 def _can_be_taken_over(gradient: _Gradient, leaf: Tensor) -> bool:
     """Whether a gradient becomes `.grad` as it is, and not by a copy."""
     if not _torch.is_ordinary(leaf) or gradient.layout.size != leaf.shape:  # or a sparse gradient
         return True
     parameter = Layout.of(leaf)
-    strides = zip(parameter.size, gradient.layout.stride, _dense(parameter).stride, strict=True)
+    strides = zip(parameter.size, gradient.layout.stride, dense(parameter).stride, strict=True)
     return gradient.holders == 1 and all(size == 1 or one == other for size, one, other in strides)

@@ -24,7 +24,7 @@ from memfit.tiling.sweep import Sweep, allocate, finished
 from memfit.tiling.tensor import Deferred
 from memfit.tiling.values import DeferredStorage, DeferredView
 from memfit.training.analysis.bench import Cost
-from memfit.training.analysis.costs import Costs, as_expected, expected_by, refs_of
+from memfit.training.analysis.costs import Costs, expected_by, refs_of, run_node
 from memfit.training.analysis.sweeps import Tiled, measured_sweep
 from memfit.training.runtime.deferred_saves import DeferredSave
 from memfit.training.runtime.handles import Handle, Passthrough, parts_in
@@ -128,20 +128,14 @@ class TiledNodes:
 
         def formula() -> list[Tensor | None]:
             try:
-                for handle, ref in refs.items():
-                    handle.ready = storages[ref.value]
                 for save in saves:
                     region = _DryRegion(save.region, self._asked)
                     save.unpacked = save.view_on([*map(operand, save.parts)], region, real.wide)
                 entered = tiled.enter(gradients) or ()
-                results = node(*entered)
+                results = run_node(node, entered, refs, storages, expected_by(node))
             finally:
-                for handle in refs:
-                    handle.ready = None
                 for save in saves:
                     save.unpacked = None
-            results = results if isinstance(results, tuple) else (results,)
-            results = [*map(as_expected, results, expected_by(node))]
             return [*settle(node, results, entered, is_dead)]
 
         self._known.update(walk(*(save.expression for save in saves)))
