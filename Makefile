@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-oldest test-pinned sweep format
+.PHONY: demo lint test test-card test-oldest test-pinned sweep format
 
 demo: $(VENV)/.installed
 	$(BIN)/memfit compare densenet-bc-100 --input 16x3x32x32 --budget 25%
@@ -19,6 +19,10 @@ lint: $(VENV)/.installed-dev
 
 test: lint
 	$(PYTEST)
+
+# `make test` runs these too, through tests/test_null_card.py.
+test-card: $(VENV)/.installed-dev
+	PYTHONPATH=benchmarks $(BIN)/python -m nullcard -m pytest tests/card
 
 test-oldest:
 	$(MAKE) test-pinned VENV=$(VENV)-oldest PINS="torch==2.11.* torchvision==0.26.*"

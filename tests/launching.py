@@ -1,4 +1,4 @@
-"""Python in processes of its own: under torchrun, or with the simulated accelerator."""
+"""Python in processes of its own: under torchrun, with the simulated device, on the null card."""
 
 import os
 import shutil
@@ -8,9 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from nullcard.build import why_unavailable
 
 ROOT = Path(__file__).parents[1]
 NO_SIMULATED_DEVICE = "the simulated accelerator is compiled with g++, which is not installed"
+QUIETLY = ["-q", "--tb=short", "-p", "no:cacheprovider"]
 
 
 def torchrun(*arguments):
@@ -33,6 +35,20 @@ def python_for_simulation(*arguments):
     if not can_simulate():
         pytest.skip(NO_SIMULATED_DEVICE)
     return _python(*arguments, timeout=3600)
+
+
+def python_on_the_card(*arguments):
+    """A Python whose "cuda" device is the null card."""
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    return _python("-m", "nullcard", *arguments, timeout=3600)
+
+
+def assert_passed(run, again):
+    """For a pytest in a process of its own. `again` is the command that repeats it."""
+    if run.returncode:
+        pytest.fail(f"{run.stdout}\n{run.stderr}\nTo run it alone: {again}", pytrace=False)
+    assert " passed" in run.stdout, f"all were skipped:\n{run.stdout}"
 
 
 def _python(*arguments, timeout=600, **variables):

@@ -1,7 +1,7 @@
 """Other tests again with `--device sim`, in processes of their own since the device is for good."""
 
 import pytest
-from launching import ROOT, python_for_simulation
+from launching import QUIETLY, ROOT, assert_passed, python_for_simulation
 
 pytestmark = pytest.mark.cpu_only("this run is on an accelerator already")
 
@@ -43,9 +43,5 @@ def test_on_the_simulated_device(selection, everything, monkeypatch):
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**30))
     fewer = [f"--deselect={prefix}" for prefix in LEFT_FOR_A_SWEEP]
     options = ["--device=sim", *(["--everything"] if everything else fewer)]
-    quietly = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    run = python_for_simulation("-m", "pytest", *options, *quietly, *selection.split())
-    if run.returncode:
-        again = f"To run it alone: pytest --device=sim --everything {selection}"
-        pytest.fail(f"{run.stdout}\n{run.stderr}\n{again}", pytrace=False)
-    assert " passed" in run.stdout, f"all were skipped:\n{run.stdout}"
+    run = python_for_simulation("-m", "pytest", *options, *QUIETLY, *selection.split())
+    assert_passed(run, again=f"pytest --device=sim --everything {selection}")
