@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from memfit.errors import MemfitError
+from memfit.errors import UnsupportedTorchError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -62,6 +63,7 @@ try:
     read_scalar = torch.ops.aten._local_scalar_dense.default
     safe_softmax = torch.ops.aten._safe_softmax.default
     is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+    lazy_clone = torch._lazy_clone
     # The CPU's kernel serves any device. Going straight to it gets past every mode.
     _lazy_clone = functools.partial(
         torch.ops.aten._lazy_clone.default._handle.redispatch_boxed,
@@ -71,13 +73,9 @@ try:
     """That of its storage. Unlike `data_ptr`, this leaves it copy-on-write."""
     TransposeNode = _C._functions.TBackward0
     read_version, read_base = operator.attrgetter("_version"), operator.attrgetter("_base")
-    restrided: Callable[..., Tensor] = _C._dynamo.guards._reinterpret_tensor
-    """`as_strided` with no dispatch and no autograd. Its offset is added to the tensor's own."""
     _use_count = _C._storage_Use_Count
     _top_hooks = _C._autograd._top_saved_tensors_default_hooks
     _exclude_key = _C._SetExcludeDispatchKeyGuard
-    _frames = _C._dynamo.eval_frame
-    _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
     _VIEW_KEY, _PYTHON_KEY = _C.DispatchKey.ADInplaceOrView, _C.DispatchKey.Python
     _TRANSFORM_KEYS = functools.reduce(
         operator.or_,
@@ -91,17 +89,27 @@ try:
             ]
         ),
     )
+    _INFERENCE_MODE_REFERENCES = sys.getrefcount(_C._InferenceMode)
     _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
 except (AttributeError, ImportError) as error:
-    raise MemfitError(
-        f"torch {torch.__version__} lacks a part that memfit needs ({error}). "
-        "memfit works with torch 2.11 to 2.14."
-    ) from error
+    raise UnsupportedTorchError(f"lacks a part that memfit needs ({error})") from error
+
+
+def skip_frames(function: Callable[..., Any], with_callees: bool) -> None:
+    """Keep `torch.compile` out of a function, without the cost of importing the compiler.
+
+    Where torch has no such switch this does nothing, since an eager model has no need of it.
+    `_torch_compile.check_dynamo` then refuses the models that are compiled.
+    """
+    with suppress(AttributeError):
+        frames = _C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if with_callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def never_compiled(function: Function) -> Function:
-    """Keep `torch.compile` out of a function, without the cost of importing the compiler."""
-    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    skip_frames(function, with_callees=True)
     return function
 
 
@@ -187,12 +195,34 @@ def resize_writable(reference: weakref.ref[Any], size: int) -> Any:
 
 
 def empty_tensor_on(storage: UntypedStorage, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """By the CPU's `set_`, which only moves metadata. Another backend's may ask for a pointer."""
     with without_dispatch_modes(), without_torch_function():
         tensor = torch.empty(0, dtype=dtype, device=storage.device)
-        set_ = torch.ops.aten.set_.source_Storage_storage_offset
-        set_.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), tensor, storage, 0, [0], [1])
+        set_storage(tensor, storage, 0, [0], [1])
     return tensor
+
+
+def set_storage(
+    tensor: Tensor, storage: UntypedStorage, offset: int, size: Sequence[int], stride: Sequence[int]
+) -> None:
+    """By the CPU's `set_`, which only moves metadata. Another backend's may ask for a pointer."""
+    set_ = torch.ops.aten.set_.source_Storage_storage_offset
+    set_.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), tensor, storage, offset, size, stride)
+
+
+def _restrided_by_ops(
+    tensor: Tensor, size: Sequence[int], stride: Sequence[int], offset: int = 0
+) -> Tensor:
+    alias = empty_tensor_on(tensor.untyped_storage(), tensor.dtype)
+    with without_dispatch_modes(), without_torch_function():
+        return alias.as_strided_(size, stride, tensor.storage_offset() + offset)
+
+
+restrided: Callable[..., Tensor]
+"""`as_strided` with no dispatch and no autograd. Its offset is added to the tensor's own."""
+try:
+    restrided = _C._dynamo.guards._reinterpret_tensor
+except AttributeError:  # the quick one is Dynamo's, on which an eager model must not depend
+    restrided = _restrided_by_ops
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -301,6 +331,16 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def free_iteratively(node: Any) -> None:
+    """Keep a deep graph from overflowing the C stack when it is freed.
+
+    torch 2.14 frees a node by recursion once Python has looked at it. Python itself frees nested
+    containers in a loop. So a node that also holds its successors in a tuple breaks the recursion,
+    and it is enough that every long path has some such nodes.
+    """
+    node.metadata["memfit.successors"] = node.next_functions
+
+
 def gradient_expected(node: Any, position: int) -> tuple[tuple[int, ...], torch.dtype] | None:
     """The shape and dtype that the engine gives one of a node's incoming gradients."""
     metadata = node._input_metadata[position]
@@ -321,6 +361,11 @@ def is_generated(node: Any) -> bool:
     name = type(node).__name__
     built_in = getattr(_C._functions, name, None) is type(node)
     return built_in and (name.removesuffix("_copy")[-1].isdigit() or name == "CopyBackwards")
+
+
+def is_custom(node: Any) -> bool:
+    """Whether a node is a `Function`'s, in Python or in C++."""
+    return getattr(_C._functions, type(node).__name__, None) is not type(node)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -392,6 +437,15 @@ def synchronizing_group(module: torch.nn.Module) -> Any:
 
 def dispatch_mode_is_set() -> bool:
     return bool(_C._len_torch_dispatch_stack())
+
+
+def may_restore_dispatch_keys() -> bool:
+    """Whether a `torch.inference_mode` block may be open. Its end puts back the keys of its start.
+
+    `inference_mode(False)` shows in no state of the thread. But each of its guards refers to their
+    type.
+    """
+    return sys.getrefcount(_C._InferenceMode) > _INFERENCE_MODE_REFERENCES
 
 
 def saved_tensor_hooks_are_set() -> bool:

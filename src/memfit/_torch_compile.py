@@ -8,8 +8,10 @@ reaches all graphs of an optimized call and none of any other model.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
+import operator
 import sys
 import threading
 import warnings
@@ -21,16 +23,29 @@ import torch
 from torch import Tensor, fx, nn
 
 from memfit import _torch
+from memfit.errors import UnsupportedTorchError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
 Callback = Any
 Compiled = Callable[..., Any]
-_frames: Any = torch._C._dynamo.eval_frame
-_SKIP_ONE = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT)
 
-set_callback: Callable[[Callback], Callback] = _frames.set_eval_frame
+_DYNAMO_NAMES = (
+    "_C._dynamo.eval_frame.set_eval_frame _C._dynamo.eval_frame.set_code_exec_strategy "
+    "_C._dynamo.eval_frame._FrameExecStrategy _C._dynamo.eval_frame._FrameAction.SKIP "
+    "_dynamo.eval_frame._callback_from_stance _dynamo.convert_frame.CatchErrorsWrapper"
+)
+
+set_callback: Callable[[Callback], Callback]
 """Returns the one before. None switches Dynamo off."""
+try:
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+except AttributeError:  # an eager model has no callback, and `check_dynamo` refuses the others
+
+    def set_callback(callback: Callback) -> Callback:
+        return None
+
+
 FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 """Older torch holds the incoming gradients until a compiled backward pass returns."""
 
@@ -39,9 +54,26 @@ def is_loaded() -> bool:
     return "torch._dynamo.eval_frame" in sys.modules
 
 
+@functools.cache
+def missing_from_dynamo() -> str | None:
+    """What memfit needs to reach the graphs of a call, and this torch lacks. Dynamo is loaded."""
+    try:
+        operator.attrgetter(*_DYNAMO_NAMES.split())(torch)
+    except AttributeError as error:
+        return str(error)
+    return None
+
+
+def check_dynamo() -> None:
+    if missing := missing_from_dynamo():
+        raise UnsupportedTorchError(
+            f"lacks a part that memfit needs for a model under torch.compile ({missing})"
+        )
+
+
 def skipped(function: Function) -> Function:
     """Dynamo does not start a graph in it, but still does in what it calls."""
-    _frames.set_code_exec_strategy(function.__code__, _SKIP_ONE)
+    _torch.skip_frames(function, with_callees=False)
     return function
 
 
@@ -365,6 +397,11 @@ def position_in(descriptor: Any) -> int | None:
         links = (getattr(descriptor, name, None) for name in ("output", "base", "base_of"))
         descriptor = next(filter(None, links), None)
     return None
+
+
+def is_output(descriptor: Any) -> bool:
+    """Whether it is an output of Dynamo's graph, or the base of one."""
+    return type(descriptor).__name__ in ("PlainAOTOutput", "IntermediateBaseAOTOutput")
 
 
 def mutated_position(descriptor: Any) -> int | None:

@@ -18,7 +18,6 @@ below_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 without_modes: Any = _disable_current_modes
 """Unlike `_torch.without_dispatch_modes`, it leaves subclasses their handlers."""
-lazy_clone = torch._lazy_clone
 
 
 def wrapper(kind: type[Subclass], layout: Layout, offset: int) -> Subclass:

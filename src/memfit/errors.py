@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 
@@ -33,6 +34,16 @@ class BudgetError(MemfitError):
 
 class OverwrittenError(MemfitError, RuntimeError):
     """Backward needs a tensor that has changed. A `RuntimeError`, as it is in plain PyTorch."""
+
+
+class UnsupportedTorchError(MemfitError):
+    """torch is not as memfit knows it. The argument says what it lacks or does."""
+
+    def __str__(self) -> str:
+        return (
+            f"torch {version('torch')} {self.args[0]}. memfit works with torch 2.11 to 2.14: "
+            "install one of those, or a newer memfit."
+        )
 
 
 def check_version(stored: int, newest: int, what: str = "This model") -> None:

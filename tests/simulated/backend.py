@@ -1,8 +1,10 @@
 """Loads the device, gives it a module like `torch.cuda`, and reads its counters."""
 
+import atexit
 import contextlib
 import ctypes
 import gc
+import time
 import types
 
 import torch
@@ -46,6 +48,12 @@ def capacity(nbytes):
         yield
     finally:
         _native.sim_set_capacity(before)
+
+
+@atexit.register
+def _let_the_backward_thread_finish():
+    """It frees a failed pass's graph after the error has arrived, and needs Python for that."""
+    time.sleep(0.05)
 
 
 def _free_and_total(device=None):

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 
 from memfit import _torch_compile, _torch_inductor
 from memfit._torch_compile import Abort, Compiled, Deferred, Partition, Rewrite
+from memfit.compiler.guards import guarded
 from memfit.compiler.model import Model
 from memfit.compiler.rewrite import Graphs
 from memfit.compiler.sizes import Sizes
@@ -118,11 +119,12 @@ class Graph:
     def compile(self, order: Callable[[], Order]) -> Code | None:
         """`order` is called once `partition` is known. If none ever is, the result is None."""
         auditors: list[_Auditor] = []
+        orders: list[Order] = []
 
         def rewrite(partitioner: Callable[[], Partition]) -> Rewrite:
             self.partition = self.partition or partitioner()
             with _torch_compile.outside_fake_mode():
-                wanted = order()
+                orders.append(wanted := order())
             if not wanted.model.is_fused:
                 return Rewrite(*wanted.graphs[:2], _torch_compile.without_donating)
             auditors.append(_Auditor(wanted))
@@ -137,6 +139,8 @@ class Graph:
         if code is None or self.partition is None:
             self.partition, self.unplanned = None, code or self.module
             return None
+        graphs = orders[0].graphs
+        code = guarded(code, graphs.reread_inputs, graphs.reread_outputs)
         return Code(code, auditors[0].memory if auditors else None)
 
 

@@ -63,7 +63,7 @@ class Model:
         if self.is_fused:
             _separate_dropout_masks(graph)
 
-        saved = {base_of(node) for node in self.given.values()}
+        self.saved_by_backend = saved = {base_of(node) for node in self.given.values()}
         small = SMALL * sum(sizes.nbytes(node) for node in saved if node.op != "placeholder")
         written = self._written_inputs(around)
         self.copies = {node: _copied(node) for node in written if sizes.nbytes(node) <= small}

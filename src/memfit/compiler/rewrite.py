@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from memfit import _torch_compile
+from memfit._torch_compile import position_in
 from memfit._torch_inductor import REALIZE, STRETCH, WORKSPACE
 from memfit.compiler import nodes
 from memfit.compiler.kernels import Kernel, ancestors
@@ -33,6 +34,9 @@ class Graphs(NamedTuple):
     backward: fx.GraphModule
     saved: dict[str, fx.Node]
     """For the placeholders of `backward`, the tensors of the model that they stand for."""
+    reread_inputs: frozenset[int]
+    """The positions of the inputs of Dynamo's graph from which `backward` recomputes."""
+    reread_outputs: frozenset[int]
 
 
 def rewrite(
@@ -48,7 +52,26 @@ def rewrite(
     forward = _forward(model, backward, workspaces)
     roots = model.partition.forward, model.partition.backward
     saved = {placeholder.name: tensor for tensor, placeholder in backward.saved.items()}
-    return Graphs(_module(forward, *roots[:1]), _module(backward.graph, *roots), saved)
+    modules = _module(forward, *roots[:1]), _module(backward.graph, *roots)
+    return Graphs(*modules, saved, *_reread(model, backward))
+
+
+def _reread(model: Model, backward: _Backward) -> tuple[frozenset[int], frozenset[int]]:
+    """The inputs and the outputs that a replay reads, or that the backend would not have saved."""
+    bases = {nodes.base_of(node) for node in backward.saved} - model.saved_by_backend
+    bases |= {nodes.base_of(node) for node in backward.read_by_replays}
+    inputs = {position_in(node.meta.get("desc")) for node in model.inputs if node in bases}
+    outputs = {
+        position_in(descriptor)
+        for node, descriptor in zip(model.results, model.partition.results, strict=True)
+        if isinstance(node, fx.Node) and nodes.base_of(node) in bases
+        if _torch_compile.is_output(descriptor)
+    }
+    return _known(inputs), _known(outputs)
+
+
+def _known(positions: set[int | None]) -> frozenset[int]:
+    return frozenset(position for position in positions if position is not None)
 
 
 class _Writer:
@@ -87,6 +110,7 @@ class _Backward(_Writer):
         """Placeholders, by the node of the forward graph. `states` has those for random ops."""
         self.states: Copies = {}
         self.numbers: Copies = {}
+        self.read_by_replays: set[fx.Node] = set()
         self._replayed: Copies = {}
         self._copies: Copies = {}
         self._inlined: list[fx.Node] = []
@@ -110,7 +134,14 @@ class _Backward(_Writer):
 
     def _replay(self, kernel: Kernel) -> None:
         copies: Copies = {}
-        self.write(kernel, copies, lambda node: self._at_hand(self.model.copies.get(node, node)))
+
+        def read(node: fx.Node) -> fx.Node | None:
+            found = self._at_hand(source := self.model.copies.get(node, node))
+            if found is not None and found is self.saved.get(source):
+                self.read_by_replays.add(source)
+            return found
+
+        self.write(kernel, copies, read)
         if nodes.is_random(kernel.node):
             state = self.states.get(kernel.node) or self._placeholder("rng_state", _state(kernel))
             self.states[kernel.node], copy = state, copies[kernel.node]

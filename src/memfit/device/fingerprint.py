@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -13,14 +14,13 @@ import xxhash
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.device.backends import backend_of
+from memfit.device.backends import allocated_bytes, backend_of
 from memfit.layout import Layout
 
 Fingerprint = int | Tensor
-_COLUMNS = 61
-"""A prime, so that rows of a matrix which trade places land in other columns."""
-CHECKSUM_BYTES = 1024
-"""The most that an accelerator's allocator takes for one."""
+MOST_COLUMNS = 1000
+"""About. Up to the square of this many words, a checksum sees any two that trade places."""
+LARGEST_CHECKSUM_BYTES = 40 * MOST_COLUMNS
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -68,10 +68,52 @@ def _hash(memory: Any, layout: Layout) -> int:
     return digest.intdigest()
 
 
+def checksum_bytes(fingerprint: Fingerprint | None) -> int:
+    """What it takes on its device."""
+    if not isinstance(fingerprint, Tensor):
+        return 0
+    return allocated_bytes(fingerprint.nbytes, fingerprint.device)
+
+
 def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:
-    """A checksum in one kernel. The rows overlap by the remainder, so that they cover it."""
+    """A checksum in two kernels, which need no temporaries.
+
+    The words are laid out in rows, and each column is added up. That alone would miss words that
+    move within their column, as shuffled samples do if each is as long as a row. So it is done for
+    two lengths of row that have no common factor.
+    """
     size = math.gcd(start, length, 8)
     count, dtype = length // size, _WORDS[size]
-    shape = (count // _COLUMNS, _COLUMNS + count % _COLUMNS) if count >= _COLUMNS else (1, count)
-    words = Layout(shape, (_COLUMNS, 1), dtype, storage.device).view(storage, start // size)
-    return words.sum(0, dtype=dtype)
+    shapes = _rows_for(count, _fewest_columns(length // 8))
+    sums = torch.empty(sum(width for _, _, width in shapes), dtype=dtype, device=storage.device)
+    parts = sums.split([width for _, _, width in shapes])
+    for (rows, step, width), part in zip(shapes, parts, strict=True):
+        words = Layout((rows, width), (step, 1), dtype, storage.device).view(storage, start // size)
+        torch.sum(words, 0, dtype=dtype, out=part)
+    return sums
+
+
+def _fewest_columns(words: int) -> int:
+    return min(max(math.isqrt(words), 32), MOST_COLUMNS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rows_for(count: int, fewest: int) -> tuple[tuple[int, int, int], ...]:
+    """For each layout, the number of rows, the step from one to the next, and their width.
+
+    The rows overlap by the remainder, so that they cover all words.
+    """
+    if count <= 4 * fewest:
+        return ((1, count, count),)
+    found: list[tuple[int, int, int]] = []
+    for step in itertools.count(fewest):
+        rows, rest = divmod(count, step)
+        # An even number of flipped sign bits would cancel out.
+        if rows % 2 == 0:
+            continue
+        # A factor of the count may be the length of a sample.
+        if all(math.gcd(step, other) == 1 for other in (count, *(each[1] for each in found))):
+            found.append((rows, step, step + rest))
+        if len(found) == 2 or rows == 1:
+            break
+    return tuple(found)

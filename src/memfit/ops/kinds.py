@@ -67,6 +67,11 @@ LOOKUPS = INDEXING | EMBEDDING_BAGS | names("embedding take")
 """They read some of its elements, by index."""
 INDEX_WRITES = names("index_put _index_put_impl _unsafe_index_put index_copy")
 
+# Kernels for an accelerator that get the copy-on-write mark wrong
+
+MULTI_TENSOR_PREFIXES = "_foreach_", "_amp_foreach_", "_fused_"
+NOTICE_THE_MARK = names("record_stream topk scatter_add")
+
 # Repeatability
 
 STATEFUL = names("_cudnn_rnn miopen_rnn _cudnn_init_dropout_state _lstm_mps record_stream")

@@ -32,6 +32,11 @@ _ACCEPTS_ZEROS = re.compile(
     r"|index(_select|_add|_fill|_put|_put_impl)?|gather|take|scatter(_add)?|embedding"
     r"|tiled|(adaptive_)?max_pool\w+|nll_loss\w*|native_dropout\w*|cudnn_batch_norm|scaled_dot_product\w+"
 )
+_ACCEPTS_ANY_FLOAT = re.compile(
+    rf"{_ACCEPTS_ZEROS.pattern}|b?mm|addmm|baddbmm|(log_|safe_)?softmax\w*|logsumexp|div|pow|exp|log"
+    r"|tanh\w*|sigmoid\w*|silu\w*|gelu\w*|relu|threshold\w*|mse_loss\w*|slice\w*|select\w*"
+    r"|log_sigmoid\w*|binary_cross_entropy_with_logits|linalg_vector_norm|var|std"
+)
 
 
 class Contents(NamedTuple):
@@ -43,6 +48,8 @@ class Contents(NamedTuple):
     is_constant: bool = False
     has_pivots: bool = False
     """LAPACK counts rows from one."""
+    takes_any_float: bool = False
+    """Whether real data from elsewhere will do. `multinomial`, for one, asserts on its input."""
 
     def applies_to(self, layout: Layout) -> bool:
         if layout.dtype in MASK_DTYPES:
@@ -74,6 +81,7 @@ def contents_to_try(
     `inputs` and `results` are those of the forward op, as far as they are known.
     """
     name = name.strip("_")
+    takes_any_float = bool(_ACCEPTS_ANY_FLOAT.fullmatch(name))
     if name in ("prod", "cumprod"):
         return [Contents(has_zero=True)]
     if name.startswith("unique"):  # the smaller its result, the more of its peak is workspace
@@ -82,7 +90,9 @@ def contents_to_try(
         return [Contents(has_pivots=True)]
     masks = [layout.size for layout in read if layout.dtype in MASK_DTYPES]
     counts = _true_counts(name, masks[-1], inputs, results) if masks and results else []
-    return [Contents(trues=count) for count in counts] or [Contents()]
+    if not counts:
+        return [Contents(takes_any_float=takes_any_float)]
+    return [Contents(count, takes_any_float=takes_any_float) for count in counts]
 
 
 def is_surely_accepted(name: str, made_up: Sequence[Layout]) -> bool:

@@ -82,6 +82,9 @@ class Node:
     """The most bytes while it runs."""
     overwrites: int | None = None
     """One of `needs`, whose storage takes a gradient of its size if nothing else will read it."""
+    may_write: bool = False
+    """Whether it may overwrite its `needs`, as a custom `Function` may. Those that a later replay
+    reads are then copied first."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ them out as `Action`s, so the two can't drift apart.
 from __future__ import annotations
 
 from memfit._numba import compiled, compiled_helper
-from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, CODE, COPY, NO_PRODUCER, WHOLE, Array, Scratch, Tables
 
 APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN = range(6)
 """Kinds of event.
@@ -64,9 +64,11 @@ def trace(
         state.born = 0 if forms[v] == WHOLE else -1
         state.code_born = 0 if forms[v] == CODE else -1
         state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
+        state.replayed = 0
     for index in range(len(marks)):
         marks[index] = -2  # no `turn` has queued this op
     count, freed, seconds = 0, 0, 0.0
+    has_writers = False
     room = min(len(events), len(frees) - 2 * len(values))
 
     # One turn for each node. Turn -1 is the refill, which replays ops and runs no node.
@@ -151,7 +153,10 @@ def trace(
                 state = states[edges[edge]]
                 if not (running and state.code_born >= 0 and not values[edges[edge]].exact):
                     state.last = count
+                if not running:
+                    state.replayed = count
             if running:
+                has_writers |= node.may_write
                 _append(events, count, RUN, order[turn], node.running)
                 events[count].lost += lent
                 if node.overwrites >= 0:
@@ -186,6 +191,20 @@ def trace(
 
         for index in range(dropped):
             freed = _free_whole(values, states, events, frees, freed, temporaries[index])
+
+    # A node that may overwrite a value must not get the storage from which a later replay reads it.
+    for index in range(count if has_writers else 0):
+        event = events[index]
+        if event.kind != RUN or not nodes[event.subject].may_write:
+            continue
+        for edge in range(nodes[event.subject].needs, nodes[event.subject].end):
+            v = edges[edge]
+            if 0 <= states[v].born <= index < states[v].replayed:
+                if freed + 1 >= room:
+                    return TOO_LONG, 0, 0.0
+                event.extra += values[v].bytes
+                frees[freed].event, frees[freed].value, frees[freed].form = index, v, COPY
+                freed += 1
 
     # Only now is each last use known, so book what is still at hand.
     for v in range(len(values)):

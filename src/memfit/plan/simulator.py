@@ -18,13 +18,24 @@ from memfit.collector import without_collecting
 from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
-from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array, Tables, allocate, tabulate
+from memfit.plan.tables import (
+    ABSENT,
+    CODE,
+    COPY,
+    NO_PRODUCER,
+    WHOLE,
+    Array,
+    Tables,
+    allocate,
+    tabulate,
+)
 
 Values = Collection[int]
 IDLE_ACTIONS = 2
 """All that a node has which needs no work: its approach and its run."""
 SEARCH_PASSES = 8
 """The search gives up on a plan that replays the forward pass much more often than this."""
+_LISTS = {WHOLE: "frees", CODE: "code_frees", ABSENT: "discards", COPY: "copies"}
 
 
 class Outcome(NamedTuple):
@@ -56,6 +67,8 @@ class Action:
     code_frees: list[int] = field(default_factory=list)
     discards: list[int] = field(default_factory=list)
     """Results of a replay that were at hand already."""
+    copies: list[int] = field(default_factory=list)
+    """Needs of a node that may write to them, of which later replays have to read copies."""
 
 
 class Simulator:
@@ -190,7 +203,7 @@ def _group(events: Array, frees: Array, unused: Array) -> list[list[Action]]:
     at_once = [(0, value, unused[value]) for value in np.flatnonzero(unused).tolist()]
     for event, value, form in frees.tolist() + at_once:
         action = actions[event]
-        {WHOLE: action.frees, CODE: action.code_frees, ABSENT: action.discards}[form].append(value)
+        getattr(action, _LISTS[form]).append(value)
     groups: list[list[Action]] = [[]]
     for action in actions:
         groups[-1].append(action)

@@ -22,6 +22,8 @@ Array = NDArray[Any]
 
 ABSENT, WHOLE, CODE = 0, 1, 2
 """A value's forms: not at hand, at hand as it is, or at hand as its code."""
+COPY = 3
+"""In place of a form among the frees: the value is copied before that event."""
 NO_PRODUCER = -1
 """The producer of a value that no op can rebuild, and that must be saved."""
 
@@ -40,11 +42,12 @@ _VALUE = _record(
 )
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
 _OP = _record(i8="workspace before during", f8="seconds", i4="inputs overwrites outputs end")
-_NODE = _record(i8="approach waiting running", i4="needs end overwrites")
+_NODE = _record(i8="approach waiting running", i4="needs end overwrites", b1="may_write")
 # A value during `trace`. `born` is the event since which it is at hand (0 from the start, -1 if it
-# is not), `last` the last event that read it, and `overwritten` a replay that wrote over it.
+# is not), `last` the last event that read it, `replayed` the last replay that did, and
+# `overwritten` a replay that wrote over it.
 # `builds` counts its rebuilds, and `used` says whether keeping it served anything.
-_STATE = _record(i4="born last overwritten code_born code_last builds", b1="used")
+_STATE = _record(i4="born last replayed overwritten code_born code_last builds", b1="used")
 # Bytes that are `gained` as the event starts, `lost` as it ends, and `extra` only while it runs.
 _EVENT = _record(i8="gained lost extra", i4="kind subject")
 _FREE = _record(i4="event value form")
@@ -95,7 +98,8 @@ def tabulate(problem: Problem) -> Tables:
     for node in problem.nodes:
         target = node.overwrites
         target = -1 if target is None or problem.values[target].held else target
-        nodes.append((node.approach, node.waiting, node.running, *bounds(node.needs), target))
+        levels = node.approach, node.waiting, node.running
+        nodes.append((*levels, *bounds(node.needs), target, node.may_write))
 
     values: list[tuple[Any, ...]] = []
     for value, producer in zip(problem.values, producers, strict=True):

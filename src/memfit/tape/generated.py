@@ -37,7 +37,7 @@ from memfit.layout import Layout, shared_layout
 from memfit.ops import WRITES, OpInfo, Role, draws, settings
 from memfit.ops.replayable import may_race, waits
 from memfit.ops.shortcuts import has_shortcut, shortcut_for
-from memfit.tape import randomness, writes
+from memfit.tape import marks, randomness
 from memfit.tape.call_stack import hides_its_work
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import SCRATCH, SHAPE_ONLY, Buffer, OpRecord, TensorRef, ValueRecord
@@ -67,7 +67,7 @@ _GLOBALS: dict[str, Any] = {
         for each in (
             *(Buffer, Layout, OpRecord, StorageRef, Tensor, TensorArgument, TensorRef),
             *(ValueRecord, hides_its_work, returned_tensors, shortcut_for, stream_of),
-            *(randomness.run_recorded, settings.snapshot_of, writes.unmark, writes.restore_marks),
+            *(randomness.run_recorded, settings.snapshot_of, marks.unmark, marks.restore_marks),
         )
     },
     "MISS": MISS,
@@ -78,7 +78,7 @@ _GLOBALS: dict[str, Any] = {
     "current_stream": _torch.current_stream,
     "is_grad_enabled": torch.is_grad_enabled,
     "is_inference_mode_enabled": torch.is_inference_mode_enabled,
-    "is_marked": writes.is_marked,
+    "is_marked": marks.is_marked,
     "is_ordinary": _torch.is_ordinary,
     "new": tuple.__new__,
     "resize_writable": _torch.resize_writable,

@@ -29,7 +29,7 @@ from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
 from memfit.ops.replayable import repeats, waits
 from memfit.ops.shortcuts import Shortcut, shortcut_for
-from memfit.tape import randomness, writes
+from memfit.tape import marks, randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
 from memfit.tape.generated import MISS, record_for
 from memfit.tape.listener import Listener, TensorArgument
@@ -107,6 +107,7 @@ class Recorder(_torch.DispatchMode):
         result = self.last_result() if self.last_result else None
         self.last_result = None
         if result is not None and _torch.base_of(result) is None and result.grad_fn is not None:
+            _torch.free_iteratively(result.grad_fn)
             self.tape.ops[-1].has_rules = self.listener.on_node(result)
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -170,7 +171,7 @@ class Recorder(_torch.DispatchMode):
         were_marked: Iterable[tuple[Tensor, bool]],
     ) -> bool:
         """After a kernel has failed in generated code. If not, the failure goes on the tape."""
-        writes.restore_marks(were_marked)
+        marks.restore_marks(were_marked)
         invocation = self._invocation(info, args, kwargs, checks_marks=False)
         if not invocation.written and self.listener.make_room(error):
             return True
@@ -205,7 +206,7 @@ class Recorder(_torch.DispatchMode):
                     continue
                 role, storage = roles.get(place, Role.READ), tensor.untyped_storage()
                 buffer, layout = self.tape.buffer_of(storage), Layout.of(tensor)
-                if checks_marks and buffer.value.op is not None and not writes.is_marked(tensor):
+                if checks_marks and buffer.value.op is not None and not marks.is_marked(tensor):
                     self.listener.require_saving(buffer, storage, writes.UNSEEN)
                 buffer.last_read = len(self.tape.ops)
                 arguments += [TensorArgument(tensor, storage, buffer, buffer.value, layout, role)]
@@ -220,12 +221,12 @@ class Recorder(_torch.DispatchMode):
             # Gathering a weight again brings back what it held, so that needs no copy.
             if not (self._is_gathering and value.is_source):
                 self.listener.before_write(argument.buffer, argument.storage)
-            writes.unmark(argument.storage)
+            marks.unmark(argument.storage)
 
     def _run(self, invocation: Invocation, generator: torch.Generator | None = None) -> Any:
         """Call the kernel. What it only reads comes out as marked as it went in."""
         op, info, arguments = invocation.op, invocation.info, invocation.arguments
-        marked = [a for a in arguments if writes.is_marked(a.tensor)]
+        marked = [a for a in arguments if marks.is_marked(a.tensor)]
         doubts: dict[writes.WriteGuard, Buffer] = {}
         if not info.is_aten:
             marked, doubts = self._distrust(invocation, marked)
@@ -238,13 +239,13 @@ class Recorder(_torch.DispatchMode):
             invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
             self._end(invocation, [], f"{info.name} failed", can_rerun=False)
             raise
-        if cleared := [a for a in marked if not writes.is_marked(a.tensor)]:
+        if cleared := [a for a in marked if not marks.is_marked(a.tensor)]:
             changed = {buffer for guard, buffer in doubts.items() if guard.is_broken()}
             if changed:
                 _hide_their_writes.add(info.name)
             for argument in cleared:
                 if argument.buffer not in changed:
-                    writes.restore_mark(argument.tensor)
+                    marks.restore_mark(argument.tensor)
             for argument in arguments:
                 argument.loses_mark = True
         return result
@@ -267,7 +268,7 @@ class Recorder(_torch.DispatchMode):
             if argument.value.op is not None or is_queued:
                 trusted.append(argument)
         for argument in invocation.arguments:
-            writes.unmark(argument.storage)
+            marks.unmark(argument.storage)
         return trusted, doubts
 
     def _end(
@@ -403,10 +404,10 @@ def _why_not_replayed(invocation: Invocation) -> str | None:
 def run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """On a backend with a generic fallback, even a view asks for a writable pointer."""
     base = args[0]
-    was_marked = type(base) is Tensor and base.layout is torch.strided and writes.is_marked(base)
+    was_marked = type(base) is Tensor and base.layout is torch.strided and marks.is_marked(base)
     view = info.kernel(*args, **kwargs)
-    if was_marked and not writes.is_marked(base) and not info.reshapes_in_place:
-        writes.restore_mark(base)
+    if was_marked and not marks.is_marked(base) and not info.reshapes_in_place:
+        marks.restore_mark(base)
     return view
 
 

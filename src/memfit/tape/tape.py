@@ -14,6 +14,7 @@ from torch import Stream, UntypedStorage
 
 from memfit import _torch
 from memfit.errors import MemfitError
+from memfit.tape import marks
 from memfit.tape.records import Buffer, OpRecord, ValueRecord
 
 COPY = "it is a copy"
@@ -62,6 +63,7 @@ class Tape:
         """A storage's record. One that no op on the tape has made is a source."""
         buffer = self.find(storage)
         if buffer is None:
+            marks.prepare(storage.device)
             buffer = self.add_buffer(storage, None, None, "it is older than the call")
             buffer.value.is_untouched = True
         return buffer

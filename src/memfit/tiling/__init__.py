@@ -18,9 +18,11 @@ same way, until a node makes something small of it. An op with no rule gets the 
     steps.py        which of those an op becomes
     boxes.py        the arithmetic of tiles
     sweep.py        the loop over tiles
+    grids.py        tiles that are the same in each sweep, where rounding would show
     cross_entropy.py a quicker way to one kind of tile
     program.py      that loop as one op, which the tape records and replays like any other
     nodes.py        the hooks that keep gradients deferred, and overwrite what is dead
     region.py       what the values that stem from products of one width share
+    operands.py     noticing writes to operands that no op shows
     snapshots.py    copies of operands that others might write to
 """

@@ -24,6 +24,11 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 
 
+def overlap(one: Box, other: Box) -> Box:
+    pairs = zip(one, other, strict=True)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+
+
 def part_of(tensor: Tensor, box: Box, within: Box | None = None) -> Tensor:
     """A view. `within` is the box that the tensor itself stands for."""
     for dim, part in enumerate(box):

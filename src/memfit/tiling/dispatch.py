@@ -84,11 +84,12 @@ class _Dispatch:
         info, first = self.info, self.call.args[0] if self.call.args else None
         if isinstance(first, DeferredView):
             if info.is_view and not info.reshapes_in_place:
-                return self._view(first)
+                return _like_base(self._view(first), first)
             if info.reads_shape_only:
                 return self._like(first)
         materialize(view.storage for view in self.given if view.storage.is_pending)
         if any(role in WRITES for role in info.roles.values()):
+            self._tell_savers()
             return first if self._write_deferred() else self._write_whole()
         if family_of(info) == "nll_loss_forward" and (loss := self._loss()):
             return loss
@@ -181,6 +182,23 @@ class _Dispatch:
         call = Call(aten.zeros.default, (list(size),), {"dtype": dtype})
         return steps_for(call, self.region.device)[0]
 
+    def _written(self) -> list[DeferredView]:
+        places: list[tuple[int | str, Any]] = [
+            *enumerate(self.call.args),
+            *self.call.kwargs.items(),
+        ]
+        args = tuple(arg for place, arg in places if self.info.roles.get(place) in WRITES)
+        return [item for item in Call(None, args, {}).items() if isinstance(item, DeferredView)]
+
+    def _tell_savers(self) -> None:
+        for view in self._written():
+            storage = view.storage
+            if storage.savers and not view.counts_writes:
+                storage.expose()
+            elif storage.is_exposed and view.counts_writes:
+                for saver in storage.savers:
+                    saver.count_write()
+
     def _write_deferred(self) -> bool:
         """An in-place op on all of a deferred value becomes one more step of its storage."""
         target, func = self.call.args[0], functional_overload(self.info)
@@ -202,10 +220,13 @@ class _Dispatch:
             return False
         storage.expression = steps[0]
         storage.tensors = {leaf: tensors[leaf] for leaf in leaves_of(steps[0])}
+        storage.region.track(storage)
         return True
 
     def _write_whole(self) -> Any:
         wholes = {view: view.whole() for view in self.given}
+        for view in self._written():
+            view.storage.is_written_whole = True
         if self.info.reshapes_in_place or self.info.base_name in kinds.RESIZES:
             wholes = {view: tensor.detach() for view, tensor in wholes.items()}
         result = self.call.mapped(wholes.__getitem__, DeferredView).run()
@@ -247,6 +268,16 @@ class _Dispatch:
         if isinstance(scores, DeferredView):
             zeros = self._deferred(self._zeros(scores.layout.size, scores.layout.dtype), {})
             self.call = self.call._replace(args=(gradient, zeros, *rest))
+
+
+def _like_base(result: Any, base: DeferredView) -> Any:
+    """A view op's result, which counts writes only if its base does."""
+    for view in result if isinstance(result, list | tuple) else [result]:
+        if isinstance(view, DeferredView):
+            view.counts_writes = base.counts_writes
+        elif not base.counts_writes:  # a real tensor, whose writes will not come here
+            base.storage.expose()
+    return result
 
 
 def _viewed(base: DeferredView, call: Call) -> DeferredView | None:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit._torch_subclass import below_autograd
 from memfit.ops.overloads import writing_overload
-from memfit.tape import writes
-from memfit.tiling import nodes
+from memfit.tape import marks
+from memfit.tiling import nodes, operands
 from memfit.tiling.expressions import Leaf, Step
 from memfit.tiling.program import TILED, arguments_for, run_sweep
 from memfit.tiling.snapshots import snapshot
@@ -31,6 +31,9 @@ class Region:
     def track(self, storage: DeferredStorage) -> None:
         if self.living is not None:
             self.living[storage] = None
+            # Inside `cross_entropy` and a node's formula, no code of the user's runs.
+            if storage.whole is None and not (self.exact or storage.wide):
+                operands.watch(storage.tensors)
 
     def hook(self, node: Any, wide: int, accepts: bool) -> None:
         nodes.hook(node, self, wide, accepts)
@@ -52,6 +55,7 @@ class Region:
         self, roots: Sequence[Step], tensors: Mapping[Leaf, Tensor], into: Tensor | None = None
     ) -> list[Tensor]:
         """`into` is a leaf's tensor that the one result may be written over."""
+        operands.check(tensors, self.name)
         tiled = [root for root in roots if not _is_single_op(root)]
         swept = iter(self.sweep(tiled, tensors, into) if tiled else ())
         return [next(swept) if root in tiled else _run(root, tensors, into) for root in roots]
@@ -60,7 +64,7 @@ class Region:
         self, roots: Sequence[Step], tensors: Mapping[Leaf, Tensor], into: Tensor | None
     ) -> list[Tensor]:
         if into is not None:
-            writes.unmark(into.untyped_storage())
+            marks.unmark(into.untyped_storage())
             return run_sweep(Sweep(roots, self.scale), tensors, into)
         leaves, arguments = arguments_for(roots, self.name, self.scale)
         with below_autograd():
@@ -81,7 +85,7 @@ def _run(step: Step, tensors: Mapping[Leaf, Tensor], into: Tensor | None) -> Ten
     call = step.call.mapped(tensors.__getitem__)
     with below_autograd(), _torch.without_autocast():
         if into is not None and (writing := writing_overload(call.info)):
-            writes.unmark(into.untyped_storage())
+            marks.unmark(into.untyped_storage())
             call = call._replace(func=writing[0], kwargs=call.kwargs | {writing[1]: into})
         result = call.run()
     return result if isinstance(result, Tensor) else result[step.output]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import below_autograd, lazy_clone
+from memfit._torch_subclass import below_autograd
 from memfit.layout import Layout
-from memfit.tape import writes
+from memfit.tape import marks
 
 
 def copied(tensor: Tensor) -> Tensor:
@@ -26,6 +26,6 @@ def can_be_shared(tensor: Tensor) -> bool:
 def snapshot(tensor: Tensor) -> Tensor:
     """It shares the tensor's memory until either is written to, by whatever means."""
     with below_autograd(), _torch.without_dispatch_modes(), _torch.without_torch_function():
-        if can_be_shared(tensor) and writes.mark(tensor):
-            return lazy_clone(tensor)
+        if can_be_shared(tensor) and marks.mark(tensor):
+            return marks.lazy_copy(tensor)
     return copied(tensor)

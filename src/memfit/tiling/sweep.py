@@ -12,7 +12,7 @@ A tile is let go of as soon as all steps that read it have done so.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from memfit.device import backend_of
 from memfit.layout import Layout, dense
 from memfit.ops.cuts import named_dims
 from memfit.ops.kinds import MATRIX_PRODUCTS
-from memfit.tiling.boxes import ALIGNMENT, Box, all_of, part_of, tiles_of
+from memfit.tiling.boxes import ALIGNMENT, Box, all_of, overlap, part_of, shape_of, tiles_of
 from memfit.tiling.cross_entropy import cross_entropy_backward, is_cross_entropy_backward
 from memfit.tiling.expressions import (
     Expression,
@@ -33,6 +33,7 @@ from memfit.tiling.expressions import (
     Sum,
     walk,
 )
+from memfit.tiling.grids import Grid, steps_with_grids
 
 TILE_BYTES, FEWEST_TILES = 2**20, 32
 """At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
@@ -64,11 +65,11 @@ class Sweep:
         inner = [each for root in roots for each in root.operands if isinstance(each, Step)]
         computed = [each for each in walk(*inner, *drivers) if isinstance(each, Step)]
         self.widest = max(computed, key=lambda step: step.layout.nbytes).layout
-        tile = tile_bytes(self.widest)
         is_inexact = any(step.call.info.name in MATRIX_PRODUCTS for step in self.steps)
-        if tile > LARGE_TILE and is_inexact:
-            tile //= 2
-        self.share = min(scale * tile / self.widest.nbytes, 1.0)
+        shares = {step: _share_of_cells(step, scale) for step in steps_with_grids(roots)}
+        self.grids = {step: Grid(step, share) for step, share in shares.items()}
+        # Where the tiles are cells, nothing has to be put together.
+        self.share = min([_share(self.widest, scale, is_inexact), *shares.values()])
         self.boxes = [
             tiles_of(driver.layout, _dims_to_cut(root, driver), self.share)
             for root, driver in zip(roots, drivers, strict=True)
@@ -78,18 +79,27 @@ class Sweep:
         self._readers.update(roots)
         fusible = self.steps if is_inexact else ()
         self._fused = {s for s in fusible if is_cross_entropy_backward(s, self._readers)}
+        self._fused = {s for s in self._fused if self.grids.keys().isdisjoint([s, *s.operands])}
 
     def run(self, tensors: Mapping[Leaf, Tensor], into: Tensor | None = None) -> list[Tensor]:
         """`into` takes the one result. It may be a leaf that each tile reads only in its place."""
         results = [allocate(root) for root in self.roots] if into is None else [into]
-        for index in range(self.rounds):
-            self.run_round(index, tensors, results)
+        self.run_rounds(range(self.rounds), tensors, dict.fromkeys(range(self.rounds), results))
         return [finished(root, result) for root, result in zip(self.roots, results, strict=True)]
 
-    def run_round(
-        self, index: int, tensors: Mapping[Leaf, Tensor], results: Sequence[Tensor]
+    def run_rounds(
+        self,
+        rounds: Iterable[int],
+        tensors: Mapping[Leaf, Tensor],
+        results: Mapping[int, Sequence[Tensor]],
     ) -> None:
-        fetch = _Tiles(tensors, self._readers, self._fused).fetch
+        """`results` has the tensors into which each round writes."""
+        tiles = _Tiles(tensors, self._readers, self._fused, self.grids)
+        for index in rounds:
+            self._run_round(index, tiles.fetch, results[index])
+            tiles.end_round()
+
+    def _run_round(self, index: int, fetch: Fetch, results: Sequence[Tensor]) -> None:
         for root, boxes, result in zip(self.roots, self.boxes, results, strict=True):
             if index >= len(boxes):
                 continue
@@ -102,16 +112,22 @@ class Sweep:
 
 
 class _Tiles:
-    """Those of one round. One that is asked for more often than expected is made again."""
+    """One that is asked for more often in a round than expected is made again."""
 
     def __init__(
         self,
         tensors: Mapping[Leaf, Tensor],
         readers: Mapping[Expression, int],
         fused: Collection[Step],
+        grids: Mapping[Step, Grid],
     ) -> None:
-        self._tensors, self._readers, self._fused = tensors, readers, fused
+        self._tensors, self._readers, self._fused, self._grids = tensors, readers, fused, grids
         self._waiting: dict[tuple[Expression, Box], tuple[Tensor, int]] = {}
+        self._last_cells: dict[Step, tuple[Box, Tensor]] = {}
+        """Of each step, a cell of which the next tile will need the rest."""
+
+    def end_round(self) -> None:
+        self._waiting.clear()
 
     def fetch(self, expression: Expression, box: Box) -> Tensor:
         if isinstance(expression, Leaf):
@@ -125,11 +141,39 @@ class _Tiles:
         elif expression in self._fused:
             tile = cross_entropy_backward(expression, made, self.fetch)
             readers = self._readers[expression]
+        elif expression in self._grids:
+            tile, readers = self._from_cells(expression, made), self._readers[expression]
         else:
             tile, readers = expression.tile(made, self.fetch), self._readers[expression]
         if readers > 1:
             self._waiting[key] = tile, readers - 1
         return tile if made == box else part_of(tile, box, within=made)
+
+    def _from_cells(self, step: Step, box: Box) -> Tensor:
+        cells = self._grids[step].cells_under(box)
+        if cells == [box]:
+            return step.tile(box, self.fetch)
+        tile = torch.empty(shape_of(box), dtype=step.layout.dtype, device=step.layout.device)
+        for cell in cells:
+            if self._last_cells.get(step, [None])[0] != cell:
+                self._last_cells.pop(step, None)
+                self._last_cells[step] = cell, step.tile(cell, self.fetch)
+            shared = overlap(box, cell)
+            part_of(tile, shared, box).copy_(part_of(self._last_cells[step][1], shared, cell))
+        return tile
+
+
+def _share(layout: Layout, scale: int, is_inexact: bool) -> float:
+    """The part of such a tensor that one tile is."""
+    tile = tile_bytes(layout)
+    if tile > LARGE_TILE and is_inexact:
+        tile //= 2
+    return min(scale * tile / layout.nbytes, 1.0)
+
+
+def _share_of_cells(step: Step, scale: int) -> float:
+    """The same in any dtype, so that a value and its cast have the same cells."""
+    return _share(step.layout._replace(dtype=torch.float32), scale, is_inexact=True)
 
 
 def allocate(root: Step) -> Tensor:

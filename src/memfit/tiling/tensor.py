@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -10,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit import _torch
+from memfit import _torch, _torch_kernels
 from memfit._torch_subclass import without_subclass_functions, wrapper
 from memfit.tape.replay import returned_tensors
 from memfit.tiling.dispatch import dispatch
 from memfit.tiling.expressions import Call
+from memfit.tiling.steps import has_rule
 from memfit.tiling.values import DeferredView
 
+_DATA: Any = Tensor.data
 LOOKS = 64
 """How often a result is looked at for its node. A dispatch mode may run code before it has one."""
 
@@ -41,10 +44,12 @@ def hook_consumers() -> None:
             unhooked.results.append((reference, region, wide, looks - 1))
 
 
-def _on_real_tensor(name: str) -> Any:
-    """For a method that reads memory without an op."""
+def _on_real_tensor(name: str, may_write: bool = False) -> Any:
+    """For a method that reads memory without an op, or hands it out."""
 
     def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        if may_write:
+            self.view_of_storage.storage.expose()
         return getattr(self._real(), name)(*args, **kwargs)
 
     return method
@@ -55,6 +60,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def of(view: DeferredView) -> Deferred:
+        _watch_set_data()
         tensor = wrapper(Deferred, view.layout, view.offset)
         tensor.view_of_storage = view
         return tensor
@@ -70,10 +76,14 @@ class Deferred(Tensor):
             given = {t.view_of_storage: t for t in call.items() if type(t) is Deferred}
             trained = [v for v, t in given.items() if torch.is_grad_enabled() and t.requires_grad]
             for view in trained:
-                view.storage.region.hook(given[view].grad_fn, _numel(view), accepts=True)
+                if not view.storage.is_written_whole:
+                    view.storage.region.hook(given[view].grad_fn, _numel(view), accepts=True)
             result = _as_tensors(dispatch(call.mapped(_view_of, Deferred)), given)
             needs_grad = any(isinstance(t, Tensor) and t.requires_grad for t in call.items())
-            if given and needs_grad and torch.is_grad_enabled() and not _torch.in_backward():
+            # An op that has to have whole tensors has a formula that does too. Dropout's does not.
+            has_tiles = has_rule(call.info) or call.info.is_random
+            is_recorded = needs_grad and torch.is_grad_enabled() and not _torch.in_backward()
+            if given and has_tiles and is_recorded:
                 widest = max(given, key=_numel)
                 region, wide = widest.storage.region, _numel(widest)
                 real = [t for t in returned_tensors(result) if type(t) is not Deferred]
@@ -92,23 +102,61 @@ class Deferred(Tensor):
         hook_consumers()
         return result
 
+    @property
+    def data(self) -> Tensor:
+        alias = _DATA.__get__(self)
+        if isinstance(alias, Deferred):
+            alias.view_of_storage.counts_writes = False
+        return alias  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        old = self.view_of_storage
+        if isinstance(other, Deferred):
+            own = other.view_of_storage
+            new = DeferredView(own.storage, own.views, own.layout, own.offset)
+        else:
+            new = DeferredView.around(_torch.detached(other), old.storage.region, 0)
+            new.storage.expose()
+        _DATA.__set__(self, Deferred.of(new))
+        self.view_of_storage, new.counts_writes = new, old.counts_writes
+        for saver in list(old.storage.savers):
+            saver.follow_rebinding(self, new)
+
     def _real(self) -> Tensor:
         return self.view_of_storage.whole().detach().requires_grad_(self.requires_grad)
 
-    numpy = _on_real_tensor("numpy")
+    numpy = _on_real_tensor("numpy", may_write=True)
     tolist = _on_real_tensor("tolist")
-    data_ptr = _on_real_tensor("data_ptr")
-    storage = _on_real_tensor("storage")
-    untyped_storage = _on_real_tensor("untyped_storage")
-    apply_ = _on_real_tensor("apply_")
+    data_ptr = _on_real_tensor("data_ptr", may_write=True)
+    storage = _on_real_tensor("storage", may_write=True)
+    untyped_storage = _on_real_tensor("untyped_storage", may_write=True)
+    apply_ = _on_real_tensor("apply_", may_write=True)
     is_shared = _on_real_tensor("is_shared")
     share_memory_ = _on_real_tensor("share_memory_")
-    __array__ = _on_real_tensor("__array__")
-    __dlpack__ = _on_real_tensor("__dlpack__")
+    __array__ = _on_real_tensor("__array__", may_write=True)
+    __dlpack__ = _on_real_tensor("__dlpack__", may_write=True)
     __format__ = _on_real_tensor("__format__")
     __repr__ = _on_real_tensor("__repr__")
     __reduce_ex__ = _on_real_tensor("__reduce_ex__")
     __deepcopy__ = _on_real_tensor("__deepcopy__")
+
+
+@functools.cache
+def _watch_set_data() -> None:
+    _torch_kernels.before_set_data(_give_real_storage)
+
+
+@_torch.never_compiled
+def _give_real_storage(taker: Tensor, giver: Tensor) -> None:
+    """`real.data = deferred` copies the wrapper's storage, so that has to be the real one."""
+    if type(giver) is not Deferred or type(taker) is Deferred:
+        return
+    giver.view_of_storage.storage.expose()
+    real = giver.view_of_storage.whole()
+    offset = int(real.storage_offset())
+    with _torch.without_dispatch_modes():
+        _torch.set_storage(giver, real.untyped_storage(), offset, real.shape, real.stride())
 
 
 def _view_of(tensor: Deferred) -> DeferredView:

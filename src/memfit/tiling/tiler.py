@@ -26,6 +26,7 @@ from memfit.tape import writes
 from memfit.tape.call_stack import hides_its_work
 from memfit.tape.recorder import Recorder
 from memfit.tape.replay import returned_tensors
+from memfit.tiling import operands
 from memfit.tiling.dispatch import defer
 from memfit.tiling.expressions import Call
 from memfit.tiling.region import Region
@@ -234,6 +235,7 @@ def _replace(storages: list[DeferredStorage], change: Callable[[Tensor], Tensor]
     """Each tensor once, and in the same order in every call, since the copies go on the tape."""
     changed: dict[int, tuple[Tensor, Tensor]] = {}
     for storage in storages:
+        operands.check(storage.tensors, storage.region.name)
         for leaf, tensor in storage.tensors.items():
             if id(tensor) not in changed:
                 changed[id(tensor)] = tensor, change(tensor)

@@ -6,8 +6,9 @@ needed the whole tensor, the storage holds that for as long as it lives, as in p
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
@@ -23,6 +24,18 @@ SMALL_PART = 4
 """To read a view that is so many times smaller than its storage, only the view is computed."""
 
 
+class Saver(Protocol):
+    """What autograd holds in place of a deferred tensor."""
+
+    def follow_storage(self, whole: Tensor) -> None:
+        """From now on, stand for whatever this holds."""
+
+    def follow_rebinding(self, tensor: Tensor, view: DeferredView) -> None:
+        """After `tensor.data = other`."""
+
+    def count_write(self) -> None: ...
+
+
 class DeferredStorage:
     def __init__(
         self, region: Region, expression: Expression, tensors: dict[Leaf, Tensor], wide: int = 0
@@ -33,7 +46,19 @@ class DeferredStorage:
         """While a node's formula works on it: from how many elements on a result is deferred."""
         self.is_pending = False
         """Whether it only waits for the node's other results, to be made in one sweep with them."""
+        self.is_written_whole = False
+        self.savers: weakref.WeakSet[Saver] = weakref.WeakSet()
+        self.is_exposed = False
+        """Whether it may be written to behind autograd's back. In plain PyTorch that reaches the
+        nodes that have saved it, so they can't compute it again."""
         region.track(self)
+
+    def expose(self) -> None:
+        materialize([self])
+        assert self.whole is not None
+        self.is_exposed = True
+        for saver in self.savers:
+            saver.follow_storage(self.whole)
 
     def hold(self, whole: Tensor) -> None:
         self.expression = leaf = Leaf(Layout.of(whole))
@@ -60,6 +85,8 @@ class DeferredView:
         """`views` are the ops that lead to it from the storage, each without its first argument."""
         self.storage, self.views, self.offset = storage, views, offset
         self.layout = layout or storage.expression.layout
+        self.counts_writes = True
+        """False for `.data` and its views."""
         self._known: tuple[Expression, Expression] | None = None
 
     @staticmethod

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memfit.device import allocator
+from memfit import _torch_probes
+from memfit.device import HOST, allocator
 from memfit.errors import MemfitError
 from memfit.optimizers import discovery, restore_step
 from memfit.plan.search import warm_up
 from memfit.reports import Report
+from memfit.tape import marks
 from memfit.training import wrappers
 from memfit.training.settings import PlanFunction, Settings
 
@@ -91,6 +93,8 @@ def optimize(
         check_target(target, "optimize")
         if isinstance(target, torch.jit.ScriptModule):
             raise TypeError("A TorchScript module can't be optimized. Pass the eager module.")
+        _torch_probes.check_tensors()
+        marks.prepare(HOST)
         warm_up()
         if isinstance(target, nn.Module):
             wrappers.wrap_module(target, settings)
@@ -107,6 +111,7 @@ def restore(target: Restored) -> Restored:
         return target
     check_target(target, "restore")
     allocator.release(runner := wrappers.runner_of(target))
+    marks.stop_watching_all()
     discovery.release(runner and runner.whole_step)
     if isinstance(target, nn.Module):
         wrappers.unwrap_module(target)

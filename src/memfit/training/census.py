@@ -77,7 +77,7 @@ class Census:
 
     @cached_property
     def _own_parameters(self) -> dict[int, Tensor]:
-        every = [*self.leaves, *(self.module.parameters() if self.module else ())]
+        every = [*self.leaves, *(() if self.module is None else self.module.parameters())]
         return {id(p): p for p in self._here(every)}
 
     @cached_property
@@ -237,7 +237,7 @@ class Census:
     def outside(self) -> dict[str, int]:
         """During the call. Inputs count as activations, and what is not known as workspace."""
         parameters, seen = self._parameters.values(), set[int]()
-        buffers = self._here(self.module.buffers() if self.module else ())
+        buffers = self._here(() if self.module is None else self.module.buffers())
         parts = {
             "parameters": sum(self._once(p, seen) for p in parameters),
             "buffers": sum(self._once(buffer, seen) for buffer in buffers),

@@ -156,7 +156,8 @@ class Runner:
         caller = partial(_caller, module, args, kwargs)
         with self._lock:
             inputs = inputs._replace(occupancy=self.whole_step.before_call(caller))
-            outlook = self._plans.outlook(inputs, module.parameters() if module else ())
+            parameters = () if module is None else module.parameters()
+            outlook = self._plans.outlook(inputs, parameters)
         entry, expected, resized, may_bypass, *_ = outlook
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
@@ -167,6 +168,7 @@ class Runner:
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
+        frame.cache.is_first_of_its_kind = entry is None
         frame.tiling = outlook.tiling if self._tiles else None
         if expected and entry and self.settings.adapts_to_the_device:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
@@ -196,6 +198,8 @@ class Runner:
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
                 outputs = differentiable_outputs(output)
+                for tensor in outputs:
+                    _torch.free_iteratively(tensor.grad_fn)
                 # A backward pass has begun in the part that was not listened to.
                 is_too_late = frame.has_stopped and not frame.fast_call
                 if (outputs or frame.fast_call or any(frame.live_saves())) and not is_too_late:

@@ -66,7 +66,7 @@ class WholeStep:
     def before_call(self, caller: Callable[[], Caller]) -> Occupancy:
         if self._memory and self._device != HOST:
             module = caller().module
-            reserve_state(module.parameters() if module else self._living())
+            reserve_state(self._living() if module is None else module.parameters())
         if self._device is None:
             return ALONE
         if self._ample:

@@ -138,7 +138,8 @@ class Costs:
 
     def _measured_op(self, op: OpRecord, key: tuple[Hashable, ...]) -> Cost | None:
         refs, info = _read_by(op), op_info(op.func)
-        if info.name in ("mm", "addmm") and self.operands.lent(op.layouts[0], op.layouts[0].span):
+        is_new_product = info.name in ("mm", "addmm") and op.created  # with `out=` it makes nothing
+        if is_new_product and self.operands.lent(op.layouts[0], op.layouts[0].span):
             return self._measured_in_part(op)
         read, results = [ref.layout for ref in refs], [layout.size for layout in op.layouts]
 

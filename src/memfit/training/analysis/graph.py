@@ -50,6 +50,7 @@ class Graph:
 
     def _successors(self, node: Any) -> list[Any]:
         if (found := self._known_successors.get(node)) is None:
+            _torch.free_iteratively(node)
             found = [successor for successor, _ in node.next_functions if self.is_ours(successor)]
             self._known_successors[node] = found
         return found

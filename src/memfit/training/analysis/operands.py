@@ -50,7 +50,8 @@ class Operands:
             if ref.value not in storages:
                 nbytes = max(_reach(other) for other in refs if other.value == ref.value)
                 is_written = ref.value in written or contents.applies_to(ref.layout)
-                make = scratch_storage if is_written else self._read_only
+                may_borrow = contents.takes_any_float and not is_written
+                make = self._read_only if may_borrow else scratch_storage
                 storages[ref.value] = make(ref.layout, nbytes)
                 scratch_bytes += nbytes
         for ref in refs:

@@ -35,6 +35,8 @@ class Stage(NamedTuple):
     operands: frozenset[int] = frozenset()
     """The indices of those `saves` that are operands of deferred values."""
     deferred: tuple[DeferredInfo, ...] = ()
+    may_write: bool = False
+    """Whether its node is not known to leave the saved tensors as they are."""
 
 
 class DeferredInfo(NamedTuple):
@@ -64,7 +66,8 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
         operands = {h.saved.index for h in packed if isinstance(h, Handle) and h.by_value}
         deferred = deferred_saves_in(node) if frame.deferred_saves else ()
         described = tuple(_describe(save, name) for save in deferred)
-        stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described))
+        may_write = _torch.is_custom(node)
+        stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described, may_write))
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 
@@ -86,7 +89,7 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
             running = waiting + 2 * max(saved.layout.nbytes for saved in saves)
             defers = bool(merged) and merged[-1].load.defers
             load = Load(waiting, running, waiting, 0.0, marks=(mark,) * 4, defers=defers)
-            merged.append(Stage("side branch", saves, load))
+            merged.append(Stage("side branch", saves, load, may_write=True))
         merged += [stage] if stage else []
     return merged
 
@@ -128,7 +131,8 @@ def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> li
             first.outside_bytes + stage.outside_bytes,
             first.operands | stage.operands,
         )
-        found[-1] = Stage(stage.name, first.saves + stage.saves, load, outside, operands)
+        saves, may_write = first.saves + stage.saves, first.may_write or stage.may_write
+        found[-1] = Stage(stage.name, saves, load, outside, operands, may_write=may_write)
     return found
 
 
@@ -150,7 +154,8 @@ def nodes_of(
             buffers = [(plainly and saved.instead_of) or saved.buffer for saved in needed]
             needs = tuple({buffer.value.index: None for buffer in buffers})
             overwrites = None if plainly else load.overwrites
-            nodes.append(Node(needs, seconds, approach, load.waiting, running, overwrites))
+            levels = approach, load.waiting, running
+            nodes.append(Node(needs, seconds, *levels, overwrites, stage.may_write))
             groups.append(tuple(saved.index for saved in needed))
             approach, seconds = load.after, 0.0
         else:

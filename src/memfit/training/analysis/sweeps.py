@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from memfit.layout import Layout
 from memfit.ops import kinds
 from memfit.tape.records import OpRecord
 from memfit.tiling.boxes import shape_of
-from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Step
+from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Slice, Step
 from memfit.tiling.program import TILED, Arguments, arguments_for, sweep_of
 from memfit.tiling.sweep import Sweep, allocate
 from memfit.training.analysis.bench import Cost, Kernel
@@ -79,10 +80,7 @@ def measured_sweep(
             for index in rounds
         }
 
-        def run() -> None:
-            for index in rounds:
-                sweep.run_round(index, tensors, results[index])
-
+        run = partial(sweep.run_rounds, rounds, tensors, results)
         return Kernel(run, sum(total.nbytes for total in totals.values()))
 
     leaves, arguments = arguments_for(sweep.roots, region, 0)
@@ -96,6 +94,9 @@ def measured_sweep(
     # A tile in the middle may lie across two sequences, and be put together from padded pieces.
     merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
     pieces = tile * merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
+    # It may also lie across cells. Each grid then holds one beside the tile that is put together.
+    is_shifted = merges or any(isinstance(step, Pad | Slice) for step in sweep.steps)
+    pieces += tile * is_shifted * len(sweep.grids)
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
     pace = (cost.seconds - fixed) / max(sum(work.values()), 1)
     repeated = (pace * sum(work[s] for s in work if s in steps) for steps in (known, swept))

@@ -47,7 +47,7 @@ class _DryRegion(Region):
 
     def __init__(self, real: Region, asked: list[Any]) -> None:
         super().__init__(real.name, real.scale, real.exact, real.device)
-        self._asked = asked
+        self._asked, self.living = asked, None
 
     def hook(self, node: Any, wide: int, accepts: bool) -> None:
         pass

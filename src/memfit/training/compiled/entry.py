@@ -35,6 +35,7 @@ def call_outside_the_graph(
 @_torch.runs_while_compiling
 def stays_inline(name: str) -> bool:
     """Whether the model's code goes into the graph that is being traced."""
+    _torch_compile.check_dynamo()
     if (tracer := _torch_compile.tracer()) is None or current_call():
         return True
     if _torch_compile.may_break(tracer):

@@ -63,6 +63,11 @@ class CompilingRunner(Runner):
         """`callback` is Dynamo's, if the call comes from compiled code."""
         if not _torch_compile.is_loaded():
             return self.run(function, module, args, kwargs)
+        if _torch_compile.missing_from_dynamo():
+            # Many libraries import Dynamo and compile nothing. Their models do not need it.
+            if callback or _torch_compile.is_compiled(function):
+                _torch_compile.check_dynamo()
+            return self.run(function, module, args, kwargs)
         backend = _torch_compile.backend_of(callback)
         if current_call() or self._steps_aside() or (callback and backend is None):
             plainly = (

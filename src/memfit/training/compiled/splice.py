@@ -197,7 +197,8 @@ class Splice:
         for node in problem.nodes:
             needs = self._shifted(index, node.needs) or (self._corrections[index],)
             levels = node.approach, node.waiting, node.running
-            yield plan.Node(needs, node.seconds, *(base + level for level in levels))
+            approach, waiting, running = (base + level for level in levels)
+            yield plan.Node(needs, node.seconds, approach, waiting, running)
         # A graph hands over all its gradients at once, and only then can hooks update the weights.
         fates = self._planner.analysis.occupancy.fates
         if update := max((fate.workspace for _, fate in fates), default=0):

@@ -20,10 +20,11 @@ from memfit.layout import Layout
 from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
 from memfit.plan.simulator import Action
 from memfit.rules import Codec
+from memfit.tape.marks import is_marked, restore_mark, stop_watching
 from memfit.tape.records import OpRecord
 from memfit.tape.replay import refuse_result, replay
 from memfit.tape.tape import Tape
-from memfit.tape.writes import WriteGuard, is_marked, restore_mark
+from memfit.tape.writes import WriteGuard
 
 Result = TypeVar("Result")
 Place = tuple[Layout, int] | None
@@ -48,7 +49,10 @@ class ActivationCache:
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
         self.guards: dict[int, dict[Place, WriteGuard]] = {}
         """For the values that others can still write to."""
+        self.is_first_of_its_kind = False
         self._intact: set[WriteGuard] = set()
+        self._checked: set[WriteGuard] = set()
+        """Those that have held since the last node, after which no code of the user's has run."""
         self._views: dict[int, tuple[Layout, int, Tensor]] = {}
         """A tensor on each value, since making one from a storage takes a while."""
 
@@ -78,13 +82,33 @@ class ActivationCache:
         self.guards.setdefault(value, {})[place] = guard
 
     def start_pass(self) -> None:
-        """Backward's own kernels may clear marks, and that alone must not make the host wait."""
+        """Decide how each guard on an accelerator is checked in this backward pass.
+
+        Backward's own kernels may clear marks, and that alone must not make the host wait. So a
+        guard that is certain now is compared on the device from here on, if at all.
+
+        A pointer from before the call writes without clearing the mark. Inputs are few, so they
+        are always compared. Weights are in the first call of a kind, which may wait in any case.
+        """
         self._intact = set()
         for value, guards in self.guards.items():
             storage = self.sources[value] if value in self.sources else self.whole.get(value)
-            if storage is not None and backend_of(storage.device).is_asynchronous:
-                tensor = _torch.empty_tensor_on(storage)
-                self._intact |= {guard for guard in guards.values() if guard.is_certain(tensor)}
+            if storage is None or not backend_of(storage.device).is_asynchronous:
+                continue
+            tensor, is_source = _torch.empty_tensor_on(storage), value in self.sources
+            for guard in guards.values():
+                if is_source and self.is_first_of_its_kind:
+                    guard.distrust_mark()
+                elif guard.is_certain(tensor):
+                    self._intact.add(guard)
+                    if is_source and not guard.is_weight:
+                        guard.distrust_mark()
+
+    def stop_watching_host_sources(self) -> None:
+        """Their marks spare the forward pass a fingerprint at each read. Replays compare bytes."""
+        for storage in self.sources.values():
+            if backend_of(storage.device).is_host:
+                stop_watching(storage)
 
     def is_broken(self, guard: WriteGuard, tensor: Tensor) -> bool:
         return guard.is_broken(tensor, may_wait=guard not in self._intact)
@@ -153,6 +177,7 @@ class ActivationCache:
         check_room: Callable[[], object] | None,
     ) -> dict[int, UntypedStorage]:
         served: dict[int, UntypedStorage] = {}
+        self._checked.clear()
         for action in actions:
             if action.kind == RUN:
                 if check_room:
@@ -161,6 +186,9 @@ class ActivationCache:
                     value: served[value] if value in served else self.whole[value]
                     for value in needs
                 }
+                for value in action.copies:
+                    if served[value] is self.whole[value]:
+                        self.vacate(value, served[value], copy=True)
             elif action.kind == DECODE_FOR_NODE:
                 served[action.subject] = self.decode(action.subject)
             self.carry_out(action, codec_for)
@@ -259,7 +287,7 @@ class ActivationCache:
                 continue
             # A view would make a storage that has been freed grow again.
             is_freed = self._storage_of(ref.value).nbytes() < self.tape.values[ref.value].nbytes
-            if is_freed or self.is_broken(guard, tensor := self.tensor_for(ref)):
+            if is_freed or self._has_changed(guard, tensor := self.tensor_for(ref)):
                 raise OverwrittenError(
                     f"Backward has to replay {op.func}, but its input [{ref.layout.dtype} "
                     f"{list(ref.layout.size)}] was modified in place or freed after it was read. "
@@ -269,3 +297,10 @@ class ActivationCache:
             if not op.written and is_marked(tensor):
                 marked.append(tensor)
         return marked
+
+    def _has_changed(self, guard: WriteGuard, tensor: Tensor) -> bool:
+        """A weight that many replays in a row read is compared once."""
+        if guard not in self._checked and self.is_broken(guard, tensor):
+            return True
+        self._checked.add(guard)
+        return False

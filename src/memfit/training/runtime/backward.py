@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
@@ -21,9 +22,11 @@ from memfit.collector import without_collecting
 from memfit.device import streams
 from memfit.device.backends import is_out_of_memory
 from memfit.device.stand_ins import stand_in
+from memfit.layout import flat
 from memfit.plan.ancestry import irreplaceable
 from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.tape.replay import replaying
+from memfit.tape.writes import WriteGuard
 from memfit.training.runtime.activations import UncodableError
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.fast_path import turns
@@ -31,6 +34,7 @@ from memfit.training.runtime.fast_path.call import FastCall
 from memfit.training.runtime.fast_path.restore import leave_fast_path
 from memfit.training.runtime.frame import CallFrame, State
 from memfit.training.runtime.handles import Handle
+from memfit.training.runtime.loans import Loan
 from memfit.training.runtime.on_demand import possible, recompute_on_demand
 
 REBUILDING = "memfit::rebuild"
@@ -52,6 +56,8 @@ class Recomputer:
             tensor = self._tensor_for(handle)  # this makes up for the writes before the pass
             handle.saved.check_version()
             return tensor
+        if self.frame.loans and handle.ready is None:
+            self._end_loans()
         handle.saved.check_version()
         if not self.frame.in_forward:
             return self._tensor_for(handle)
@@ -60,6 +66,11 @@ class Recomputer:
             self.frame.spent.append(handle.saved)
         with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
             return self._tensor_for(handle)
+
+    def _end_loans(self) -> None:
+        with self.frame.lock:
+            while self.frame.loans:
+                replaying(self.frame.loans.pop().end)
 
     def _serve_quickly(self, handle: Handle) -> Tensor | None:
         """None if the handle has a record of its own by now, to be served by as usual."""
@@ -191,17 +202,36 @@ class Recomputer:
         """Run the next node's actions, and give its handles their storages."""
         frame, cache = self.frame, self.frame.cache
         node, actions = schedule.pop()
-        needs = plan.simulator.problem.nodes[node].needs
-        storages = cache.run(actions, needs, frame.codec_for, check_room)
+        nodes = plan.simulator.problem.nodes
+        storages = cache.run(actions, nodes[node].needs, frame.codec_for, check_room)
         handles = self._handles_of(plan, node)
         for each in handles:
             each.ready = storages[each.saved.buffer.value.index]
+        if nodes[node].may_write:
+            self._lend(handles)
         if _torch.graph_is_retained():
             frame.served = [each.saved.handle for each in handles]
-        elif not (plan.requests or streams.others_among(frame.tape.streams)):
+        elif not (plan.requests or frame.loans or streams.others_among(frame.tape.streams)):
             # Their handles then hold what the schedule frees, for just as long as it would have.
             while schedule and len(schedule[-1][1]) == IDLE_ACTIONS:
+                if nodes[schedule[-1][0]].may_write:
+                    break
                 self._serve_ahead(plan, *schedule.pop())
+
+    def _lend(self, handles: list[Handle]) -> None:
+        """To a node that may write to them."""
+        frame, cache = self.frame, self.frame.cache
+        for buffer in {handle.saved.buffer for handle in handles}:
+            own = [handle for handle in handles if handle.saved.buffer is buffer]
+            value, storage = buffer.value.index, own[0].ready
+            assert storage is not None
+            is_held = cache.whole.get(value) is storage
+            # This schedule replays nothing from it, but one that is made later might.
+            if is_held and not buffer.value.must_save and value not in cache.guards:
+                cache.guard(value, WriteGuard(flat(storage, torch.uint8)))
+            saves = [saved for saved in frame.live_saves(buffer) if saved.handle() not in own]
+            if others := [saved for saved in saves if saved.need != "shape"]:
+                frame.loans.append(Loan(storage, own, others, is_shared=is_held))
 
     def _serve_ahead(self, plan: ExecutionPlan, node: int, actions: list[Action]) -> None:
         """A node that needs no work."""

@@ -18,13 +18,14 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.errors import OverwrittenError
+from memfit.layout import Layout
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
 from memfit.tiling.expressions import Leaf
 from memfit.tiling.nodes import private_alias, tiled_node
 from memfit.tiling.region import Region
 from memfit.tiling.tensor import Deferred
 from memfit.tiling.values import DeferredStorage, DeferredView
-from memfit.training.runtime.handles import Composite, Handle, Passthrough, unpack
+from memfit.training.runtime.handles import GONE, Composite, Handle, Passthrough, is_result, unpack
 
 Pack = Callable[[Tensor], Handle | Passthrough]
 _guards: weakref.WeakKeyDictionary[Leaf, WriteGuard] = weakref.WeakKeyDictionary()
@@ -40,6 +41,14 @@ class DeferredSave(Composite):
         self.leaves, self.parts = list(storage.tensors), []
         self._guards: list[tuple[WriteGuard, Tensor]] = []
         self.unpacked: DeferredView | None = None
+        # Of a node's own result, plain autograd holds an alias, which no rebinding reaches.
+        self._tensor = GONE if is_result(tensor) else weakref.ref(tensor)
+        self._whole: Tensor | None = None
+        self._savers = storage.savers
+        self._savers.add(self)
+        if storage.is_exposed:
+            storage.expose()
+            return
         with _torch.without_dispatch_modes(), _torch.without_torch_function():
             for leaf, operand in storage.tensors.items():
                 # An alias stays where it is if the tensor is rebound. A weight's guard sees that.
@@ -51,6 +60,25 @@ class DeferredSave(Composite):
                 if leaf not in _guards:
                     _guards[leaf] = WriteGuard(operand)
                 self._guards.append((_guards[leaf], part.tensor))
+
+    def follow_storage(self, whole: Tensor) -> None:
+        if self.unpacked is None and self._whole is not whole:
+            self.expression = leaf = Leaf(Layout.of(whole))
+            self.leaves, self.parts, self._guards = [leaf], [Passthrough(whole)], []
+            self._whole = whole
+
+    def follow_rebinding(self, tensor: Tensor, view: DeferredView) -> None:
+        if self._tensor() is tensor and self in self._savers:
+            self._savers.remove(self)
+            self._savers = view.storage.savers
+            self._savers.add(self)
+            self._place = view.views, view.layout, view.offset
+            view.storage.expose()
+
+    def count_write(self) -> None:
+        for part in self.parts:
+            if isinstance(part, Passthrough):
+                part.version -= 1  # which is what its check for writes goes by
 
     def view_on(self, operands: list[Tensor], region: Region, wide: int) -> DeferredView:
         tensors = dict(zip(self.leaves, operands, strict=True))

@@ -26,7 +26,7 @@ from memfit.device import backend_of
 from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
 from memfit.rules import needs_of, result_serves
-from memfit.tape import writes
+from memfit.tape import marks, writes
 from memfit.tape.recorder import Recorder
 from memfit.tape.records import Buffer, Hint, OpRecord, ValueRecord
 from memfit.tape.replay import replaying
@@ -136,6 +136,7 @@ class ForwardHooks:
         if (
             not (recorder and recorder.is_innermost() and is_result(saved))
             or _torch.is_transforming()
+            or _torch.may_restore_dispatch_keys()
         ):
             call.stop = None
             return
@@ -158,6 +159,7 @@ class ForwardHooks:
         self.frame.to_encode.clear()
         if self.frame.state is not State.SEALED:
             self._unmark_unguarded()
+        self.cache.stop_watching_host_sources()
         self.tape.close()
 
     def pack(self, tensor: Tensor) -> Handle | Passthrough:
@@ -171,7 +173,7 @@ class ForwardHooks:
             return self._pass_through(tensor, is_input=True)
         if buffer.allocated_at is None:
             return self._pass_through(tensor, buffer.value.is_untouched)
-        if buffer.value.op is not None and not writes.is_marked(tensor):
+        if buffer.value.op is not None and not marks.is_marked(tensor):
             self.require_saving(buffer, storage, writes.UNSEEN)
         index, planned = len(frame.saves), frame.plan.saves if frame.plan else ()
         module, due = planned[index] if index < len(planned) else (self._module_name(), -1)
@@ -196,6 +198,8 @@ class ForwardHooks:
         saved.handle = weakref.ref(handle)
         frame.saves.append(saved)
         frame.packs.append((len(self.tape.ops), saved, is_result(tensor)))
+        if tensor.grad_fn is not None:
+            _torch.free_iteratively(tensor.grad_fn)
         frame.saves_on.setdefault(buffer, []).append(saved)
         frame.watch.add(
             saved, tensor, storage, -1 if due is not None and due < len(self.tape.ops) else due
@@ -354,14 +358,14 @@ class ForwardHooks:
         """The watch's last look at a buffer."""
         buffer, storage, saves, aliases, _ = watched
         frame, value = self.frame, buffer.value
-        if value.op is not None and not writes.is_marked(aliases[0]):
+        if value.op is not None and not marks.is_marked(aliases[0]):
             self.require_saving(buffer, storage, writes.UNSEEN)
             return
         is_kept = frame.plan and value.index in self.cache.whole and buffer not in frame.to_encode
         if is_kept and not (is_shared or value.must_save or frame.has_inner_backward):
             # It is out of everyone's reach, and needs no more checks.
             self.tape.forget(buffer, storage)
-            writes.unmark(storage)
+            marks.unmark(storage)
             self.cache.keep_view(value.index, saves[0].layout, saves[0].offset, aliases[0])
 
     def _encode_released(self) -> None:
@@ -413,7 +417,7 @@ class ForwardHooks:
             elif survives and value.index not in frame.replay_inputs:
                 value.keepable = False
                 cache.drop(value.index)
-            elif not value.must_save and not writes.storage_is_marked(storage):
+            elif not value.must_save and not marks.storage_is_marked(storage):
                 self._let_go(buffer)  # it may have changed since its last read
         frame.to_encode.clear()
         for saved in frame.saves:
@@ -424,7 +428,7 @@ class ForwardHooks:
     def _unmark_unguarded(self) -> None:
         for buffer, storage in self.tape.living():
             if buffer.allocated_at is not None and buffer.value.index not in self.cache.guards:
-                writes.unmark(storage)
+                marks.unmark(storage)
 
 
 @_torch.never_compiled

@@ -30,6 +30,7 @@ from memfit.tiling.tiler import Tiling
 from memfit.training.runtime.activations import ActivationCache
 from memfit.training.runtime.execution_plan import ExecutionPlan
 from memfit.training.runtime.handles import Handle, SavedTensor
+from memfit.training.runtime.loans import Loan
 from memfit.training.runtime.replay_inputs import ReplayInputs
 from memfit.training.runtime.watch import SavedWatch
 
@@ -111,6 +112,8 @@ class CallFrame:
         self.scheduled_pass: int | None = None
         self.served: list[weakref.ref[Handle]] = []
         """The last node's handles, if the graph is retained and so does not free them."""
+        self.loans: list[Loan] = []
+        """What the last node may have written to, and other nodes have saved too."""
 
     @property
     def in_forward(self) -> bool:

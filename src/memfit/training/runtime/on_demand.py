@@ -18,7 +18,7 @@ from memfit.errors import MemfitError
 from memfit.layout import flat
 from memfit.plan import Code, Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Action, Simulator
-from memfit.tape import writes
+from memfit.tape import marks
 from memfit.tape.records import OpRecord
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import Handle, handles_in
@@ -47,7 +47,7 @@ def recompute_on_demand(frame: CallFrame, handle: Handle) -> UntypedStorage:
         for buffer in {each.saved.buffer for each in handles} if recording else ():
             if buffer.value.index in rebuilt:
                 frame.tape.follow(buffer, rebuilt[buffer.value.index])
-                writes.mark(flat(rebuilt[buffer.value.index], torch.uint8))
+                marks.mark(flat(rebuilt[buffer.value.index], torch.uint8))
         return cache.whole[value]
 
     # Autograd frees each handle as its node runs. Until then the forward pass holds these.
@@ -77,15 +77,16 @@ def _follow_all_kept(frame: CallFrame) -> None:
         storage = buffer.storage() if buffer.storage else None
         if storage is not None and not frame.tape.find(storage):
             frame.tape.follow(buffer, storage)
-            writes.mark(_torch.empty_tensor_on(storage))
+            marks.mark(_torch.empty_tensor_on(storage))
 
 
 def _drop_doubtful(frame: CallFrame) -> None:
     """No replay may start from a value that is kept, but may have been written to unseen."""
+    frame.cache.stop_watching_host_sources()
     for buffer, storage in frame.tape.living():
         index = buffer.value.index
         is_kept = not buffer.value.must_save and frame.cache.whole.get(index) is storage
-        if is_kept and not writes.storage_is_marked(storage):
+        if is_kept and not marks.storage_is_marked(storage):
             frame.cache.drop(index)
 
 

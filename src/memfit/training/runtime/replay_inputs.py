@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from memfit.device import backend_of
 from memfit.layout import Layout, flat
 from memfit.ops import Role
+from memfit.tape import marks
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import ValueRecord
 from memfit.tape.tape import COPY, Tape
@@ -41,9 +42,8 @@ class ReplayInputs:
     def __contains__(self, value: int) -> bool:
         return value in self._held
 
-    @property
-    def copies(self) -> int:
-        return len(self._copies)
+    def guards_of_copies(self) -> list[WriteGuard]:
+        return [guard for _, guard in self._copies.values()]
 
     def hold(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
         """The value that replays are to read, which may be a copy. None if it is not worth it."""
@@ -102,6 +102,8 @@ class ReplayInputs:
         guards = self.cache.guards.setdefault(value, {})
         if guard := guards.get((layout, offset)):
             return not guard.is_broken(tensor)
+        if self.cache.is_first_of_its_kind and not guards:
+            marks.forget_notes(tensor.untyped_storage())  # an older pointer may have outdated them
         # Threads that share a weight must not both find it marked, and take it over at once.
         must_not_wait = backend_of(layout.device).is_asynchronous
         trusts_mark = must_not_wait or (not loses_mark and is_parameter_or_view(tensor))

@@ -19,7 +19,7 @@ from memfit.layout import Layout, flat, shared_layout
 from memfit.ops import WRITES
 from memfit.ops.shortcuts import has_shortcut, shortcut_for
 from memfit.rules import Codec, resized_codec
-from memfit.tape import writes
+from memfit.tape import marks, writes
 from memfit.tape.generated import MISS
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.training.runtime.execution_plan import ExecutionPlan
@@ -50,10 +50,12 @@ class FastCall:
         """How many ops are confirmed."""
         self.storages: list[weak[UntypedStorage]] = [GONE] * len(template.values)
         """By each buffer's first value."""
+        self.sources_met: dict[int, int] = {}
+        """The first value of each source, by the address of its storage."""
         self.tensors: dict[int, Tensor] = {}
         """The sources and the kept values, each as a tensor at the start of its storage."""
         self._unread = template.unread_by.get((self.kept, self.coded), frozenset())
-        self.watched: dict[int, tuple[UntypedStorage, tuple[Layout, int], writes.Fingerprints]] = {}
+        self.watched: dict[int, tuple[UntypedStorage, tuple[Layout, int], marks.Notes]] = {}
         """Weights that the plan's replays don't read. They have a mark, and no guard yet."""
         self.unfinished: list[Any] = []
         """The result of an op that has run, but not ended as the template's did."""
@@ -99,7 +101,7 @@ class FastCall:
     def guard_weight(self, value: int, tensor: Tensor, place: tuple[Layout, int]) -> bool:
         """The usual case of `guard_input`: the first read of a parameter, as in the template."""
         storage = tensor.untyped_storage()
-        if (table := writes.watch(tensor, storage)) is None:
+        if (table := marks.watch(tensor, storage)) is None:
             return False
         if value in self._unread:
             self.watched[value] = storage, place, table
@@ -134,7 +136,7 @@ class FastCall:
         op: Any = self.template.ops[index]
         self.tensors[op.note.value] = op.shortcut.note_of(results)
 
-    restore_marks = staticmethod(writes.restore_marks)
+    restore_marks = staticmethod(marks.restore_marks)
 
     def note_reads(self, index: int, reads: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
         op = self.template.ops[index]
@@ -212,7 +214,7 @@ class FastCall:
                 place = tensor.shape, tensor.stride(), tensor.storage_offset(), read_version(tensor)
                 if place != places[index] or tensor.untyped_storage() is not storage:
                     return False
-            if is_marked and not writes.is_marked(tensor):
+            if is_marked and not marks.is_marked(tensor):
                 return False
             owner = weak(tensor if (base := read_base(tensor)) is None else base)
             tensor = base = None
@@ -273,7 +275,7 @@ class FastCall:
         for value, storage in living:
             is_kept = value in tensors
             if _torch.tensor_count(storage) > is_kept or (
-                is_kept and not writes.is_marked(tensors[value])
+                is_kept and not marks.is_marked(tensors[value])
             ):
                 return False
         for value, storage in living:
@@ -297,7 +299,7 @@ class FastCall:
         return (
             all(tensor.untyped_storage() is storage for tensor in saves)
             and [*map(_torch.place_of, saves)] == [self.places[index] for index in release.packs]
-            and (not release.is_marked or writes.is_marked(saves[0]))
+            and (not release.is_marked or marks.is_marked(saves[0]))
         )
 
     def _hand_over(self, frame: CallFrame, index: int) -> None:
@@ -313,7 +315,7 @@ class FastCall:
         template, cache, index = self.template, self.cache, value.index
         self.tensors.pop(index, None)
         if index not in cache.guards:
-            writes.unmark(storage)
+            marks.unmark(storage)
         if is_saved and (index in template.needed or index in template.held):
             cache.keep(index, storage)
             if not value.must_save:

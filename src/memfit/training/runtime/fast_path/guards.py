@@ -30,7 +30,7 @@ from memfit._torch_settings import FLUSHES_DENORMALS
 from memfit.device import backend_of
 from memfit.ops import WRITES, kinds, op_info
 from memfit.ops.replayable import may_race_by_name
-from memfit.tape import randomness, writes
+from memfit.tape import marks, randomness
 from memfit.tape.call_stack import hides_its_work
 from memfit.tape.generated import MISS
 from memfit.tape.records import TensorRef
@@ -49,14 +49,14 @@ _SCOPE: dict[str, Any] = {
     "empty_tensor_on": _torch.empty_tensor_on,
     "hides_its_work": hides_its_work,
     "invoke": operator.call,
-    "is_marked": writes.is_marked,
+    "is_marked": marks.is_marked,
     "is_ordinary": _torch.is_ordinary,
     "Parameter": torch.nn.Parameter,
     "read_base": _torch.read_base,
     "restrided": _torch.restrided,
     "returned_tensors": returned_tensors,
     "run_recorded": randomness.run_recorded,
-    "unmark": writes.unmark,
+    "unmark": marks.unmark,
     "weak": weakref.ref,
 }
 _SINGLETONS = type(None), bool, torch.dtype, torch.layout, torch.memory_format
@@ -117,6 +117,9 @@ class _GuardWriter:
                 is_special = f"type({name}) is not Parameter and not is_ordinary({name})"
                 failures += [f"({is_special}) or {name}.device != {constant(layout.device)}"]
                 met += [f"storages[{first}] = weak(storage := {name}.untyped_storage())"]
+                # Two sources of the template may be one storage now, and a write would hit both.
+                met += [f"if call.sources_met.setdefault(id(storage), {first}) != {first}:"]
+                met += ["    return MISS"]
                 met += [f"call.nbytes[{first}] = storage.nbytes()"]
             else:
                 known += [f"{name}.untyped_storage() is not storages[{first}]()"]

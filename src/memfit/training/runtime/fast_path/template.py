@@ -16,9 +16,9 @@ import torch
 from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.ops import Role, op_info
+from memfit.tape.marks import storage_is_marked
 from memfit.tape.records import Buffer, OpRecord, TensorRef
 from memfit.tape.tape import COPY
-from memfit.tape.writes import storage_is_marked
 from memfit.training.runtime.execution_plan import Stop
 from memfit.training.runtime.frame import CallFrame
 from memfit.training.runtime.handles import SavedTensor

@@ -29,7 +29,7 @@ from memfit.layout import Layout, shared_layout
 from memfit.ops import op_info, settings
 from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
 from memfit.plan.simulator import IDLE_ACTIONS, Action
-from memfit.tape import writes
+from memfit.tape import marks
 from memfit.tape.randomness import run_again
 from memfit.tape.records import TensorRef
 from memfit.tape.replay import returned_tensors, unread
@@ -68,8 +68,8 @@ def advance(call: FastCall, plan: ExecutionPlan, node: int | None) -> bool:
         return False
     call.turns.pop().run(call, plan, call.tensors, call.handles)
     for tensor in marked:
-        if not writes.is_marked(tensor):
-            writes.restore_mark(tensor)
+        if not marks.is_marked(tensor):
+            marks.restore_mark(tensor)
     return True
 
 
@@ -100,7 +100,8 @@ def _start(call: FastCall, plan: ExecutionPlan) -> list[Turn]:
         schedule = plan.simulator.schedule(choices, whole, coded, order) or []
         writer = _TurnWriter(call, plan, kept)
         refills_a_code = any(action.kind == ENCODE for each in schedule for action in each)
-        turns = [] if refills_a_code else writer.turns(schedule)[::-1]
+        is_usual = not (refills_a_code or _lends_what_is_read_later(plan, schedule))
+        turns = writer.turns(schedule)[::-1] if is_usual else []
         read = frozenset(value for turn in turns for value, _, _ in turn.guarded)
         template.unread_by[choices.kept, choices.coded] = template.quiet - read
         template.turns[key] = turns, read
@@ -117,6 +118,18 @@ def _start(call: FastCall, plan: ExecutionPlan) -> list[Turn]:
     return list(turns)
 
 
+def _lends_what_is_read_later(plan: ExecutionPlan, schedule: list[list[Action]]) -> bool:
+    """Whether a node that may write to a value is not the last to read it."""
+    nodes, saved_later = plan.simulator.problem.nodes, set[int]()
+    for actions in reversed(schedule):
+        run = actions[-1]
+        node = nodes[run.subject]
+        if node.may_write and (run.copies or saved_later.intersection(node.needs)):
+            return True
+        saved_later.update(node.needs)
+    return False
+
+
 def _checked_inputs(call: FastCall, turn: Turn) -> list[Tensor] | None:
     """Those that have their marks, or None if one has changed."""
     marked, cache = [], call.cache
@@ -130,7 +143,7 @@ def _checked_inputs(call: FastCall, turn: Turn) -> list[Tensor] | None:
             guard = guards.get(call.record_of(op).refs[operand][1:]) or guards[None]
         if not guard.is_certain(tensor) and cache.is_broken(guard, tensor):
             return None
-        if writes.is_marked(tensor):
+        if marks.is_marked(tensor):
             marked.append(tensor)
     return marked
 

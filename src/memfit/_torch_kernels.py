@@ -1,0 +1,52 @@
+"""Running a function of memfit's in front of an op's kernel, whoever calls that op.
+
+The dispatcher passes each op through the key `BackendSelect`, last before the device's kernel, and
+only factory functions have a kernel there. So one can be added without replacing any.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from memfit import _torch
+
+_C: Any = torch._C
+_library = torch.library.Library("aten", "IMPL")
+
+
+def overloads(is_wanted: Callable[[str], bool]) -> Iterator[Any]:
+    """Those of ATen's ops that `is_wanted` accepts by name."""
+    for qualified in _C._dispatch_get_all_op_names():
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "aten" and is_wanted(name):
+            yield getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
+def intercept(op: Any, handler: Callable[..., Any], key: str = "BackendSelect") -> None:
+    """From now on `handler(kernel, args, kwargs)` runs for this op, and has to call the kernel."""
+    below = _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, key))
+
+    @_torch.never_compiled
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with _torch.without_torch_function():
+            return handler(partial(op.redispatch, keys & below), args, kwargs)
+
+    _library.impl(op, run, key, with_keyset=True)
+
+
+def before_set_data(handler: Callable[[Any, Any], None]) -> None:
+    """Call `handler(taker, giver)` when `taker.data = giver` involves a tensor subclass.
+
+    The assignment itself is no op, but it first asks one whether the two are compatible.
+    """
+
+    def ask(kernel: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        handler(*args)
+        return kernel(*args, **kwargs)
+
+    intercept(torch.ops.aten._has_compatible_shallow_copy_type.default, ask, "PythonTLSSnapshot")
