@@ -1,6 +1,9 @@
 """Updates in backward give the plain loop's weights, or an error that says why they can't."""
 
 import contextlib
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -31,7 +34,50 @@ def teacher_first(model, x):
     return model[3:](x)
 
 
+def gated_region(model, x, is_reentrant, read=lambda layer, x: layer(x)):
+    """The region runs again after the last layer has had its gradient, and reads that layer."""
+
+    def region(x):
+        with torch.no_grad():
+            gate = read(model[5][0], x).sigmoid()
+        return model[1](x) * gate
+
+    return model[2:](checkpoint(region, model[0](x), use_reentrant=is_reentrant))
+
+
+def nested_regions(model, x):
+    inner = partial(gated_region, model, is_reentrant=False)
+    return checkpoint(inner, x.requires_grad_(), use_reentrant=True)
+
+
+def tied_around_a_region(model, x):
+    for layer in model[:2]:
+        x = checkpoint(model[2], layer(model[2](x)), use_reentrant=True)
+    return model[2:](x)
+
+
+def region_that_ends_in_a_bias(model, x):
+    """The bias has its gradient before the region runs again."""
+
+    def region(x):
+        bias = model[5][0].bias
+        return (model[1](x) * bias.detach().cos()).tanh() + bias
+
+    return checkpoint(region, model[0](x), use_reentrant=False)
+
+
 FORWARDS = {
+    "gated region": partial(gated_region, is_reentrant=False),
+    "gated reentrant region": partial(gated_region, is_reentrant=True),
+    "region reads data": partial(
+        gated_region, is_reentrant=False, read=lambda layer, x: x @ layer.weight.data
+    ),
+    "region reads a list": partial(
+        gated_region, is_reentrant=False, read=lambda layer, _: torch.stack([layer.bias]).sum(0)
+    ),
+    "nested regions": nested_regions,
+    "tied around a region": tied_around_a_region,
+    "region that ends in a bias": region_that_ends_in_a_bias,
     "teacher": teacher_first,
     "detach": lambda model, x: model[1:](model[0](x) @ model[5][0].weight.detach()),
     "data": lambda model, x: model[1:](model[0](x) @ model[5][0].weight.data),
@@ -69,6 +115,90 @@ def test_each_gradient_is_freed_also_while_a_state_dict_is_held(budget):
         optimizer.step()
         optimizer.zero_grad()
         held[:] = [model.state_dict()]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointed_layers_are_updated_in_backward(is_reentrant):
+    model = layers(depth=4)
+    optimizer = lean(model)
+    for _ in range(2):
+        x = model[0](torch.randn(6, 12))
+        for layer in model[1:]:
+            x = checkpoint(layer, x, use_reentrant=is_reentrant)
+        x.sum().backward()
+        assert not still_held(model)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_retained_graph_with_a_reentrant_region():
+    def loop(change):
+        model = layers()
+        optimizer = change(optim.Adam(model.parameters(), lr=0.05))
+        loss = checkpoint(model[1:], model[0](torch.randn(6, 12)), use_reentrant=True).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+        return model.state_dict()
+
+    same_as_plain_step(loop, in_backward=True)
+
+
+def test_autograd_is_left_as_it_was():
+    def parts():
+        function = torch.utils.checkpoint.CheckpointFunction
+        hook = torch.utils.checkpoint._checkpoint_hook
+        return torch.autograd._engine_run_backward, function.forward, function.backward, hook
+
+    gc.collect()
+    before, model = parts(), layers()
+    first, second = lean(model[0]), lean(model[1])
+    memfit.restore(first)
+    batch_loss(model).backward()
+    assert type(model[1][0].weight) is not nn.Parameter
+    del second
+    assert parts() == before
+    assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+
+
+@pytest.mark.cpu_only("the recursion is the same on any device")
+def test_a_deep_graph_is_freed_on_a_small_stack():
+    def train():
+        optimizer = lean(layer := nn.Linear(2, 2))
+        x = layer(torch.ones(2))
+        for _ in range(5000):
+            x = x.sin()
+        x.sum().backward()
+        optimizer.step()
+
+    usual = threading.stack_size(2**18)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(train).result()
+    finally:
+        threading.stack_size(usual)
+
+
+def test_per_sample_clipping_finishes_the_gradients_first():
+    def loop(change):
+        model = layers()
+        optimizer = change(optim.Adam(model.parameters(), lr=0.05))
+        for _ in range(2):
+            with memfit.per_sample(model, clip=0.01):
+                batch_loss(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return steps(model, optimizer)
+
+    same_as_plain_step(loop, in_backward=True)
+
+
+def test_a_kernel_that_gets_past_a_freed_gradient_raises():
+    optimizer = lean(model := layers())
+    batch_loss(model).backward()
+    with torch._C._DisableTorchDispatch(), pytest.raises(RuntimeError, match="in_backward"):
+        model[0][0].weight.grad.clone()
+    optimizer.step()
 
 
 def test_it_warns_if_most_updates_have_to_wait():
@@ -117,12 +247,11 @@ MISTAKES = {
     "clip them": lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1),
     "accumulated": lambda model, _: batch_loss(model).backward(),
     "be accumulated": lambda model, optimizer: (optimizer.step(), batch_loss(model).backward()),
+    "after each backward pass": lambda _, optimizer: optimizer.step(),
     "GradScaler": scaled,
     "'lr' was changed": lambda _, optimizer: optimizer.param_groups[0].update(lr=0.5),
-    "'state' was changed": lambda _, optimizer: optimizer.load_state_dict(optimizer.state_dict()),
     "with no step": lambda _, optimizer: optimizer.zero_grad(),
     "cleared or replaced": lambda model, _: model.zero_grad(set_to_none=False),
-    "would have skipped": lambda model, _: (model.zero_grad(), batch_loss(model).backward()),
     "changed again": lambda model, _: model[0][0].weight.detach().mul_(2),
     "only its 2-norm": lambda model, _: model[0][0].weight.grad.abs(),
     "step with a gradient": lambda model, _: optim.SGD(model.parameters()).step(),
@@ -142,12 +271,11 @@ def test_what_comes_too_late_is_an_error(text):
 
 
 def test_a_second_backward_pass_is_refused_for_other_parameters_too():
-    """Its forward pass may have read weights that are updated already."""
     model = layers()
     optimizer = lean(model)
     batch_loss(model[0]).backward()
     with pytest.raises(memfit.MemfitError, match="accumulated"):
-        model[1](model[0](torch.randn(2, 12)).detach()).sum().backward()
+        batch_loss(model[1]).backward()
     optimizer.step()
 
 

@@ -78,7 +78,7 @@ def test_any_per_parameter_optimizer(name, options):
         model = layers()
         return steps(model, change(OPTIMIZERS[name](model.parameters())))
 
-    same_as_plain_step(loop, **options)
+    same_as_plain_step(loop, per_parameter=name == "counting", **options)
 
 
 @pytest.mark.parametrize("scheduler_is_first", [False, True])
@@ -226,10 +226,12 @@ def test_the_footprint_is_known_before_the_first_step(name):
 @pytest.mark.parametrize(
     ("make", "options", "text"),
     [
-        (optim.LBFGS, {}, "L-BFGS"),
-        (timm.optim.Lamb, {}, "global gradient norm"),
-        (partial(timm.optim.Lamb, lr=0.0), {}, "global gradient norm"),
-        (Noisy, {"in_backward": True}, "random numbers"),
+        (optim.LBFGS, {"offload": True}, "L-BFGS.*per_parameter"),
+        (timm.optim.Lamb, {"in_backward": True}, "global gradient norm"),
+        (timm.optim.Lamb, {"per_parameter": True}, "global gradient norm"),
+        (Noisy, {"in_backward": True}, "in_backward.*Noisy.*per_parameter=True"),
+        (Counting, {"offload": True}, "offload.*Counting.*per_parameter=True"),
+        (Noisy, {"in_backward": True, "per_parameter": True}, "random numbers"),
         (partial(optim.SGD, differentiable=True), {"in_backward": True}, "differentiable"),
     ],
 )
@@ -264,7 +266,10 @@ def test_a_compiled_update_is_compiled_for_the_real_parameters_only():
 
 
 def test_random_draws_keep_their_order():
-    same_as_plain_step(lambda change: steps(model := layers(), change(Noisy(model.parameters()))))
+    def loop(change):
+        return steps(model := layers(), change(Noisy(model.parameters())))
+
+    same_as_plain_step(loop, per_parameter=True)
 
 
 def test_bad_input(tmp_path):
@@ -274,6 +279,7 @@ def test_bad_input(tmp_path):
         (TypeError, "an instance such as", optim.Adam, {}),
         (TypeError, "an instance such as", model, {}),
         (TypeError, "True or False", optimizer, {"in_backward": "yes"}),
+        (TypeError, "True or False", optimizer, {"per_parameter": 1}),
         (TypeError, "or a folder", optimizer, {"offload": 1}),
         (ValueError, "True for host memory", optimizer, {"offload": "CPU"}),
         (memfit.MemfitError, "No files can be made", optimizer, {"offload": tmp_path / "file/x"}),

@@ -1,10 +1,14 @@
 """`optimize_step`, and what the planner has to know of any optimizer.
 
 api.py          puts a `Stepper` in the place of an optimizer's `step`
-stepper.py      a step in chunks of parameters, each by `partial_step.py`
-in_backward.py  a step from gradient hooks; `freed_gradient.py` and `readers.py` keep it safe
+known.py        which optimizers update each parameter by itself
+stepper.py      a step in chunks of parameters, each by `partial_step.py` and `placeholders.py`
+in_backward.py  a step from gradient hooks
+  before an update    `purpose.py`, `passes.py`, `readers.py` and `checkpoints.py` may make it wait
+  after it            `freed_gradient.py`, `early_use.py`, `updated.py` and `random_draws.py`
+                      refuse what would differ from the plain loop
 offload.py      state that lives on the host, or in `mapped_files.py`
-miniature.py    a copy of an optimizer on tiny parameters, to learn how it behaves
+miniature.py    a copy of an optimizer on tiny parameters, to measure it
 footprint.py    the bytes of its state and temporaries, scaled up from that copy
 discovery.py    finding the optimizers that step a model
 """

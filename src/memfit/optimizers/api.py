@@ -16,11 +16,11 @@ from memfit import _torch, _torch_optim
 from memfit.budgets import checked_flag
 from memfit.device import HOST
 from memfit.errors import MemfitError
-from memfit.optimizers import discovery
+from memfit.optimizers import discovery, known
 from memfit.optimizers.in_backward import BackwardStepper, refuse_data_parallel
-from memfit.optimizers.miniature import check_is_per_parameter
 from memfit.optimizers.partial_step import STEPPER, parameters_of
-from memfit.optimizers.stepper import Stepper, stepper_of
+from memfit.optimizers.random_draws import refuse_random_draws
+from memfit.optimizers.stepper import Stepper, refuse_if_coupled, stepper_of
 from memfit.paths import make_folder
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
@@ -33,21 +33,30 @@ def optimize_step(
     *,
     in_backward: bool = False,
     offload: bool | str | os.PathLike[str] = False,
+    per_parameter: bool = False,
 ) -> AnyOptimizer:
     """Make an optimizer's step take less memory, with the same weights bit for bit.
 
-    It updates a few parameters at a time, so that its temporaries stay small.
+    It updates a few parameters at a time, so that its temporaries stay small. An optimizer
+    that is not known to update each parameter by itself is stepped whole, as before.
 
     Args:
-        optimizer: It is changed in place and returned. Each parameter's update must be its own.
+        optimizer: It is changed in place and returned.
         in_backward: Update each parameter as soon as its gradient is complete, and free the
             gradient. The loop keeps its `step()` and `zero_grad()`.
         offload: Between updates the state lives in host memory (True), or in files in this folder.
+        per_parameter: Says that it updates each parameter by itself. torch's own optimizers do not
+            need this, nor do the usual ones of transformers, bitsandbytes, torchao and timm.
     """
     check_optimizer(optimizer)
     in_backward, place = checked_flag("in_backward", in_backward), _place(offload)
     own = innermost(optimizer)
-    _check_is_suited(own, in_backward, bool(place))
+    per_parameter = checked_flag("per_parameter", per_parameter)
+    if not (per_parameter or in_backward or place or known.is_per_parameter(own)):
+        restore_step(own)
+        discovery.note_use(own)
+        return optimizer
+    _check_is_suited(own, in_backward, bool(place), per_parameter)
     if isinstance(place, Path):
         make_folder(place)
 
@@ -109,10 +118,23 @@ def _place(offload: object) -> bool | Path:
     return Path(offload).expanduser().absolute()
 
 
-def _check_is_suited(optimizer: Optimizer, in_backward: bool, offloads: bool) -> None:
+def _check_is_suited(
+    optimizer: Optimizer, in_backward: bool, offloads: bool, per_parameter: bool
+) -> None:
     name, step = type(optimizer).__name__, vars(optimizer).get("step")
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise MemfitError(f"{name} runs other optimizers. Call memfit.optimize_step on those.")
+        raise MemfitError(
+            f"{name} runs other optimizers, so per_parameter can't apply to it. Call "
+            "memfit.optimize_step on those."
+        )
+    refuse_if_coupled(optimizer)
+    if not (per_parameter or known.is_per_parameter(optimizer)):
+        option = "in_backward" if in_backward else "offload"
+        raise MemfitError(
+            f"{option} updates a few parameters at a time, and memfit does not know whether {name} "
+            "allows that. If each parameter's update depends on no other's, as it would with a "
+            f"global norm or a shared rate, pass per_parameter=True. Else leave out {option}."
+        )
     if callable(step) and not (_torch_optim.is_schedulers(step) or stepper_of(optimizer)):
         raise MemfitError(
             f"Something has replaced the step of this {name}, and would no longer be called. "
@@ -131,7 +153,7 @@ def _check_is_suited(optimizer: Optimizer, in_backward: bool, offloads: bool) ->
             )
     if in_backward:
         refuse_data_parallel(optimizer)
-    check_is_per_parameter(optimizer, in_any_order=in_backward)
+        refuse_random_draws(optimizer)
 
 
 def _replace(optimizer: Optimizer, stepper: Stepper, name: str, run: Callable[..., Any]) -> None:

@@ -8,6 +8,7 @@ It allows what leaves the weights as they are in the plain loop:
 
     grad.norm()      was taken before the update, since trainers log it
     grad.zero_()     makes it stand for zeros, which take memory only when they are used
+    backward()       may add to it, as for a saliency map, if it is cleared before the next step
 """
 
 from __future__ import annotations
@@ -26,8 +27,7 @@ aten = torch.ops.aten
 UPDATED = "With in_backward=True, backward has already updated the weights and freed the gradients"
 ACCUMULATION = (
     f"{UPDATED}, so gradients can't be accumulated. Call step() and zero_grad() after each "
-    "backward pass, or leave out in_backward. A weight that is shared with a reentrant checkpoint "
-    "also gets two gradients: pass use_reentrant=False."
+    "backward pass, or leave out in_backward."
 )
 CLIPPING = (
     f"{UPDATED}, so it is too late to clip them. Switch clipping off (max_grad_norm=0 for "
@@ -37,6 +37,7 @@ SCALING = (
     f"{UPDATED}, before GradScaler could unscale them, so these weights are wrong. Start again "
     "with bfloat16, which needs no scaler, or leave out in_backward."
 )
+_NO_DATA = f"{UPDATED}, but a kernel has asked for the data of one. Leave out in_backward."
 _ALIASING = aten.detach.default, aten.alias.default
 _CLIPPING = ("mul_", "div_", "clamp_", "_foreach_mul_", "_foreach_clamp_min_")
 
@@ -45,7 +46,8 @@ _CLIPPING = ("mul_", "div_", "clamp_", "_foreach_mul_", "_foreach_clamp_min_")
 class _Remains:
     """Shared by the aliases of one gradient."""
 
-    norm: Tensor
+    norm: Tensor | None
+    """None once another gradient has been added."""
     is_zeroed: bool = False
     data: Tensor | None = None
 
@@ -56,7 +58,7 @@ class FreedGradient(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor, remains: _Remains, **changes: Any) -> FreedGradient:
-        gradient: FreedGradient = _torch_optim.without_data(cls, like, **changes)
+        gradient: FreedGradient = _torch_optim.without_data(cls, like, _NO_DATA, **changes)
         gradient.remains = remains
         return gradient
 
@@ -97,7 +99,12 @@ class FreedGradient(Tensor):
         if name == "_to_copy":  # the model is being moved
             changes = {key: kwargs[key] for key in ("dtype", "device") if kwargs.get(key)}
             return cls(first, first.remains, **changes)
+        if name == "add_" and isinstance(first, cls) and _torch.in_backward():
+            first.remains.norm = None
+            return first
         if name == "linalg_vector_norm" and args[1:] in ((), (2,)) and not any(kwargs.values()):
+            if first.remains.norm is None:
+                raise MemfitError(ACCUMULATION)
             return first.remains.norm.clone()
         # Trainer takes the norm by clipping at infinity.
         if name == "mul_" and _torch_optim.clipping_limit() == math.inf and bool(args[1] == 1):
@@ -117,7 +124,7 @@ def _zero(gradient: Tensor) -> None:
 
 
 def _refuse(op: str) -> NoReturn:
-    if _torch.backward_pass_id() >= 0 and op in ("add", "add_"):
+    if _torch.backward_pass_id() >= 0 and op == "add":
         raise MemfitError(ACCUMULATION)
     if "unscale" in op:
         raise MemfitError(SCALING)

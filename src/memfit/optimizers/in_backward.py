@@ -4,19 +4,19 @@
     step()      checks that the plain loop would have done the same, and updates the rest
 
 The rest are those for which it was too early: backward still needed the old weight, the graph was
-retained, or the gradient is sparse. Whatever would make the weights differ from the plain loop's
-raises an error.
+retained, the gradient is sparse, or the pass may not be followed by a step. Whatever would make the
+weights differ from the plain loop's raises an error.
 """
 
 from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,26 +24,24 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memfit import _torch
+from memfit import _torch, _torch_optim
 from memfit.errors import MemfitError
+from memfit.nested import tensors_in
+from memfit.optimizers import checkpoints, passes
 from memfit.optimizers.discovery import instances_of
+from memfit.optimizers.early_use import EarlyUse, refuse_read
 from memfit.optimizers.footprint import Footprint
 from memfit.optimizers.freed_gradient import ACCUMULATION, UPDATED, FreedGradient
 from memfit.optimizers.partial_step import PartialStep, parameters_of
+from memfit.optimizers.purpose import Purposes
+from memfit.optimizers.random_draws import without_random_draws
 from memfit.optimizers.readers import WeightReaders
 from memfit.optimizers.stepper import Stepper
+from memfit.optimizers.updated import SKIPPED, Updated
+from memfit.tape import writes
 
-SKIPPED = (
-    f"{UPDATED}, but the gradients were cleared or replaced with no step(). The plain loop would "
-    "have skipped that update, and it can't be undone. Load a checkpoint, and leave out "
-    "in_backward if the loop skips batches or discards gradients."
-)
-
-
-class _Updated(NamedTuple):
-    parameter: Tensor
-    gradient: FreedGradient
-    version: int
+_steppers: weakref.WeakSet[BackwardStepper] = weakref.WeakSet()
+_unwrap_autograd: list[Callable[[], None]] = []
 
 
 class UpdateHook:
@@ -58,7 +56,7 @@ class UpdateHook:
             return
         if not self.is_dry_run:
             stepper.on_gradient(parameter)
-        elif stepper.expects_to_update(parameter):
+        elif stepper.can_update(parameter):
             footprint, device = stepper.footprint, parameter.device
             nbytes = footprint.chunk_bytes([parameter], stepper.offloads(device))
             torch.UntypedStorage(nbytes, device=device)
@@ -84,12 +82,14 @@ class BackwardStepper(Stepper):
     def __init__(self, optimizer: Optimizer, offload: bool | Path) -> None:
         super().__init__(optimizer, offload)
         self._readers, self.footprint = WeightReaders(), Footprint(optimizer)
+        self._purposes = Purposes()
         self._hooked: set[int] = set()
         self._late: set[int] = set()
         """The ids of the parameters that had to wait in the last step."""
         self._next: dict[int, Tensor] = {}
         """For each parameter, the one that came after it in the last backward pass."""
         self._has_checked_ranks = self._has_warned = False
+        self._early_use = EarlyUse()
         self._start_over()
         for parameter in parameters_of(optimizer):  # an earlier optimizer may not have died yet
             hooks = _torch.accumulation_hooks(parameter)
@@ -97,10 +97,17 @@ class BackwardStepper(Stepper):
                 del hooks[key]
         self._hook_all()
         self._handles.append(optimizer.register_load_state_dict_pre_hook(self.reserve.release))
+        self._handles.append(optimizer.register_state_dict_pre_hook(self._before_state_dict))
+        _steppers.add(self)
+        _wrap_autograd_while_needed()
+        weakref.finalize(self, _wrap_autograd_while_needed)
 
     def _start_over(self) -> None:
+        self._early_use.end()
+        self._early_use = EarlyUse()
+        self._purposes.forget_passes()
         self._step: PartialStep | None = None
-        self._updated: list[_Updated] = []
+        self._updated: list[Updated] = []
         self._waiting: dict[int, bool] = {}
         """The ids of those that have to wait in this step, and whether for a reader."""
         self._passes: set[int] = set()
@@ -116,42 +123,59 @@ class BackwardStepper(Stepper):
     def remove(self) -> None:
         if self._step:
             self._step.commit(self.optimizer)
+        self._start_over()
+        _steppers.discard(self)
+        _wrap_autograd_while_needed()
         for parameter in parameters_of(self.optimizer):
             if isinstance(gradient := parameter.grad, FreedGradient):
                 parameter.grad = gradient.with_data() if gradient.remains.is_zeroed else None
         super().remove()
 
-    def expects_to_update(self, parameter: Tensor) -> bool:
+    def expects_to_update(self, parameter: Tensor, inputs: set[int]) -> bool:
+        """In a backward pass that also gives gradients to the inputs with these ids."""
+        has_inputs = not inputs <= self._hooked
+        is_training = self._purposes.is_training(self.optimizer, parameter, has_inputs)
+        return is_training and self.can_update(parameter)
+
+    def can_update(self, parameter: Tensor) -> bool:
+        """In a pass that trains."""
         is_alone = parameter.nbytes == parameter.untyped_storage().nbytes()
-        return is_alone and id(parameter) not in self._late
+        return is_alone and id(parameter) not in self._late and not self._is_scripted(parameter)
+
+    def _is_scripted(self, parameter: Tensor) -> bool:
+        """TorchScript reads its weights in C++, where `EarlyUse` would not hear of it."""
+        modules = self._purposes.modules_of(self.optimizer, parameter)
+        return any(isinstance(module, torch.jit.ScriptModule) for module in modules)
 
     # In backward
 
     def on_gradient(self, parameter: Tensor) -> None:
-        step = self._step = self._step or self._new_step()
-        if parameter not in step:  # it has been taken out of the optimizer
-            return
-        if id(parameter) in step.done and not isinstance(parameter.grad, FreedGradient):
-            raise MemfitError(SKIPPED)
+        if self._step and id(parameter) in self._step.done:
+            is_cleared = not isinstance(parameter.grad, FreedGradient)
+            raise MemfitError(SKIPPED if is_cleared else ACCUMULATION)
         if self._updated and self._backward_is_over:
             raise MemfitError(ACCUMULATION)
         self._watch_for_the_end()
         _fill_in_zeros(parameter)
-        gradient = parameter.grad
-        assert gradient is not None
-        is_final = move_update_last(parameter) and not _torch.graph_is_retained()
-        if not (is_final and _torch.is_ordinary(gradient) and not gradient.requires_grad):
+        has_inputs = not passes.running_inputs() <= self._hooked
+        is_final = _is_final(parameter)
+        if not self._purposes.note_gradient(self.optimizer, parameter, has_inputs):
+            return
+        if isinstance(parameter.grad, FreedGradient):
+            raise MemfitError(ACCUMULATION)
+        if not is_final or self._is_scripted(parameter):
             self._waiting[id(parameter)] = False
         elif self._readers.may_read(parameter):
             self._waiting[id(parameter)] = True
         else:
-            self._update_now(step, parameter, gradient)
+            self._waiting.pop(id(parameter), None)
+            self._update_now(parameter)
 
     def _new_step(self) -> PartialStep:
         if not self._has_checked_ranks:
             refuse_data_parallel(self.optimizer)
             self._has_checked_ranks = True
-        return PartialStep(self.optimizer)
+        return super()._new_step()
 
     def _watch_for_the_end(self) -> None:
         def end() -> None:
@@ -162,37 +186,57 @@ class BackwardStepper(Stepper):
             self._passes.add(_torch.backward_pass_id())
             _torch.after_backward(end)
 
-    def _update_now(self, step: PartialStep, parameter: Tensor, gradient: Tensor) -> None:
-        following = self._next.get(id(parameter))
-        with _torch.without_autocast():
+    def _update_now(self, parameter: Tensor) -> None:
+        optimizer = self.optimizer
+        step = self._step = self._step or self._new_step()
+        if parameter not in step:  # it has been taken out of the optimizer
+            return
+        gradient, following = parameter.grad, self._next.get(id(parameter))
+        assert gradient is not None
+        # No step hook runs here, and an accelerator's foreach and fused kernels leave the mark on.
+        writes.unmark(parameter.untyped_storage())
+        with _torch.without_autocast(), self._early_use.paused():
             freed = FreedGradient.in_place_of(gradient)
             ahead = [] if following is None else [following]
             update = partial(self._update, step, [parameter], ahead, (), {})
-            self.reserve.around(self.optimizer.state, parameter, update)
-        # A fused kernel counts no version. Then another graph would read the new weight unawares.
-        torch.autograd.graph.increment_version(parameter)
-        parameter.grad = freed
-        self._updated.append(_Updated(parameter, freed, _torch.version_of(parameter)))
+            with without_random_draws(optimizer, parameter.device):
+                self.reserve.around(optimizer.state, parameter, update)
+            # A fused kernel counts no version. Then another graph would read the new weight
+            # unawares.
+            torch.autograd.graph.increment_version(parameter)
+            parameter.grad = freed
+            self._updated.append(Updated(parameter, freed, optimizer.state))
+        state = tensors_in(optimizer.state.get(parameter))
+        self._early_use.watch([parameter, *self._readers.state_dict_aliases(parameter), *state])
 
     # In the loop
 
     def _step_to_finish(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PartialStep:
         optimizer, step, updated, waiting = self.optimizer, self._step, self._updated, self._waiting
+        noted = self._early_use.noted
+        self._purposes.note_step()
         self._start_over()
         self._hook_all()
         if step is None or not updated:
-            step = PartialStep(optimizer)
-        elif fault := _fault_in(step, optimizer, updated, [*args, *kwargs.values()]):
+            step = self._new_step()
+        elif fault := _fault_in(step, optimizer, updated, noted, [*args, *kwargs.values()]):
             step.commit(optimizer)
             raise MemfitError(fault)
         parameters = parameters_of(optimizer)
         for parameter in parameters:
             if id(parameter) not in step.done:
                 _fill_in_zeros(parameter)
+                if isinstance(parameter.grad, FreedGradient):  # an earlier step's, never cleared
+                    step.commit(optimizer)
+                    raise MemfitError(ACCUMULATION)
         self._late = set(waiting)
         self._next = {id(one.parameter): other.parameter for one, other in pairwise(updated)}
         self._warn_if_many([p for p in parameters if waiting.get(id(p))], parameters)
         return step
+
+    def _before_state_dict(self, optimizer: Optimizer) -> None:
+        if self._updated:
+            refuse_read("state_dict")
 
     def after_zero_grad(self) -> None:
         if self._step and self._updated:
@@ -213,18 +257,43 @@ class BackwardStepper(Stepper):
             )
 
 
+def _wrap_autograd_while_needed() -> None:
+    is_needed = any(True for _ in _steppers)  # `len` still counts one that is dying
+    if is_needed and not _unwrap_autograd:
+        undo = _torch_optim.wrap_autograd(passes.around_backward, checkpoints.RegionReads)
+        _unwrap_autograd.append(undo)
+    elif _unwrap_autograd and not is_needed:
+        _unwrap_autograd.pop()()
+
+
+def _is_final(parameter: Tensor) -> bool:
+    """Whether the gradient is all that `step()` would find, and can be freed."""
+    gradient = parameter.grad
+    is_last_gradient, is_last_hook = passes.note_gradient(parameter), move_update_last(parameter)
+    if not (is_last_gradient and is_last_hook) or _torch.graph_is_retained():
+        return False
+    if gradient is None or gradient.requires_grad or not _torch.is_ordinary(gradient):
+        return False
+    # Whoever hooks the node that fills `.grad` may finish the gradient later, as `per_sample` does.
+    return not _torch_optim.has_python_hooks(_torch.running_node())
+
+
 def _fault_in(
-    step: PartialStep, optimizer: Optimizer, updated: list[_Updated], arguments: list[Any]
+    step: PartialStep,
+    optimizer: Optimizer,
+    updated: list[Updated],
+    early_use: str | None,
+    arguments: list[Any],
 ) -> str | None:
     """Why the plain loop would end this step with other weights."""
-    for parameter, gradient, version in updated:
-        if parameter.grad is not gradient or gradient.remains.is_zeroed:
-            return SKIPPED
-        if _torch.version_of(parameter) != version:
-            return (
-                f"{UPDATED}, and a weight was changed again before step(). Change it after step(), "
-                "or leave out in_backward."
-            )
+    if early_use:
+        return (
+            f"{UPDATED}, and a weight or its state was read or changed again before step(), through "
+            f"`{early_use}`. Do that before backward or after step(), or leave out in_backward."
+        )
+    for each in updated:
+        if fault := each.fault(optimizer.state):
+            return fault
     if setting := step.changed_setting(optimizer):
         return (
             f"{UPDATED}, but the optimizer's {setting!r} was changed between backward and step(). "

@@ -1,8 +1,6 @@
 """Learning how an optimizer behaves, from a copy of it that steps a few tiny parameters.
 
-Nothing in an optimizer's interface says whether each parameter's update is its own. LAMB with a
-global gradient norm looks just like Adam. So two copies take the same steps, one whole and one in
-parts, and must end with the same bits.
+It shows how much state and how many temporaries a step takes, before the optimizer has taken one.
 """
 
 from __future__ import annotations
@@ -19,21 +17,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from memfit import _torch, _torch_optim
 from memfit.device import HOST
 from memfit.errors import MemfitError
-from memfit.nested import tensors_in
 from memfit.ops.settings import Undo, with_undo
-from memfit.optimizers.partial_step import (
-    IS_COPY,
-    PartialStep,
-    attributes_of,
-    is_torchs_own,
-    parameters_of,
-    settings_of,
-)
+from memfit.optimizers.partial_step import IS_COPY, attributes_of, parameters_of, settings_of
 from memfit.random_restorers import device_restorer
 from memfit.text import first_line
 
@@ -48,9 +38,6 @@ SHORT = 16
 """No length shrinks to this or below, since optimizers factor or quantize only larger tensors."""
 MOST_OBLONG = 4
 """Nor is one over so many times the next, since optimizers build no preconditioner for those."""
-GRADIENT_SCALES = 1e2, 1.0, 1e-3, 1e1
-"""One for each step of a trial. Some are large, so that any clipping takes effect."""
-MOST_GROUPS = 8
 
 
 class TrialError(MemfitError):
@@ -103,8 +90,6 @@ class Miniature:
                 groups[-1]["param_names"] = [
                     group["param_names"][places[id(p)]] for p in parameters
                 ]
-            if isinstance(group.get("lr"), float | int) and not group["lr"]:
-                groups[-1]["lr"] = 1e-3  # a warm-up starts at 0, where all optimizers agree
         attributes = {name: _copy(value, copies) for name, value in attributes_of(original).items()}
         vars(self.optimizer).update(attributes, state=state, param_groups=groups, **{IS_COPY: True})
         for real, small in zip(chosen, self.parameters, strict=True) if starts_with_state else ():
@@ -113,9 +98,9 @@ class Miniature:
     def _noise(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return torch.randn(shape, generator=self._dice, device=HOST).to(like.device, like.dtype)
 
-    def give_gradients(self, scale: float = 1.0) -> None:
+    def give_gradients(self) -> None:
         for parameter in self.parameters:
-            gradient = scale * self._noise(parameter.shape, parameter)
+            gradient = self._noise(parameter.shape, parameter)
             parameter.grad = gradient.to_sparse(1) if self._is_sparse else gradient
 
     def step(self) -> None:
@@ -154,72 +139,6 @@ def on_miniatures(
         except Exception as error:
             errors.append(f"{type(error).__name__}: {first_line(error)}")
     raise TrialError(errors[0])
-
-
-def check_is_per_parameter(optimizer: Optimizer, in_any_order: bool) -> None:
-    name = type(optimizer).__name__
-    advice = "Leave it as it is. memfit.optimize works with any optimizer."
-    if isinstance(optimizer, LBFGS):
-        raise MemfitError(f"{name} (L-BFGS) updates all weights together, in many passes. {advice}")
-    if is_torchs_own(optimizer):
-        return
-    members = [(group, _samples(group["params"])) for group in optimizer.param_groups]
-    members = [member for member in members if member[1]][:MOST_GROUPS]
-
-    def agrees(make: Callable[[], Miniature], order: int) -> bool:
-        return _same(_outcome(make(), None), _outcome(make(), order))
-
-    try:
-        if not on_miniatures(optimizer, members, lambda make: agrees(make, 1)):
-            raise MemfitError(
-                f"{name} gives other weights when it updates a few parameters at a time. One "
-                f"update depends on other parameters, as with a global gradient norm. {advice}"
-            )
-        if in_any_order and not on_miniatures(optimizer, members, lambda make: agrees(make, -1)):
-            raise MemfitError(
-                f"{name} gives other weights when it updates the parameters in backward's order, "
-                "as an optimizer that draws random numbers does. Leave out in_backward."
-            )
-    except TrialError as error:
-        raise MemfitError(
-            f"A small copy of {name} could not take a step ({error}), so memfit can't tell "
-            f"whether it updates each parameter by itself. {advice}"
-        ) from error
-
-
-def _samples(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Two of each sort."""
-    sorts = defaultdict[Any, list[Tensor]](list)
-    for parameter in {id(p): p for p in parameters}.values():
-        if parameter.is_floating_point() or parameter.is_complex():
-            sorts[parameter.dim(), parameter.dtype].append(parameter)
-    chosen = {id(p) for same in sorts.values() for p in sorted(same, key=Tensor.numel)[:2]}
-    return list({id(p): p for p in parameters if id(p) in chosen}.values())
-
-
-def _outcome(miniature: Miniature, order: int | None) -> list[Tensor]:
-    """After some steps: whole ones, or one parameter at a time, forwards (1) or backwards (-1)."""
-    optimizer = miniature.optimizer
-    for scale in GRADIENT_SCALES:
-        miniature.give_gradients(scale)
-        if order is None:
-            miniature.step()
-            continue
-        step = PartialStep(optimizer)
-        for parameter in miniature.parameters[::order]:
-            step.update([parameter])
-        step.commit(optimizer)
-    states = [optimizer.state.get(parameter, {}) for parameter in miniature.parameters]
-    return [*miniature.parameters, *tensors_in(states)]
-
-
-def _same(ones: list[Tensor], others: list[Tensor]) -> bool:
-    def equal(one: Tensor, other: Tensor) -> bool:
-        if not (_torch.is_ordinary(one) and _torch.is_ordinary(other)):
-            return True  # quantized state shows in the weights
-        return one.shape == other.shape and bool(((one == other) | (one != one)).all())
-
-    return len(ones) == len(others) and all(map(equal, ones, others))
 
 
 def _copy(value: Any, copies: dict[int, Any]) -> Any:

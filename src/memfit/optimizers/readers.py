@@ -5,7 +5,8 @@ Usually it does not, since each node that has saved the weight also leads to its
     y = last(x @ last.weight.detach())    the product's node has saved an alias of the weight
     with no_grad(): gate = last(x)        a replay may need the weight to recompute `gate`
 
-An alias shows in the count of the tensors on the weight's storage. Replays are asked.
+An alias shows in the count of the tensors on the weight's storage. Replays and checkpoint regions
+are asked.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch, _torch_optim
+from memfit.optimizers import checkpoints
 from memfit.optimizers.discovery import instances_of
 
 
@@ -53,7 +55,7 @@ class WeightReaders:
     def may_read(self, weight: Tensor) -> bool:
         storage = weight.untyped_storage()
         uses = [reader.use_of(storage) for reader in list(_readers)]
-        if any(use.is_ahead for use in uses):
+        if any(use.is_ahead for use in uses) or checkpoints.will_be_read(weight):
             return True
         aliases = _torch.tensor_count(storage) - 1 - sum(use.tensors for use in uses)
         key, backward_pass = _torch.address_of(storage), _torch.backward_pass_id()
@@ -62,6 +64,10 @@ class WeightReaders:
                 self._searched_in, self._in_state_dicts = backward_pass, _aliases_in_state_dicts()
             self._unexplained[key] = aliases - self._idle_aliases(key)
         return aliases > self._idle_aliases(key)
+
+    def state_dict_aliases(self, weight: Tensor) -> list[Tensor]:
+        references = self._in_state_dicts.get(_torch.address_of(weight.untyped_storage()), ())
+        return [alias for reference in references if (alias := reference()) is not None]
 
     def _idle_aliases(self, key: int) -> int:
         aliases = (reference() for reference in self._in_state_dicts.get(key, ()))

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from memfit.errors import MemfitError
+from memfit.optimizers import known
 from memfit.optimizers.footprint import chunks_of
 from memfit.optimizers.offload import Offload
 from memfit.optimizers.partial_step import STEPPER, PartialStep, is_torchs_own, parameters_of
+from memfit.optimizers.placeholders import Placeholders
 from memfit.optimizers.reserve import Reserve
 
 
@@ -26,6 +29,7 @@ class Stepper:
         self._optimizer = weakref.ref(optimizer)
         self.offload: Offload | None = None
         self.reserve = Reserve()
+        self._placeholders = Placeholders()
         self.replaced: dict[str, Any] = {}
         """The methods that the instance had of its own."""
         self._handles: list[RemovableHandle] = []
@@ -72,7 +76,11 @@ class Stepper:
         return loss
 
     def _step_to_finish(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> PartialStep:
-        return PartialStep(self.optimizer)
+        return self._new_step()
+
+    def _new_step(self) -> PartialStep:
+        refuse_if_coupled(self.optimizer)  # a setting may have changed
+        return PartialStep(self.optimizer, self._placeholders)
 
     def _update(
         self,
@@ -90,6 +98,15 @@ class Stepper:
 
     def offloads(self, device: torch.device) -> bool:
         return bool(self.offload and self.offload.applies_to(device))
+
+
+def refuse_if_coupled(optimizer: Optimizer) -> None:
+    if coupling := known.coupling_of(optimizer):
+        raise MemfitError(
+            f"{type(optimizer).__name__} does not update each parameter by itself: {coupling}. "
+            "It can only be stepped whole, so call memfit.optimize_step without in_backward, "
+            "offload and per_parameter. memfit.optimize works with any optimizer."
+        )
 
 
 def stepper_of(optimizer: Optimizer) -> Stepper | None:

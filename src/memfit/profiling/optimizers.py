@@ -57,7 +57,7 @@ def _of_optimized(optimizer: Optimizer, stepper: Stepper) -> OptimizerMemory:
     offloads = any(stepper.offloads(parameter.device) for parameter in trained)
     state = 0 if offloads else sum(map(footprint.state_bytes, trained))
     if isinstance(stepper, BackwardStepper):
-        trained = [parameter for parameter in trained if not stepper.expects_to_update(parameter)]
+        trained = [parameter for parameter in trained if not stepper.can_update(parameter)]
     temporaries = footprint.chunked_step_bytes(trained, offloads)
     return OptimizerMemory(type(optimizer).__name__, state, temporaries)
 

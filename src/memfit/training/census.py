@@ -29,6 +29,7 @@ from memfit.optimizers.freed_gradient import FreedGradient
 from memfit.optimizers.in_backward import UpdateHook, move_update_last
 from memfit.optimizers.miniature import local
 from memfit.optimizers.partial_step import parameters_of
+from memfit.optimizers.passes import input_ids
 from memfit.optimizers.reserve import doubled_bytes
 from memfit.optimizers.stepper import stepper_of
 from memfit.training.occupancy import Fate
@@ -71,6 +72,8 @@ class Census:
     calls: int = 1
     own_bytes: int = 0
     """What the call itself holds on the device by now."""
+    graph_leaves: Sequence[Tensor] = ()
+    """All that get a gradient from the call, also the tensors that it has made itself."""
     supposing: StepOptions | None = None
     reserves: bool = False
     """Whether state that is made in backward moves into a `Reserve`."""
@@ -99,8 +102,8 @@ class Census:
         return {id(p): owner for owner in ordered for p in owner.parameters}
 
     @property
-    def has_optimizer(self) -> bool:
-        return bool(self._owners)
+    def optimizers(self) -> list[Optimizer]:
+        return list({id(o.optimizer): o.optimizer for o in self._owner_of.values()}.values())
 
     def with_an_optimizer_each(self) -> set[int]:
         """The ids of such parameters, as in loops that step in hooks."""
@@ -125,11 +128,12 @@ class Census:
     def _update_of(self, parameter: Tensor) -> Fate | None:
         hooks, owner = _torch.accumulation_hooks(parameter), self._owner_of.get(id(parameter))
         steppers = [hook.stepper() for hook in hooks.values() if isinstance(hook, UpdateHook)]
-        if steppers and steppers[0]:
+        is_updated = bool(self.supposing and self.supposing.in_backward)
+        if (stepper := steppers[0] if steppers else None) and is_updated:
+            is_updated = stepper.can_update(parameter)
+        elif stepper:
             move_update_last(parameter)
-            is_updated = steppers[0].expects_to_update(parameter)
-        else:
-            is_updated = bool(self.supposing and self.supposing.in_backward)
+            is_updated = stepper.expects_to_update(parameter, self.gradient_inputs)
         nbytes = self._bytes_of(parameter)
         if is_updated and owner:
             # A gradient that is added to zeros is there twice.
@@ -141,6 +145,11 @@ class Census:
             workspace = owner.footprint.step_bytes([parameter]) if owner else nbytes
             return Fate(id(parameter) in self.hooks_that_free, workspace)
         return None
+
+    @cached_property
+    def gradient_inputs(self) -> set[int]:
+        """The ids of the tensors that get a gradient, other than parameters."""
+        return input_ids([*self.inputs, *self.graph_leaves])
 
     def _is_consumed(self, parameter: Tensor) -> bool:
         return id(parameter) in self._updates and self._updates[id(parameter)].is_freed

@@ -13,6 +13,7 @@ from torch import nn
 from memfit import _torch
 from memfit.device import backend_of
 from memfit.errors import BudgetError
+from memfit.optimizers import known
 from memfit.optimizers.miniature import local
 from memfit.plan.timeline import FORWARD
 from memfit.training.breakdown import Moment, moments
@@ -96,7 +97,7 @@ def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> I
     if settings.exact and settings.recompute and (least := least_if_inexact(planner)):
         in_call = occupancy.outside + occupancy.calls * least
         yield Remedy("by an estimate, exact=False", max(in_call, occupancy.step_peak(0)))
-    if around and around.census.has_optimizer:
+    if around and around.census.optimizers:
         yield from _of_the_optimizer(planner, floor, around)
     if not floor.is_in_step:
         shrinking = sum(floor.parts[kind] for kind in _GROW_WITH_THE_BATCH)
@@ -106,6 +107,9 @@ def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> I
 
 def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> Iterator[Remedy]:
     """Each comes on top of those before it, so it is named only if it gains on them."""
+    census = around.census
+    if any(map(known.coupling_of, census.optimizers)):
+        return
     is_host = backend_of(planner.analysis.device).is_host
     ladder = [("", StepOptions())] if floor.is_in_step else []
     if floor.parts["gradients"] > WORTH * floor.nbytes or planner.settings.memory:
@@ -115,11 +119,24 @@ def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> 
         ladder.append((f", in_backward=True, offload={place}", StepOptions(True, True)))
     best = floor.nbytes
     for arguments, options in ladder:
-        occupancy = around.occupancy_for(replace(around.census, supposing=options))
+        occupancy = around.occupancy_for(replace(census, supposing=options))
         is_same_call = occupancy.fates == planner.analysis.occupancy.fates
         other = planner if is_same_call else around.planner_under(occupancy)
         if (least := _least(other, occupancy)) <= (1 - WORTH) * best:
-            yield Remedy(f"memfit.optimize_step(optimizer{arguments})", best := least)
+            yield Remedy(_optimize_step(census, arguments, options), best := least)
+
+
+def _optimize_step(census: Census, arguments: str, options: StepOptions) -> str:
+    """The call, with the conditions for it that are not known to hold."""
+    conditions = ""
+    if not all(map(known.is_per_parameter, census.optimizers)):
+        arguments += ", per_parameter=True"
+        conditions += ", if it updates each parameter by itself"
+    is_in_eval_mode = census.module is not None and not census.module.training
+    if options.in_backward and (is_in_eval_mode or census.gradient_inputs):
+        conditions += ", after model.train() and with inputs that need no gradient"
+    call = f"memfit.optimize_step(optimizer{arguments})"
+    return f"{call}{conditions}," if conditions else call
 
 
 def _least(planner: Planner, occupancy: Occupancy) -> int:

@@ -94,9 +94,10 @@ class WholeStep:
                 return True
             return id(leaf.untyped_storage() if _torch.is_ordinary(leaf) else leaf) not in passing
 
-        self._meet(filter(lasts, [node.variable for node in graph.order if is_accumulator(node)]))
+        leaves = [node.variable for node in graph.order if is_accumulator(node)]
+        self._meet(filter(lasts, leaves))
         own = sum(allocated_bytes(each.nbytes(), device) for each in made if each.device == device)
-        return replace(self.census(caller), own_bytes=own)
+        return replace(self.census(caller), own_bytes=own, graph_leaves=leaves)
 
     def after_a_call_without_a_tape(self, outputs: Iterable[Tensor]) -> None:
         storages = (each.untyped_storage() for each in outputs if _torch.is_ordinary(each))
