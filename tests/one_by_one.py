@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 
@@ -80,8 +81,28 @@ def same_as_loop(model, *inputs, loss=wavy_loss, expected=None, **options):
     squares = {name: norm_of({name: g}) ** 2 for name, g in expected.items()}
     close({name: each**2 for name, each in norms.items()}, squares)
 
-    limit = norm.mean().item()
+    _assert_clipped(model, inputs, loss, expected, **options)
+
+
+def assert_clips_as_loop(model, inputs, loss, own_loss=None, tolerance=1e-9):
+    """`own_loss` is that of one sample, if `loss` does not work for one."""
+    _assert_clipped(model, inputs, loss, looped(model, inputs, own_loss or loss), tolerance)
+
+
+def _assert_clipped(model, inputs, loss, expected, tolerance=1e-9, **options):
+    """Some samples are over the clip, and some under it."""
+    norm = norm_of(expected)
+    limit = norm.mean().item() or 1
     run(model, inputs, loss=loss, clip=limit, **options)
     weights = (limit / norm).clamp_max(1) / len(norm)
     clipped = {n: torch.tensordot(weights.to(g.dtype), g, 1) for n, g in expected.items()}
-    close(gradients_of(model), clipped)
+    close(gradients_of(model), clipped, tolerance)
+
+
+def assert_refused(model, inputs, match="mixes", **options):
+    """Under a clip, and with the model left as it was."""
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(memfit.MemfitError, match=match):
+        run(model, inputs, clip=1, **options)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    close(model.state_dict(), before, 0)

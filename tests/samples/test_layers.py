@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from accelerators import skip_if_simulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from one_by_one import Net, looped, same_as_loop
+from one_by_one import Net, close, looped, run, same_as_loop
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
@@ -36,10 +36,6 @@ LAYERS = {
     "rms norm": lambda: (after_linear(nn.RMSNorm(6)), (3, 3, 6)),
     "group norm": lambda: (after_linear(nn.GroupNorm(2, 4)), (4, 4, 5, 6)),
     "instance norm": lambda: (after_linear(nn.InstanceNorm2d(4, affine=True)), (4, 4, 5, 6)),
-    "tracking instance norm": lambda: (
-        after_linear(nn.InstanceNorm1d(4, affine=True, track_running_stats=True)),
-        (3, 4, 6),
-    ),
     "batch norm": lambda: (after_linear(nn.BatchNorm2d(4).eval()), (4, 4, 5, 6)),
     "batch norm on vectors": lambda: (after_linear(nn.BatchNorm1d(6).eval()), (6, 6)),
     "prelu": lambda: (after_linear(nn.PReLU(3)), (3, 3, 6)),
@@ -64,6 +60,12 @@ LAYERS = {
 def test_layers(name):
     model, shape = LAYERS[name]()
     same_as_loop(model, torch.randn(shape))
+
+
+def test_an_instance_norm_may_keep_statistics_without_a_clip():
+    model = after_linear(nn.InstanceNorm1d(4, affine=True, track_running_stats=True)).double()
+    x = torch.randn(3, 4, 6).double()
+    close(dict(run(model, [x], "grad").grad), looped(model, [x]))
 
 
 @settings(max_examples=40)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from one_by_one import Net, close, looped, run
+from one_by_one import Net, assert_refused, close, looped, run
 from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
@@ -23,12 +23,6 @@ def towers(function, width):
 
 def pairs(width):
     return torch.randn(SIZE, width).double(), torch.randn(SIZE, width).double()
-
-
-def assert_refused(model, inputs, match="mixes", **options):
-    with pytest.raises(memfit.MemfitError, match=match):
-        run(model, inputs, clip=1, **options)
-    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def assert_as_loop(model, inputs, loss, own_loss=None):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from memfit import _torch
 from memfit.ops import kinds, op_info
 from memfit.ops.info import defaults_of
 
@@ -36,6 +37,13 @@ class OpCall:
         is_in_place = self.info.name.endswith("_") and not self.info.is_view
         target = self.args[0] if is_in_place else self.kwargs.get("out")
         return target if isinstance(target, Tensor) else None
+
+    def scalars(self) -> list[float]:
+        """The Python numbers that it computes with, as against sizes and dimensions."""
+        schema = _torch.schema_of(self.func)
+        names = [x.name for x in schema.arguments if "int" not in str(x.type)] if schema else []
+        values = (self.info.argument(name, self.args, self.kwargs) for name in names)
+        return [each for each in values if isinstance(each, int | float)]
 
     def with_tensors(self, replace: Callable[[Tensor], Any]) -> OpCall:
         def replaced(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from memfit.errors import BudgetError
 from memfit.samples import measures
 from memfit.samples.batch import Batch
+from memfit.samples.errors import SampleError
 from memfit.samples.options import SampleOptions
 from memfit.samples.shares import Shares, Stack
 from memfit.units import format_bytes
@@ -62,10 +63,19 @@ class Collector:
         if self._options.clip is None or not self._waiting:
             return {}, None
         squares = {
-            name: measures.squared_norms(shares).mul_(self._scale**2)
+            name: measures.squared_norms(shares, is_bound=True).mul_(self._scale**2)
             for name, shares in self._waiting.items()
         }
-        return squares, (self._options.clip / _total(squares).sqrt()).clamp_max(1)
+        norms = _total(squares).sqrt()
+        if broken := norms.isfinite().logical_not().nonzero().flatten().tolist():
+            name = next(
+                (x for x, each in squares.items() if not each.isfinite().all()), "the model"
+            )
+            raise SampleError(
+                f"The norm of the gradient of {name} is NaN or infinite for the samples {broken}, "
+                "so they can't be clipped. Look for such values in the inputs, or for an overflow."
+            )
+        return squares, (self._options.clip / norms).clamp_max(1)
 
     def _measure(self, name: str, shares: Shares, squares: Tensor | None = None) -> None:
         wanted = self._options.wanted - ({"norm"} if squares is not None else set())

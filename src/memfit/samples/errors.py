@@ -9,6 +9,13 @@ MIXING_ADVICE = (
     "Take it along another dimension, as nn.LayerNorm and nn.GroupNorm do, or check batch_dim. "
     "The loss must be a plain sum or mean of terms that each read one sample."
 )
+EARLY_ADVICE = (
+    "Prepare each sample by itself, or with fixed statistics that are buffers of the model."
+)
+COUNT_ADVICE = (
+    "Divide the sum of the losses by the count as a last step, and count inside the with block. "
+    "Or divide each sample's loss by its own count."
+)
 
 
 class SampleError(MemfitError, ValueError):

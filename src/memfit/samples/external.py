@@ -27,6 +27,12 @@ class ExternalTensors:
         """By a module, so that all samples share it."""
         return isinstance(tensor, nn.Parameter) or id(tensor) in self._held
 
+    def is_literal(self, tensor: Tensor) -> bool:
+        return tensor in self._literals
+
+    def among(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [x for x in tensors if self._is_external(x)]
+
     def note_early(self, call: OpCall, results: list[Tensor]) -> None:
         """Before the model's first call, whatever comes from data or from chance is data."""
         for index in indexing.indices_in(call):

@@ -10,6 +10,7 @@ Mixing is only noted here. It is refused once a gradient arrives, since a metric
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,22 +21,28 @@ from memfit import _torch
 from memfit.ops import kinds
 from memfit.samples import evidence, flow, indexing, marking
 from memfit.samples.calls import OpCall, tensors_in
-from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
+from memfit.samples.counts import Counts, Operands, UncorrectableError
+from memfit.samples.errors import BATCH_NORM_ADVICE, COUNT_ADVICE, EARLY_ADVICE, SampleError
+from memfit.samples.escapes import Escapes
 from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.leaks import Leaks
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
-from memfit.samples.owners import Mixing, are_several, filled, placed
+from memfit.samples.modules import Modules
+from memfit.samples.owners import Mixing, along, are_several, filled, placed, varying
+from memfit.samples.python_calls import PythonCalls
 
 States = dict[int, TensorState]
 """By the ids of an op's operands."""
 
 
 class Forward:
-    def __init__(self, size: int, module_name: Callable[[], str | None]) -> None:
-        """`module_name` tells which of the model's modules is running."""
+    def __init__(self, size: int, modules: Modules, python: PythonCalls | None) -> None:
+        """`python` is given under a clip, which needs more."""
         self._states: Any = WeakIdKeyDictionary()
         self._leaks = Leaks()
-        self._size, self._module_name = size, module_name
+        self._size, self._modules, self._python = size, modules, python
+        self._has_input = False
+        self.counts, self.escapes = Counts(size), Escapes(size, modules.model)
 
     def state_of(self, tensor: Tensor) -> TensorState | None:
         state: TensorState = self._states.get(tensor, UNMARKED)
@@ -64,6 +71,58 @@ class Forward:
                 None, {guess: GuessedMark(Owners(numbers), numbers, "An input")}
             )
 
+    def keep_mixed(self, first: Tensor, dim: int) -> None:
+        """Forgets the owners from before the model's call, since its input numbers the samples."""
+        self._has_input = True
+        own = (self.state_of(first) or UNMARKED).mark()
+        if isinstance(own, Owners) and not torch.equal(own.numbers, along(dim, first.shape)):
+            self.counts = Counts(self._size)  # the samples were counted in another order
+        for tensor in list(self._states):
+            mark = (self.state_of(tensor) or UNMARKED).mark()
+            if mark is None or (isinstance(mark, Owners) and not mark.scaled_at):
+                del self._states[tensor]
+            elif isinstance(mark, Mixed) and mark.kind is not Kind.COUNT:
+                advice = mark.advice or EARLY_ADVICE
+                self._states[tensor] = TensorState(mark._replace(advice=advice), {})
+
+    def mixing_along(self, first: Tensor, dim: int) -> Mixed | None:
+        """If the rows of the model's input come from rows that were mixed."""
+        for entry in (self.state_of(first) or UNMARKED).guessed.values():
+            is_along = entry.rows is not None and varying(entry.rows) == [dim]
+            if is_along and isinstance(entry.mark, Mixed):
+                return entry.mark._replace(advice=entry.mark.advice or EARLY_ADVICE)
+        return None
+
+    def assign(self, tensor: Tensor, mark: Mark) -> None:
+        self._states[tensor] = TensorState(mark, {})
+
+    def as_target_count(self, given: Any) -> Tensor:
+        """A copy that is known to be a count, even if it was counted outside the block."""
+        count = given.detach().clone() if isinstance(given, Tensor) else torch.tensor(given)
+        where = f"The number of targets {self._modules.place()}"
+        self.assign(count, Mixed(where, Kind.COUNT, is_whole=True, advice=COUNT_ADVICE))
+        self.counts.declare(count, given)
+        return count
+
+    def read(self, tensor: Tensor, what: str, caller: FrameType) -> None:
+        """See `python_calls.Listener`."""
+        if not (state := self.state_of(tensor)) or (mark := state.mark()) is None:
+            return
+        if what == "sizes":
+            if self._size_is_a_count(tensor, mark):
+                self.escapes.read_sizes(tensor, mark, self._modules.place(), caller)
+        elif self.counts.is_same_for_all(tensor):
+            return  # each sample alone would read the same
+        elif what == "truth":
+            self.escapes.read_truth(tensor, mark, self._modules.place())
+        else:
+            self.escapes.read_values(tensor, mark, self._modules.place(), caller)
+
+    def _size_is_a_count(self, tensor: Tensor, mark: Mark) -> bool:
+        if isinstance(mark, Owners):
+            return self.counts.has_uneven_rows(tensor, mark.numbers)
+        return self.escapes.has_found_size(tensor)
+
     def end_totals(self, tensor: Tensor) -> None:
         """For a result of the model that is too large to be its loss."""
 
@@ -75,16 +134,17 @@ class Forward:
         if state := self.state_of(tensor):
             self._states[tensor] = state.changed(ended)
 
-    def run(self, call: OpCall) -> Any:
+    def run(self, call: OpCall, run: Callable[[], Any]) -> Any:
+        """`run` runs the op."""
         states = {id(x): state for x in call.tensors if (state := self.state_of(x))}
         if index := self._leaks.index_of(call):
             states = _with_index(call, states, index)
-        leak = self._leaks.among_arguments(call)
+        leak = self._leak_into(call, states)
         reads_marks = states and not call.info.reads_shape_only
         # A max_norm shortens an embedding's rows alike, whichever sample looks them up.
         if not (leak or reads_marks) or call.name == "embedding_renorm":
-            return call.run()
-        if call.name in kinds.BATCH_NORMS and self._module_name():
+            return run()
+        if call.name in kinds.BATCH_NORMS and self._modules.innermost():
             self._check_batch_norm(call, states)
         before = call
         if call.info.reshapes_in_place and id(call.tensors[0]) in states:
@@ -94,18 +154,45 @@ class Forward:
         if _guesses_in(states):
             states = self._without_refuted_guesses(before, states)
             states = _without_permutations(before, states, self._size)
-        output = call.run()
+        operands = self.counts.operands_of(before, states) if self._python else None
+        output = run()
         if call.name == "_local_scalar_dense":
             self._leaks.note_number(output, states[id(call["self"])])
+            if self._python and self._python.caller and self._is_statistic(call["self"]):
+                self._python.converted.append(output)
         results, target = tensors_in(output), call.written
         for result, state in zip(results, self._states_for(before, states, results), strict=True):
             state = state.with_leak(leak)
+            if self._python:
+                self.escapes.follow(before, states, result)
+            if operands and (result is results[0] or call.info.is_view):
+                state = self._with_own_counts(before, operands, result, state)
             if not call.info.is_view:
                 self._leaks.note_write(result, state)
             if result is target and (base := _torch.base_of(result)) is not None:
                 self._write_through(base, result, state)
             self._set(result, state)
         return output
+
+    def _is_statistic(self, tensor: Tensor) -> bool:
+        mark = (self.state_of(tensor) or UNMARKED).mark()
+        return isinstance(mark, Mixed) and not self.counts.is_same_for_all(tensor)
+
+    def _leak_into(self, call: OpCall, states: States) -> TensorState | None:
+        leak = self._leaks.among_arguments(call)
+        if leak or not self._python:
+            return leak
+        mixed = self.escapes.leak_into(call, states, self._python)
+        return TensorState(mixed, {}) if mixed else None
+
+    def _with_own_counts(
+        self, call: OpCall, operands: Operands, result: Tensor, state: TensorState
+    ) -> TensorState:
+        try:
+            self.counts.follow(call, operands, result, state.mark())
+        except UncorrectableError:
+            return TensorState(Mixed(self._where(call), advice=COUNT_ADVICE), {})
+        return state
 
     def _set(self, tensor: Tensor, state: TensorState) -> None:
         if state.sure or state.guessed:
@@ -114,8 +201,9 @@ class Forward:
             self._states.pop(tensor, None)
 
     def _without_refuted_guesses(self, call: OpCall, states: States) -> States:
-        for guess in _guesses_in(states):
-            if evidence.shows_sharing(call, states, guess, self._size):
+        known = states if self._has_input else _with_widest_as_sure(call, states)
+        for guess in _guesses_in(known):
+            if evidence.shows_sharing(call, known, guess, self._size):
                 guess.is_right = False
         return {key: state.settled() for key, state in states.items()}
 
@@ -180,11 +268,26 @@ class Forward:
                 ) from None
 
     def _where(self, call: OpCall) -> str:
-        return f"The op {call.name.strip('_')} in {self._module_name() or 'the loss'}"
+        return f"The op {call.name.strip('_')} {self._modules.place()}"
 
 
 def _guesses_in(states: States) -> list[Guess]:
     return list({guess: None for state in states.values() for guess in state.guessed})
+
+
+def _with_widest_as_sure(call: OpCall, states: States) -> States:
+    """Before the model's call no sample is known for sure, so the likeliest are the measure."""
+    guesses = _guesses_in(states)
+    widest = max(guesses, key=lambda guess: len(guess.shape))
+    others = [x for x in guesses if x is not widest]
+    if call.name not in kinds.PRODUCTS:
+        others = [x for x in others if len(x.shape) < len(widest.shape)]
+    if not others:
+        return states
+    return {
+        key: TensorState(x.supposing(widest), {g: x.guessed[g] for g in others if g in x.guessed})
+        for key, x in states.items()
+    }
 
 
 def _with_index(call: OpCall, states: States, index: TensorState) -> States:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -42,6 +43,19 @@ def as_batch(given: Input, dim: int) -> Numbered | None:
     if given.is_nested or not -given.dim() <= dim < given.dim():
         return None
     return Numbered(given, given.shape[dim], owners.along(dim % given.dim(), given.shape))
+
+
+def as_flattened(given: Tensor, shape: torch.Size) -> Tensor | None:
+    """The owners of a vector with an element for each token or pixel of an input of that shape."""
+    if given.dim() != 1 or not shape[0]:
+        return None
+    runs = {
+        math.prod(shape[start:stop]) for stop in range(len(shape) + 1) for start in range(1, stop)
+    }
+    each, rest = divmod(len(given), shape[0])
+    if rest or each < 2 or not {each, each + 1} & runs:  # labels may be shifted by one
+        return None
+    return owners.along(0, shape[:1]).repeat_interleave(each)
 
 
 def _inside(value: Any, depth: int) -> Iterator[Input]:

@@ -26,7 +26,7 @@ class Leaks:
             self._index = number, state
         if not isinstance(number, float) or number.is_integer() or number == float(f"{number:.4g}"):
             return
-        if isinstance(mark := state.mark(), Mixed) and mark.kind is not Kind.COUNT:
+        if isinstance(mark := state.mark(), Mixed) and not mark.is_whole:
             self._numbers[number] = state.mixed_part().changed(
                 lambda each: each.fully_mixed() if isinstance(each, Mixed) else each
             )

@@ -32,6 +32,12 @@ def marks_for(
     rest = {key: mark for key, mark in marks.items() if not is_kind(mark, Kind.COUNT)}
     if not rest:
         return [_of_counts(counts[0], call) if counts else None] * len(results)
+    if counts and call.name in kinds.ADDITIONS:
+        terms = [(x, rest[id(x)]) for x in call.tensors if id(x) in rest]
+        if all(x.requires_grad and is_kind(mark, Kind.TOTAL) for x, mark in terms):
+            marks = rest  # the count is a metric, and changes no gradient
+        elif all(x.numel() == 1 and isinstance(mark, Owners) for x, mark in terms):
+            return [_of_counts(counts[0], call)]  # it is added up sample by sample
     scaled_at = None
     for mark in marks.values():
         if isinstance(mark, Owners):
@@ -55,7 +61,8 @@ def marks_for(
     found = [None if numbers is None else filled(numbers, size) for numbers in found]
     if call.name == "sort" and found[0] is not None:
         return [Owners(found[0]), _of_sorted_places(call, owned, found[0], where)]
-    return [None if numbers is None else Owners(numbers, scaled_at) for numbers in found]
+    is_learned = _is_learned(call, owned)
+    return [None if x is None else Owners(x, scaled_at, is_learned) for x in found]
 
 
 def owners_of(
@@ -73,6 +80,11 @@ def _unread(call: OpCall, marks: dict[int, Mark]) -> set[int]:
     places = [*indexing.indices_in(call), call["offs"]]  # where a grouped product's groups end
     orders = {id(x) for x in places if is_kind(marks.get(id(x)), Kind.ORDER)}
     return set() if orders and isinstance(call.tensors[0], nn.Parameter) else orders
+
+
+def _is_learned(call: OpCall, owned: dict[int, Owners]) -> bool:
+    has_weights = any(x.requires_grad or isinstance(x, nn.Parameter) for x in call.tensors)
+    return has_weights or any(mark.is_learned for mark in owned.values())
 
 
 def _of_counts(count: Mark, call: OpCall) -> Mark:
@@ -96,13 +108,18 @@ def _newly_mixed(
         is_sum = call.name in kinds.PRODUCTS or bool(kinds.SUMS.fullmatch(call.name))
         is_total = are_terms_apart and is_sum
     if is_total:
-        terms = [x for x in call.tensors if id(x) in owned]
-        is_count = result.numel() == 1 and all(map(holds_whole_numbers, terms))
-        return Mixed(where, Kind.COUNT if is_count else Kind.TOTAL)
+        # A loss adds up real numbers, even if it is only its labels that have owners.
+        is_loss = bool(kinds.LOSSES.fullmatch(call.name))
+        terms = [x for x in call.tensors if id(x) in owned or is_loss]
+        is_learned = _is_learned(call, owned)
+        is_whole = result.numel() == 1 and all(map(holds_whole_numbers, terms))
+        if is_whole or (result.numel() == 1 and not is_learned):
+            return Mixed(where, Kind.COUNT, is_whole=is_whole, is_learned=is_learned)
+        return Mixed(where, Kind.TOTAL)
     if len(owned) == 2 and call.name in kinds.PRODUCTS | kinds.DISTANCES:
         return _paired(call, owned, result, where)
     if call.name == "count_nonzero" and result.numel() == 1:
-        return Mixed(where, Kind.COUNT)
+        return Mixed(where, Kind.COUNT, is_whole=True, is_learned=_is_learned(call, owned))
     if call.name in ("linalg_vector_norm", "norm") and are_terms_apart:
         power = call["ord"] if call.has("ord") else call["p"] or 2
         return Mixed(where, Kind.TOTAL if power == 1 else Kind.NORM, power)

@@ -16,6 +16,8 @@ class Owners(NamedTuple):
     numbers: Tensor
     scaled_at: str | None = None
     """Where a count over the batch scaled it. Only linear ops may follow."""
+    is_learned: bool = False
+    """Whether weights went into it, and not data alone."""
 
 
 class Kind(enum.IntEnum):
@@ -43,14 +45,19 @@ class Mixed(NamedTuple):
     """The one that turns a norm into a total."""
     alone: Tensor | None = None
     """Of pairs: the owners where a sample is paired with itself, and nobody elsewhere."""
+    is_whole: bool = False
+    """Of a count: whether it adds up whole numbers, and not the weights of tokens or classes."""
+    is_learned: bool = False
+    """Of a count: whether it counts what the model has computed, as an accuracy does."""
+    advice: str | None = None
 
     def fully_mixed(self) -> Mixed:
-        return Mixed(self.where)
+        return Mixed(self.where, advice=self.advice)
 
     def error(self, advice: str = MIXING_ADVICE) -> SampleError:
         return SampleError(
             f"{self.where} mixes the samples of the batch, so they have no gradients of their own. "
-            f"{advice}"
+            f"{self.advice or advice}"
         )
 
 
@@ -70,7 +77,9 @@ def joined(one: Mark | None, other: Mark | None, where: str) -> Mark | None:
             numbers = merged([one.numbers, other.numbers])
         except Mixing:
             return Mixed(where)
-        return None if numbers is None else Owners(numbers, one.scaled_at or other.scaled_at)
+        if numbers is None:
+            return None
+        return Owners(numbers, one.scaled_at or other.scaled_at, one.is_learned or other.is_learned)
     worst = min((x for x in (one, other) if isinstance(x, Mixed)), key=lambda mark: mark.kind)
     goes_back = worst.kind is Kind.TOTAL and has_many_owners([one, other])
     return worst.fully_mixed() if goes_back else worst

@@ -56,7 +56,10 @@ def blanks(like: Tensor | Shares, wanted: frozenset[str], count: int) -> dict[st
     }
 
 
-def squared_norms(shares: Shares, places: list[int] | None = None) -> Tensor:
+def squared_norms(
+    shares: Shares, places: list[int] | None = None, is_bound: bool = False
+) -> Tensor:
+    """To clip by, they must be a bound: see `outers.squared_norms`."""
     batch = shares.batch
     count = batch.count if places is None else len(places)
     total = blanks(shares, frozenset(["norm"]), count)["squares"]
@@ -64,7 +67,7 @@ def squared_norms(shares: Shares, places: list[int] | None = None) -> Tensor:
         found, nbytes = each.outers(), each.bytes_each()
         if found and _prefers_gram(found, each):
             for part, pick in batch.slices(outers.gram_bytes(found), shares.device, places):
-                total[part] += outers.squared_norms(found, pick)
+                total[part] += outers.squared_norms(found, pick, is_bound)
         else:
             for part, pick in batch.slices(nbytes, shares.device, places):
                 total[part] += _squares(each.of(pick))

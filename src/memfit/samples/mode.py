@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
 from memfit.samples import inputs
 from memfit.samples.backward import Backward, is_nonzero
 from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.collector import Collector
+from memfit.samples.early import Early
 from memfit.samples.errors import SampleError
 from memfit.samples.external import ExternalTensors
 from memfit.samples.forward import Forward
+from memfit.samples.gradient_code import GradientCode
 from memfit.samples.guesses import Guess
+from memfit.samples.marks import Owners
+from memfit.samples.model_state import ModelState
 from memfit.samples.modules import Modules
 from memfit.samples.options import SampleOptions
-from memfit.samples.parameter_edges import Gradients, ParameterEdges
+from memfit.samples.outsiders import Outsiders
+from memfit.samples.parameter_edges import ParameterEdges
+from memfit.samples.python_calls import PythonCalls
+from memfit.samples.rescaling import Gradients
 from memfit.samples.shares import Uniform
 
 _ONE_PASS = (
     "A with block takes one batch and one backward pass. Add the losses up first, open a block for "
     "each batch, and checkpoint shared weights with use_reentrant=False."
 )
+_TARGET_COUNT = "num_items_in_batch"
+"""Under this keyword, Hugging Face's models take the number of targets that divides their loss."""
 
 
 class PerSampleMode(_torch.DispatchMode):
@@ -41,16 +52,23 @@ class PerSampleMode(_torch.DispatchMode):
     ) -> None:
         super().__init__()
         self._parameters, self._options = parameters, options
-        self._modules = Modules(model, self._take_inputs, self._take_outputs)
+        self._modules = Modules(model, self)
         self._external = ExternalTensors(model)
+        clips = options.clip is not None
+        self._python = PythonCalls(self) if clips else None
+        self._state = ModelState(model) if clips else None
+        new_forward = functools.partial(Forward, modules=self._modules, python=self._python)
+        self._early = Early(options.batch_dim, new_forward)
         self._leaves: dict[Any, str] = {}
         self._collector: Collector | None = None
+        self._supposed: Any = WeakIdKeyDictionary()
         self._reached: dict[str, bool] = {}
         """Whether each had a gradient before."""
         self._withheld = set(parameters if options.clip is not None else ())
         """Autograd gets zeros for these, and their gradients are added at the end."""
         self._is_queued = False
         self._undo = ExitStack()
+        self._outsiders = Outsiders(parameters.values(), self._is_batch, self._undo.push)
         self._on_results = on_results
         self._is_done = False
 
@@ -68,9 +86,11 @@ class PerSampleMode(_torch.DispatchMode):
                     leaf = get_gradient_edge(parameter).node
                     self._leaves[leaf] = name
                     self._undo.push(leaf.register_prehook(functools.partial(self._reach, name)))
-                with self:
+                with self, self._python or nullcontext():
                     yield
         finally:
+            if self._state and not self._is_done:
+                self._state.restore()
             for name, had_gradient in self._reached.items():
                 if not had_gradient and not self._is_done:
                     self._parameters[name].grad = None
@@ -81,11 +101,45 @@ class PerSampleMode(_torch.DispatchMode):
         if self._is_done:
             return func(*args, **kwargs or {})
         call = OpCall(func, args, kwargs or {})
+        if not self._state:
+            return self._run(call)
+        # An op that no function of torch's has called, as in a script, finds that mode still on.
+        with _torch.without_torch_function():
+            self._state.save_before(call)
+            if torch.is_grad_enabled() or not _torch.in_forward_mode():
+                self._guard_outsiders(call)
+            output = self._run(call)
+            if self._collector:
+                self._state.follow(call, tensors_in(output), self._forward.state_of)
+            return output
+
+    def _guard_outsiders(self, call: OpCall) -> None:
+        trainable = [x for x in call.tensors if x.requires_grad]
+        held = [x for x in trainable if self._external.is_held(x)]
+        for tensor in held + self._external.among(trainable):
+            self._outsiders.guard(tensor)
+
+    def _is_batch(self, tensor: Tensor) -> bool:
+        found = inputs.as_batch(tensor, self._options.batch_dim)
+        if not found or not self._collector or self._external.is_held(tensor):
+            return False
+        state = self._forward.state_of(tensor)
+        was_supposed = tensor in self._supposed
+        return bool(state) or (found.size == self._collector.batch.size and not was_supposed)
+
+    def _run(self, call: OpCall) -> Any:
         if not self._collector:
-            self._external.note_early(call, tensors_in(output := call.run()))
+            external = self._external.among(call.tensors) if self._python else []
+            output = self._early.run(call, external)
+            self._external.note_early(call, tensors_in(output))
             return output
         if is_backward := _torch.backward_pass_id() >= 0:
             self._queue()
+        if is_backward and self._code.is_running and "backward" not in call.name:
+            return self._forward.run(call, functools.partial(self._run_in_pass, call, True))
+        return self._run_in_pass(call, is_backward)
+
+    def _run_in_pass(self, call: OpCall, is_backward: bool) -> Any:
         # `.grad` gets no mark. The gradient keeps its own, since other nodes may get it too.
         if (
             is_backward
@@ -103,9 +157,11 @@ class PerSampleMode(_torch.DispatchMode):
         is_in_loss = not is_recomputed and not self._modules.has_batch
         for tensor in () if is_recomputed else self._external.newly_read(call, is_in_loss):
             self._suppose(tensor)
+            if self._python and not self._external.is_literal(tensor):
+                self._suppose_prepared(tensor, is_in_loss)
         if torch.is_grad_enabled() or not _torch.in_forward_mode():
             self._note(call.tensors)
-        output = self._forward.run(call)
+        output = self._forward.run(call, call.run)
         self._external.note(call, tensors_in(output), is_in_loss)
         return output
 
@@ -122,9 +178,19 @@ class PerSampleMode(_torch.DispatchMode):
                     beside.dtype,
                 )
                 guess = Guess(tuple(x.shape), is_like_input)
+                self._supposed[x] = True
                 return self._forward.suppose(x, found.numbers, guess)
 
-    def _take_inputs(self, arguments: Any, is_model: bool) -> bool:
+    def _suppose_prepared(self, tensor: Tensor, is_in_loss: bool) -> None:
+        """Under a clip, for labels or a mask that were flattened or counted before the block."""
+        if self._forward.state_of(tensor):
+            return
+        self._forward.counts.note_foreign(tensor)
+        numbers = inputs.as_flattened(tensor, self._shape) if is_in_loss and self._shape else None
+        if numbers is not None:
+            self._forward.suppose(tensor, numbers, Guess(tuple(tensor.shape)))
+
+    def take_inputs(self, arguments: Any, is_model: bool) -> bool:
         has_graph = torch.is_grad_enabled()
         given, hidden = inputs.among(arguments)
         batches = (inputs.as_batch(each, self._options.batch_dim) for each in given)
@@ -134,10 +200,8 @@ class PerSampleMode(_torch.DispatchMode):
             return True
         is_sure = (is_model and has_graph) or not self._collector
         if not self._collector:
-            self._collector = Collector(self._parameters, self._options, first.size)
-            self._forward = Forward(first.size, self._modules.innermost)
-            self._backward = Backward(self._collector.batch, self._withhold)
-            self._edges = ParameterEdges(self._leaves, self._backward, self._undo.push)
+            self._start(first)
+        assert self._collector
         known = self._collector.batch.size
         if is_sure and first.size != known and not self._forward.state_of(first.tensor):
             raise SampleError(f"The model got {known} samples, and then {first.size}. {_ONE_PASS}")
@@ -146,9 +210,65 @@ class PerSampleMode(_torch.DispatchMode):
         for each in given + hidden:
             if not self._external.is_held(each):
                 self._suppose(each, beside=first.tensor)
+                if isinstance(each, Tensor) and not each.is_nested:
+                    self._forward.escapes.note_input(each)
+        if self._state:
+            self._state.note_samples(first.tensor)
         return True
 
-    def _take_outputs(self, outputs: list[Tensor]) -> None:
+    def _start(self, first: inputs.Numbered) -> None:
+        self._collector = Collector(self._parameters, self._options, first.size)
+        if self._state:
+            self._state.note_early(functools.partial(self._early.is_marked, first.size))
+        self._forward = self._early.finish(first)
+        self._backward = Backward(self._collector.batch, self._withhold)
+        self._edges = ParameterEdges(self._leaves, self._backward, self._undo.push)
+        self._code = GradientCode(self._forward, self._undo.push)
+        has_rows = self._options.batch_dim == 0 and len(first.tensor) == first.size > 1
+        self._shape = first.tensor.shape if has_rows else None
+
+    def _forwards(self) -> list[Forward]:
+        """Those that are told what Python does."""
+        if self._is_done or not self._python or _torch.backward_pass_id() >= 0:
+            return []
+        return [self._forward] if self._collector else list(self._early.forwards.values())
+
+    def enter_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        forwards = self._forwards()
+        if forwards and self._collector and (given := kwargs.get(_TARGET_COUNT)) is not None:
+            kwargs = kwargs | {_TARGET_COUNT: self._forward.as_target_count(given)}
+        for forward in forwards:
+            forward.escapes.enter(module, (args, kwargs))
+        return kwargs
+
+    def leave_module(self, output: Any) -> None:
+        for forward in self._forwards():
+            forward.escapes.leave(output)
+
+    def read(self, tensor: Tensor, what: str, caller: FrameType) -> None:
+        with _torch.without_dispatch_modes():
+            for forward in self._forwards():
+                forward.read(tensor, what, caller)
+
+    def watch_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        if not self._collector or self._is_done:
+            return hook
+        with _torch.without_dispatch_modes():
+            return self._code.watched_hook(tensor, hook)
+
+    def note_mean(self, rows: Tensor, mean: Tensor) -> None:
+        with _torch.without_dispatch_modes():
+            for forward in self._forwards():
+                if (state := forward.state_of(rows)) and isinstance(mark := state.mark(), Owners):
+                    forward.counts.note_mean(rows, mark.numbers, mean)
+
+    def note_roots(self, roots: list[Tensor]) -> None:
+        """No op reads a tensor whose `backward` is given a gradient."""
+        if self._collector and not self._is_done:
+            with _torch.without_dispatch_modes():
+                self._note(roots)
+
+    def take_outputs(self, outputs: list[Tensor]) -> None:
         if not self._collector or self._is_done:
             return
         for output in outputs:
@@ -162,7 +282,9 @@ class PerSampleMode(_torch.DispatchMode):
             if tensor.requires_grad:
                 for each in _torch.base_of(tensor), tensor:
                     if each is not None and (state := self._forward.state_of(each)):
-                        self._edges.note(each, state)
+                        self._edges.note(each, state, self._forward.counts.take_correction(each))
+                        if self._python:
+                            self._code.watch_function(each)
 
     def _withhold(self, weight: Tensor) -> bool:
         """Not if someone may look at its gradient before the end."""
@@ -219,6 +341,8 @@ class PerSampleMode(_torch.DispatchMode):
         if not self._reached or not self._collector:  # a pass for the inputs' gradients alone
             return
         with _unobserved():
+            if self._state:
+                self._state.check()
             results, gradients = self._collector.finish(self._withheld)
             self._add_to_gradients(gradients)
         self._is_done = True

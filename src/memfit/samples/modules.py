@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,25 +14,33 @@ from memfit.samples.errors import BATCH_NORM_ADVICE, SampleError
 from memfit.samples.recurrent import OwnedFirstState
 
 
+class Listener(Protocol):
+    def take_inputs(self, arguments: Any, is_model: bool) -> bool:
+        """Of an outermost call. Says whether they have a batch."""
+
+    def take_outputs(self, outputs: list[Tensor]) -> None:
+        """Of a call that had the batch."""
+
+    def enter_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Gives the keyword arguments with which to call it."""
+
+    def leave_module(self, output: Any) -> None: ...
+
+
 class Modules:
     def __init__(
         self,
         model: nn.Module,
-        on_inputs: Callable[[Any, bool], bool],
-        on_outputs: Callable[[list[Tensor]], None],
+        listener: Listener,
     ) -> None:
-        """The two are told of outermost calls.
-
-        `on_inputs` also hears whether the call is of the model itself, and says if it has a batch.
-        """
-        self._model = model
-        self._on_inputs, self._on_outputs = on_inputs, on_outputs
+        self.model, self._listener = model, listener
+        self._has_started = False
         self._running: list[_Running] = []
         self.group: Any = None
         """The processes over which DDP averages the gradients."""
 
     def watch(self, undo: ExitStack) -> None:
-        for name, module in self._model.named_modules():
+        for name, module in self.model.named_modules():
             label = f"{name or 'the model'} ({type(module).__name__})"
             _check(label, module)
             if not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
@@ -45,12 +52,18 @@ class Modules:
     def innermost(self) -> str | None:
         return self._running[-1].label if self._running else None
 
+    def place(self) -> str:
+        """Where the program is, for a message."""
+        if label := self.innermost():
+            return f"in {label}"
+        return "in the loss" if self._has_started else "before the model"
+
     @property
     def has_batch(self) -> bool:
         """Whether a module that was given the batch is running."""
         return any(each.has_batch for each in self._running)
 
-    def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, label: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
         is_outermost = not self.has_batch
         self._running.append(running := _Running(label, module))
         self.group = self.group or _torch.synchronizing_group(module)
@@ -59,16 +72,23 @@ class Modules:
             running.enter_context(_torch.without_fused_rnns())
             if module.bidirectional:
                 running.enter_context(OwnedFirstState())
-        if is_outermost:
-            with _torch.without_dispatch_modes():
-                running.has_batch = self._on_inputs((args, kwargs), module is self._model)
+        with _torch.without_dispatch_modes(), _torch.without_torch_function():
+            if is_outermost:
+                is_model = module is self.model
+                running.has_batch = self._listener.take_inputs((args, kwargs), is_model)
+                self._has_started |= running.has_batch
+            changed = self._listener.enter_module(module, args, kwargs)
+        return None if changed is kwargs else (args, changed)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         depths = [depth for depth, each in enumerate(self._running) if each.module is module]
+        if depths:
+            self._listener.leave_module(output)
         if depths and self._running[depths[-1]].has_batch:
             tensors = [x for x in _torch.flatten(output)[0] if isinstance(x, Tensor)]
             self._unwind(depths[-1])
-            self._on_outputs(tensors)
+            with _torch.without_torch_function():
+                self._listener.take_outputs(tensors)
         elif depths:
             self._unwind(depths[-1])
 

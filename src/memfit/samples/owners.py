@@ -52,6 +52,25 @@ def are_several(owners: Tensor) -> bool:
     return bool(((owners != NOBODY) & (owners != owners.max())).any())
 
 
+def count_of(owners: Tensor) -> int:
+    """How many samples have a part in it."""
+    return int((owners.unique() != NOBODY).sum())
+
+
+def row_counts(owners: Tensor, size: int) -> Tensor:
+    """How often each sample's number occurs."""
+    return (owners.flatten().long() + 1).bincount(minlength=size + 1)[1:]
+
+
+def sums(values: Tensor, owners: Tensor, size: int) -> Tensor:
+    """The sum of each sample's elements, in a dtype that is wide enough to count."""
+    wide = torch.promote_types(values.dtype, torch.float32)
+    rows = values.to(wide if values.is_floating_point() or values.is_complex() else torch.int64)
+    rows = rows.sum_to_size(owners.shape).flatten()
+    places = owners.flatten().to(values.device, torch.int64) + 1
+    return rows.new_zeros(size + 1).index_put_((places,), rows, accumulate=True)[1:]
+
+
 def compact(owners: Tensor) -> Tensor:
     for dim in varying(owners):
         if not owners.stride(dim):

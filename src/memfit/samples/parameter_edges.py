@@ -21,10 +21,15 @@ from memfit.samples.errors import SampleError
 from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.owners import NOBODY
+from memfit.samples.rescaling import Gradients, Rescaling, corrected
 from memfit.samples.shares import Uniform
 
-Gradients = tuple[Tensor | None, ...]
 _ADDITIONS = "AddBackward0", "SubBackward0"
+
+_REENTRANT = (
+    "A reentrant checkpoint adds up losses that are divided by a count. Checkpoint it with "
+    "use_reentrant=False, or add them up outside."
+)
 
 
 @dataclass
@@ -41,6 +46,7 @@ class _Note:
     is_raised: bool = False
     """Whether it is raised to a power, which may turn a norm into a total."""
     is_recomputed: bool = False
+    rescaling: Rescaling | None = None
 
     def mark(self, place: int) -> Mark | None:
         return self.states[place].mark() if place in self.states else None
@@ -60,8 +66,10 @@ class ParameterEdges:
         self._key = object()
         self._penalized: set[int] = set()
         """The samples to whose term of the loss a scalar from the weights was added."""
+        self._carrying: _Note | None = None
+        """Of the running node, if it carries a correction to its edges."""
 
-    def note(self, tensor: Tensor, state: TensorState) -> None:
+    def note(self, tensor: Tensor, state: TensorState, correction: Tensor | None) -> None:
         """Call it when a tensor is used, since only then is its node sure to be there."""
         if (node := tensor.grad_fn) is None:
             return
@@ -74,14 +82,27 @@ class ParameterEdges:
                 self._note_addition(node, state.mark())
             elif node.name() == "PowBackward0":
                 self._note_of(node.next_functions[0][0]).is_raised = True
+        # A node that carries a correction and recomputes its forward pass has that one already.
+        if correction is not None and not self._carrying:
+            self._rescaling_of(node).corrections[tensor.output_nr] = correction
         if note.is_hooked:
             return
         # While a guess is open, so is the question of which edges are shared.
         is_doubtful = bool(state.guessed) or note.refuses(state.sure)
         if is_doubtful or (is_new and any(map(self._is_shared, node.next_functions))):
+            self._hook(node, note)
+
+    def _hook(self, node: Any, note: _Note) -> None:
+        if not note.is_hooked:
             note.is_hooked = True
             self._keep(node.register_prehook(functools.partial(self._enter, note)))
             self._keep(node.register_hook(functools.partial(self._leave, note)))
+
+    def _rescaling_of(self, node: Any) -> Rescaling:
+        note = self._note_of(node)
+        self._hook(node, note)
+        note.rescaling = note.rescaling or Rescaling()
+        return note.rescaling
 
     def knows(self, tensor: Tensor) -> bool:
         return tensor.output_nr in self._note_of(tensor.grad_fn).states
@@ -143,21 +164,36 @@ class ParameterEdges:
                 if is_read:
                     raise note.states[place].error()
             # With grad mode on, its ops are a forward pass for a later backward pass.
-            if not meets_parameter or torch.is_grad_enabled():
+            if torch.is_grad_enabled():
                 return None
-            is_penalty = note.is_term and len(self._penalized) == 1
+            if meets_parameter and self._carrying:
+                raise SampleError(_REENTRANT)
+            if note.rescaling:
+                owners = [self._owners_of(note, place) for place in range(len(gradients))]
+                gradients = note.rescaling.enter(gradients, owners)
+                if note.rescaling.carried is not None:
+                    self._carrying = note
+            if not meets_parameter:
+                return gradients
             pairs = zip(gradients, marks, strict=True)
-            return tuple(self._marked(x, mark, is_penalty) for x, mark in pairs)
+            return tuple(self._marked(note, x, mark) for x, mark in pairs)
 
-    def _marked(
-        self, gradient: Tensor | None, mark: Mark | None, is_penalty: bool
-    ) -> Tensor | None:
+    def _owners_of(self, note: _Note, place: int) -> Tensor | None:
+        """None for a total, also for one that so far has a penalty and a single sample's loss."""
+        mark = note.mark(place)
+        return mark.numbers if isinstance(mark, Owners) and not self._is_penalty(note) else None
+
+    def _is_penalty(self, note: _Note) -> bool:
+        return note.is_term and len(self._penalized) == 1
+
+    def _marked(self, note: _Note, gradient: Tensor | None, mark: Mark | None) -> Tensor | None:
         """An alias, since other nodes may have been given the same tensor."""
         if gradient is None or mark is None or not gradient.numel():
             return gradient
         alias, marks = gradient.detach(), self._backward.marks
-        if isinstance(mark, Mixed) or is_penalty:
-            marks[alias] = Uniform(gradient, self._backward.batch)
+        if isinstance(mark, Mixed) or self._is_penalty(note):
+            correction = note.rescaling.carried if note.rescaling else None
+            marks[alias] = Uniform(gradient, self._backward.batch, correction)
             return alias
         unowned = mark.numbers == NOBODY
         if unowned.any() and is_nonzero(gradient * unowned.to(gradient.device)):
@@ -170,10 +206,26 @@ class ParameterEdges:
 
     def _leave(self, note: _Note, gradients: Gradients, _: Gradients) -> Gradients | None:
         """Only the gradients on their way to a parameter are followed further."""
-        if not any(note.shared):
-            return None
         with _torch.without_dispatch_modes():
-            return tuple(
-                x.detach() if x is not None and not stays and x in self._backward.marks else x
-                for x, stays in zip(gradients, note.shared, strict=True)
-            )
+            if any(note.shared):
+                gradients = tuple(
+                    x.detach() if x is not None and not stays and x in self._backward.marks else x
+                    for x, stays in zip(gradients, note.shared, strict=True)
+                )
+            if self._carrying is not note:
+                return gradients
+            self._carrying = None
+            correction = note.rescaling.carried if note.rescaling else None
+            assert correction is not None
+            pairs = zip(gradients, _torch.running_node().next_functions, strict=True)
+            return tuple(x if x is None else self._carry(x, correction, edge) for x, edge in pairs)
+
+    def _carry(self, gradient: Tensor, correction: Tensor, edge: tuple[Any, int]) -> Tensor:
+        """Gives the gradient that autograd is to send along the edge."""
+        node, place = edge
+        if node is None or not (note := self._note_of(node)).mark(place):
+            return gradient
+        if (owners := self._owners_of(note, place)) is not None:
+            return corrected(gradient, owners, correction)
+        self._rescaling_of(node).arrivals.setdefault(place, []).append((gradient, correction))
+        return torch.zeros_like(gradient)

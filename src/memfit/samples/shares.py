@@ -139,14 +139,20 @@ class Owned(Shares):
 class Uniform(Shares):
     """The same for all samples, as from a penalty that is added to the loss."""
 
-    def __init__(self, tensor: Tensor, batch: Batch) -> None:
+    def __init__(self, tensor: Tensor, batch: Batch, correction: Tensor | None = None) -> None:
+        """A `correction` has a factor for each sample, from the count that divides the penalty."""
         super().__init__(tensor, batch)
         self._share = tensor / batch.size
+        self._correction = None if correction is None else correction.to(tensor.device)
 
     def of(self, pick: Pick) -> Tensor:
+        if self._correction is not None:
+            return super().of(pick)
         return self._share.expand(len(self.batch.listed(pick)), *self.shape)
 
     def weighted(self, weights: Tensor) -> Tensor:
+        if self._correction is not None:
+            weights = weights * self._correction
         return self._share * weights.sum().to(self.dtype)
 
 
