@@ -314,7 +314,8 @@ def convolves_with_mkldnn(
     padding = [1] if isinstance(named["padding"], str) else named["padding"]
     steps = named["stride"], padding, named["dilation"], "transpose" in op, [0], named["groups"]
     try:
-        return "Mkldnn" in _C._select_conv_backend(x, weight, None, *steps).name
+        # oneDNN's transposed convolution is the one backend that has no name in Python.
+        return _C._select_conv_backend(x, weight, None, *steps).name.startswith(("Mkldnn", "?"))
     except RuntimeError:
         return True
 

@@ -176,4 +176,4 @@ def test_any_program_gives_the_same(steps):
     plain, peak = same_as_no_grad(
         model, memfit.optimize_inference(model, x, split=False), x, exactly=True
     )
-    assert peak <= plain + 2 * x.nbytes  # an input that is written to is copied
+    assert peak <= plain

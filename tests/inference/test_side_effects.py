@@ -245,7 +245,8 @@ def test_arguments_that_share_memory(example, writes):
             with pytest.raises(ValueError, match=r"args\[1\], which shares memory with args\[2\]"):
                 lean(x, *pair(base))
         else:
-            assert_close(lean(x, *pair(base)), model(x, *pair(base.clone())))
+            plain = base.clone()
+            assert_close((lean(x, *pair(base)), base), (model(x, *pair(plain)), plain))
 
 
 def test_an_argument_that_is_a_buffer_which_the_model_writes_to():

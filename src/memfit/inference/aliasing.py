@@ -30,6 +30,7 @@ class Groups:
                 self._parents[self.of(value)] = self.of(op.results[0])
         self._last = {self.of(v): i for i, op in enumerate(ops) for v in op.reads + op.results}
         self._last |= {self.of(value): len(ops) for value in kept}
+        self._last |= {self.of(v): len(ops) for op in ops if op.keeps_operands for v in op.reads}
         made = {value for op in ops for value in op.results}
         self._foreign = {self.of(value) for op in ops for value in op.reads if value not in made}
         self.written = {self.of(op.reads[position]) for op in ops for position in op.writes}
@@ -63,10 +64,7 @@ def shared_reads(op: ProgramOp) -> tuple[int, ...]:
 
 
 def settle_writes(program: Program) -> None:
-    """Tell the model's in-place ops that merely reuse a dead tensor from those that others see.
-
-    An input that the model writes to is copied first, unless the write is to last.
-    """
+    """Tell the model's in-place ops that merely reuse a dead tensor from those that others see."""
     optimistic = [
         replace(op, writes=(), consumes=True, may_alias=False, note="in place")
         if op.writes == (0,) and op.base == 0 and _is_whole(program, op.reads[0])
@@ -76,23 +74,14 @@ def settle_writes(program: Program) -> None:
     ops = None
     while ops != optimistic:  # each op that turns out to be seen joins two groups
         ops, groups = optimistic, Groups(optimistic, program.outputs)
-        lasting = {groups.of(value) for value in program.lasting}
         optimistic = [
             original
-            if op.consumes and (not groups.dies_at(i, op, 0) or groups.of(op.reads[0]) in lasting)
+            if op.consumes and (not groups.dies_at(i, op, 0) or groups.is_foreign(op.reads[0]))
             else op
             for i, (op, original) in enumerate(zip(ops, program.ops, strict=True))
         ]
     program.ops = optimistic
-    # A consumed input is copied before the op, and so counts as written to.
-    consumed = {groups.of(op.reads[0]) for op in optimistic if op.consumes}
-    written = groups.written | consumed
-    program.written_inputs = [v for v in range(program.inputs) if groups.of(v) in written]
-    for value in range(program.weights, program.inputs):
-        if groups.of(value) in groups.written and value not in program.lasting:
-            copy = program.add(program.layouts[value])
-            program.ops = [_clone(value, copy), *(renamed(op, {value: copy}) for op in program.ops)]
-            program.outputs = tuple(copy if each == value else each for each in program.outputs)
+    program.written_inputs = [v for v in range(program.inputs) if groups.of(v) in groups.written]
 
 
 def overwriting(
@@ -114,10 +103,6 @@ def overwriting(
             yield replace(op, call=form[0], base=form[1], consumes=True, note="in place")
         else:
             yield op
-
-
-def renamed(op: ProgramOp, names: dict[int, int]) -> ProgramOp:
-    return replace(op, reads=tuple(names.get(value, value) for value in op.reads))
 
 
 def _clone(value: int, copy: int) -> ProgramOp:

@@ -36,24 +36,20 @@ class Parts:
         self.holders = list(holders)
         self.names: dict[int, str] = {}
         """By the address of a tensor or a holder."""
-        self.held: set[int] = set()
-        """The numbers of the tensors that are in a holder."""
         self._numbers = {id(holder): number for number, holder in enumerate(self.holders)}
 
-    def form_of(self, thing: Any, name: str, is_held: bool = False) -> Form:
+    def form_of(self, thing: Any, name: str) -> Form:
         if isinstance(thing, (Tensor, *SYMBOLIC)):
-            number = self._number(thing, name, self.tensors)
-            self.held.update([number] * is_held)
-            return Form("tensor", number)
+            return Form("tensor", self._number(thing, name, self.tensors))
         if is_plain(thing):
             return self._constant(thing, name)
         if id(thing) in self._numbers:
             return Form("met", self._numbers[id(thing)])
         if not isinstance(thing, tuple):
             self._number(thing, name, self.holders)
-        return self.contents_of(thing, name, is_held or not isinstance(thing, tuple))
+        return self.contents_of(thing, name)
 
-    def contents_of(self, thing: Any, name: str, is_held: bool = True) -> Form:
+    def contents_of(self, thing: Any, name: str) -> Form:
         if isinstance(thing, torch.Size):
             return Form("size", None, tuple(self.form_of(each, name) for each in thing))
         if _is_user_dict(thing):
@@ -64,7 +60,7 @@ class Parts:
         keys = thing if isinstance(thing, Mapping) else range(len(children))
         names = (f"{name}[{key!r}]" for key in keys)
         pairs = zip(children, names, strict=True)
-        return Form("node", node, tuple(self.form_of(*pair, is_held) for pair in pairs))
+        return Form("node", node, tuple(self.form_of(*pair) for pair in pairs))
 
     def _constant(self, thing: object, name: str) -> Form:
         if not isinstance(thing, Hashable):
@@ -140,16 +136,12 @@ class Arguments:
         self.forms = (
             tuple([parts.form_of(arg, f"args[{i}]") for i, arg in enumerate(args)]),
             tuple([(k, parts.form_of(kwargs[k], f"kwargs[{k!r}]")) for k in sorted(kwargs)]),
-            tuple([(at, parts.form_of(v, str(at), is_held=True)) for at, v in self.state.items()]),
+            tuple([(at, parts.form_of(v, str(at))) for at, v in self.state.items()]),
         )
         for tensor in itertools.filterfalse(_torch.is_ordinary, self.tensors):
             raise _refusal(parts.names[id(tensor)], f"a {type(tensor).__name__} that is not dense")
         kinds = tuple([(t.dim(), t.dtype, t.device) for t in self.tensors])
-        devices = dict.fromkeys(tensor.device.type for tensor in self.tensors)
-        casts = [
-            torch.get_autocast_dtype(each) for each in devices if torch.is_autocast_enabled(each)
-        ]
-        self.family: Any = self.forms, kinds, tuple(casts)
+        self.family: Any = self.forms, kinds
         """Calls of one family differ in their sizes and strides alone."""
         self.sizes = tuple([(tensor.shape, tensor.stride()) for tensor in self.tensors])
 

@@ -6,6 +6,7 @@ fake tensors, while their storages are counted.
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -35,7 +36,9 @@ def plain_memory(
     workspaces: dict[Hashable, float] = {}
     for op in filter(lambda op: op.reads, program.ops):
         shapes = program.shape(op.reads[0]), program.shape(op.results[0])
-        workspaces[_key(op.name, *shapes)] = costs.plain_workspace(op)
+        # Of several ops with the same shapes the least, since a share must hold.
+        key = _key(op.name, *shapes)
+        workspaces[key] = min(costs.plain_workspace(op), workspaces.get(key, math.inf))
     workspaces[None] = 0
     levels = []
 

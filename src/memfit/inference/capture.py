@@ -3,32 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch
+from memfit import _torch, _torch_contexts
+from memfit.errors import MemfitError
 from memfit.inference.arguments import Arguments, Rebuilt
-from memfit.inference.attributes import Attribute
+from memfit.inference.attributes import Attribute, root_of
 from memfit.inference.export_errors import ExportError, explained, quietly, without_logged_errors
 from memfit.inference.fused import FusedCall, fuse
+from memfit.inference.guard import Guard
+from memfit.inference.hooks import Hooks, NewLiveHooks
+from memfit.inference.replica import replica_of
+from memfit.inference.running_code import Code
 from memfit.inference.side_effects import NewState, SideEffects, SideEffectTracker
-from memfit.inference.snapshot import Snapshot
 from memfit.layout import Layout
 
 _exporting = threading.Lock()
+
+
+class _Notes(NamedTuple):
+    """What a trace finds besides the graph."""
+
+    output_form: Any
+    output_count: int
+    side_effects: SideEffects
+    code: Code
 
 
 class _Flat(nn.Module):
     """Takes and returns a list, so that export needs to know nothing of the arguments' form."""
 
     def __init__(
-        self, model: nn.Module, arguments: Arguments, state: Sequence[Attribute], notes: list[Any]
+        self,
+        model: nn.Module,
+        arguments: Arguments,
+        state: Sequence[Attribute],
+        hooks: Hooks,
+        notes: list[_Notes],
     ) -> None:
         super().__init__()
         self.model = model
@@ -36,18 +54,19 @@ class _Flat(nn.Module):
         # As functions, since export copies and compares the attributes that it can look into.
         self._rebuild = functools.partial(Rebuilt, arguments.forms)
         self._tracker = functools.partial(SideEffectTracker, state=state, names=names)
+        self._run = functools.partial(SideEffectTracker.run, hooks=hooks)
         self._note = notes.append
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         call = self._rebuild(tensors)
         tracker = self._tracker(self.model, call)
         with tracker.watching():
-            leaves, form = _torch.flatten(self.model(*call.args, **call.kwargs))
+            leaves, form = _torch.flatten(self._run(tracker))
             side_effects, kept = tracker.side_effects()
         symbols = {str(n) for each in tensors for n in each.shape if isinstance(n, torch.SymInt)}
         if any(name in repr(side_effects) for name in symbols if name.isidentifier()):
             raise ValueError("a size that may vary is kept as text")  # as in a cache's key
-        self._note((form, len(leaves), side_effects))
+        self._note(_Notes(form, len(leaves), side_effects, tracker.watcher.code))
         return [*leaves, *kept]
 
 
@@ -62,21 +81,29 @@ class Capture:
         """`varying` lists for each tensor the dimensions that should take other sizes too."""
         _torch.prepare_fake_mode()
         self.fused: list[FusedCall] = []
-        notes: list[tuple[Any, int, SideEffects]] = []
-        replica = _replica(model, self.fused)
+        notes: list[_Notes] = []
+        replica = replica_of(model)
+        fuse(replica, model, self.fused)
+        self._hooks = Hooks(model, replica)
         for attribute, value in arguments.state.items():
-            if isinstance(value, Tensor):  # an input now, and no weight
+            # It is an input now, and no weight.
+            if isinstance(value, Tensor) and not root_of(attribute.path):
                 attribute.set(replica, None)
-        self._flat, tensors = _Flat(replica, arguments, state, notes), arguments.tensors
+        self._flat, tensors = (
+            _Flat(replica, arguments, state, self._hooks, notes),
+            arguments.tensors,
+        )
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in varying]
         try:
-            exported = _export(self._flat, tensors, dynamic)
+            exported = _export(self._flat, self._hooks, tensors, dynamic)
         except ExportError:
             if not any(dynamic):
                 raise
-            exported = _export(self._flat, tensors, [{} for _ in tensors])
+            exported = _export(self._flat, self._hooks, tensors, [{} for _ in tensors])
         self.graph_module = exported.graph_module
-        self._output_form, self._output_count, self._side_effects = notes[-1]
+        self._output_form, self._output_count, self._side_effects, code = notes[-1]
+        self._hooks.is_exporting = False
+        self.guard = Guard(model, code, state, list(self._hooks.live.values()))
         targets = [
             spec.target or ""
             for spec in exported.graph_signature.input_specs
@@ -86,7 +113,21 @@ class Capture:
         """Looked up for each call, so that a weight that has been replaced is seen."""
         self.names = [each if "." in each else "a tensor of the model" for each in targets]
         self.names += [arguments.parts.names[id(tensor)] for tensor in tensors]
-        self.lasting = [*range(len(targets)), *(len(targets) + i for i in arguments.parts.held)]
+
+    def check_live_hooks(self, weights: Sequence[Any]) -> None:
+        """After a call on these weights. What a hook has set came too late for the graph."""
+        pairs = zip(self.names, self.weights, weights, strict=False)
+        replaced = (name for name, weight, used in pairs if weight() is not used)
+        for name in itertools.chain(self.guard.changes(named_only=True), replaced):
+            raise MemfitError(
+                f"A hook that has to run on real tensors has changed {name}, which the forward "
+                "pass reads, and optimize_inference can't follow that within a call. Have the "
+                "hook return what it computes, or call the model itself."
+            )
+
+    @property
+    def has_live_hooks(self) -> bool:
+        return bool(self._hooks.live)
 
     def finish(self, model: nn.Module, arguments: Arguments, results: list[Any]) -> Any:
         """Does to the model and the arguments what its Python would have, and gives its output."""
@@ -94,7 +135,7 @@ class Capture:
         return _torch.unflatten(results[: self._output_count], self._output_form)
 
     def run_on_fakes(self, layouts: Sequence[Layout | None], mode: Any) -> None:
-        with _exporting, without_logged_errors(), torch.no_grad(), _torch.fake_mode():
+        with _tracing(self._hooks), without_logged_errors(), torch.no_grad(), _torch.fake_mode():
             fakes = [
                 torch.empty_strided(*x[:2], dtype=x.dtype, device=x.device) for x in layouts if x
             ]
@@ -102,25 +143,18 @@ class Capture:
                 self._flat(fakes)
 
 
-def _replica(model: nn.Module, fused: list[FusedCall]) -> nn.Module:
-    """A copy that shares all tensors. Export swaps weights out, and others may be using them."""
-    shared = {id(each): each for each in model.parameters()} | Snapshot(model).tensors
-    shared |= {id(each): each for each in model.buffers()}
-    try:
-        replica = copy.deepcopy(model, shared)
-    except Exception:  # it holds a lock, a file or the like
-        replica = _shallow_copy(model)
-    fuse(replica, model, fused)
-    return replica
-
-
-def _shallow_copy(module: nn.Module) -> nn.Module:
-    replica = object.__new__(type(module))
-    for name, value in vars(module).items():
-        vars(replica)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
-    for name, child in module.named_children():
-        replica.add_module(name, _shallow_copy(child))
-    return replica
+@contextlib.contextmanager
+def _tracing(hooks: Hooks) -> Iterator[None]:
+    with _exporting, hooks.intercepting_global_hooks():
+        # Within `parametrize.cached`, the trace's fake weights would be served to the model.
+        depth, cache = _torch_contexts.parametrize_cache()
+        if depth:
+            _torch_contexts.set_parametrize_cache(depth, {})
+        try:
+            yield
+        finally:
+            if depth:
+                _torch_contexts.set_parametrize_cache(depth, cache)
 
 
 def _getter(model: nn.Module, target: str, constants: dict[str, Any]) -> Callable[[], Any]:
@@ -132,11 +166,13 @@ def _getter(model: nn.Module, target: str, constants: dict[str, Any]) -> Callabl
     return functools.partial(constants.__getitem__, target)
 
 
-def _export(flat: _Flat, tensors: Sequence[Tensor], dynamic: list[Any]) -> Any:
+def _export(flat: _Flat, hooks: Hooks, tensors: Sequence[Tensor], dynamic: list[Any]) -> Any:
     try:
-        with _exporting, quietly(), torch.no_grad():
+        with _tracing(hooks), quietly(), torch.no_grad():
             examples = _examples(tensors)
             return torch.export.export(flat, (examples,), dynamic_shapes=(dynamic,), strict=False)
+    except NewLiveHooks:
+        return _export(flat, hooks, tensors, dynamic)
     except NewState:
         raise
     except Exception as error:

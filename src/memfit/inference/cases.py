@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import sys
 import threading
@@ -14,27 +15,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch
+from memfit import _torch, _torch_contexts
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.device import HOST, available_bytes, backend_of
 from memfit.device.threads import on_a_fresh_thread
-from memfit.errors import BudgetError
+from memfit.errors import BudgetError, MemfitError
 from memfit.inference.arguments import Arguments
 from memfit.inference.attributes import Attribute, values_of
 from memfit.inference.baseline import OpMemory, plain_memory
 from memfit.inference.capture import Capture
+from memfit.inference.data_sizes import Growth, SizeReader, Sizes
 from memfit.inference.export_errors import ExportError
+from memfit.inference.hooks import global_hooks
+from memfit.inference.origins import origin_of_module
 from memfit.inference.overlap import check_apart
 from memfit.inference.scheduler import Options, Schedule, Scheduler
 from memfit.inference.side_effects import NewState
 from memfit.inference.specialize import SymbolValues, specialize
 from memfit.layout import zeros
+from memfit.ops import settings
 from memfit.units import format_bytes
 
 REMEMBERED = 64
 """How many sizes keep their schedules, and how many exported graphs are kept."""
+STATES = 8
+"""How many states of the model, such as adapters, keep their schedules for each size."""
 REEXPORTS = 3
-"""So many calls in a row that export again for the model's own state get a warning."""
+"""So many calls in a row that export again for a change in Python's state get a warning."""
 _NO_TENSORS = frozenset([OrderedDict, dict, set, tuple, bool, int, float, str, type(None)])
 """The types of most modules' attributes. This spares each call a look at every one of them."""
 
@@ -61,6 +68,35 @@ class Case:
         check_apart(inputs, self.capture.names, program.written_inputs, program.weights)
         return inputs
 
+    def run(self, tensors: list[Tensor]) -> list[Any]:
+        inputs = self.inputs(tensors)
+        program, reader = self.scheduler.program, None
+        if program.data_sized and self._is_limited:
+            reader = SizeReader(program, self._check_sizes)
+        results = self.schedule.routine(inputs, reader)
+        if self.capture.has_live_hooks:
+            self.capture.check_live_hooks(inputs)
+        return results
+
+    @property
+    def _is_limited(self) -> bool:
+        return self.limit is not None and self._options.budget != 1.0
+
+    @functools.cached_property
+    def _growth(self) -> Growth:
+        program, costs = self.scheduler.program, self.scheduler.costs
+        return Growth(program, self.schedule.routine, costs, self.schedule.sizes)
+
+    def _check_sizes(self, sizes: Sizes) -> None:
+        needed = self.schedule.peak + self._growth.at(sizes)
+        if needed > (self.limit or 0):
+            raise BudgetError(
+                f"A tensor's size depends on the data, and with this data the call needs up to "
+                f"{format_bytes(needed)}, over the budget of {format_bytes(self.limit or 0)}. "
+                f"Raise the budget (budget={needed}), or use a smaller batch.",
+                needed,
+            )
+
     @functools.cached_property
     def plain(self) -> list[OpMemory]:
         return plain_memory(self.capture, self.scheduler.program, self.scheduler.costs)
@@ -84,6 +120,8 @@ class Case:
 
     @property
     def is_outdated(self) -> bool:
+        if self.scheduler.program.data_sized and not self.fits:  # other data may fit
+            return True
         if self._options.budget != "auto":
             return False
         free = available_bytes(self.device)
@@ -91,7 +129,7 @@ class Case:
 
     @property
     def fits(self) -> bool:
-        return self.limit is None or self.schedule.peak <= self.limit or self._options.budget == 1.0
+        return not self._is_limited or self.schedule.peak <= (self.limit or 0)
 
     def refusal(self) -> BudgetError:
         least = self.minimum_bytes
@@ -118,6 +156,15 @@ class Case:
             self.limit = int(AUTO_SHARE * available_bytes(self.device))
         else:
             self.limit = int(budget * self.plain_bytes) if isinstance(budget, float) else budget
+        program = self.scheduler.program
+        if program.hidden_size and self._is_limited:
+            raise MemfitError(
+                f"{program.hidden_size} makes a tensor whose size depends on the data, where "
+                "optimize_inference can't see it, so no budget can be promised. Move that out of "
+                'any torch.autocast, torch.no_grad or torch.cond region, or use budget="min".'
+            )
+        if self._is_limited and any(each.itemsize for each in program.data_sized.values()):
+            return least  # it leaves the most room for other data
         found = self.scheduler.within(inputs, self.limit) if least.peak <= self.limit else None
         return found or least
 
@@ -126,10 +173,14 @@ class Cases:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self._model, self._options = model, options
         self._lock = threading.Lock()
-        self._cases: OrderedDict[Hashable, Case] = OrderedDict()
+        self._cases: OrderedDict[Hashable, list[Case]] = OrderedDict()
+        """For each kind of call, one for each state of the model. The last used comes first."""
         self._captures: list[tuple[Hashable, Any, Capture]] = []
         self._state: tuple[Attribute, ...] = ()
         """The attributes that the forward pass has been seen to set."""
+        self._thread_locals: dict[int, threading.local] = {}
+        """Those that the forward pass can see."""
+        self._last_case: Case | None = None
         self._last_forms: tuple[Any, ...] = (None, None, ())
         self._reexports = 0
         self.made = 0
@@ -144,41 +195,71 @@ class Cases:
                     self._state += tuple(found.attributes)
 
     def _case_for(self, arguments: Arguments) -> Case:
-        default = torch.get_default_device()
-        family = arguments.family, self._state, _weights_key(self._model, self._state), default
-        key = family, arguments.sizes, torch.get_num_threads()
-        case = self._cases.get(key)
+        weights, devices = _weights_key(self._model, self._state)
+        devices.update(tensor.device for tensor in arguments.tensors)
+        family = arguments.family, self._state, weights, _ambient_state(devices)
+        key = family, arguments.sizes
+        cases = self._cases.get(key, [])
+        case = next((each for each in cases if each.capture.guard.holds()), None)
         self._warn_of_reexports(arguments, is_new=case is None)
         if case is None or case.is_outdated:
-
-            def new_case() -> Case:
-                with nullcontext() if default == HOST else default:  # it is set for each thread
-                    return self._new_case(family, arguments)
-
-            # The caller's thread may have a profiler or a mode on, which must not see this.
-            devices = [tensor.device for tensor in arguments.tensors]
-            case = on_a_fresh_thread(new_case, devices)
-            self._cases[key], self.made = case, self.made + 1
-            if len(self._cases) > REMEMBERED:
-                self._cases.popitem(last=False)
+            outdated, case = case, self._new_case_apart(family, arguments, devices)
+            cases = [each for each in self._cases.get(key, []) if each is not outdated]
+            self.made += 1
+        self._cases[key] = [case, *(each for each in cases if each is not case)][:STATES]
         self._cases.move_to_end(key)
+        if len(self._cases) > REMEMBERED:
+            self._cases.popitem(last=False)
+        self._last_case = case
         return case
 
     def _warn_of_reexports(self, arguments: Arguments, is_new: bool) -> None:
         last, self._last_forms = self._last_forms, arguments.forms
-        changed = [str(each[0]) for each in arguments.forms[2] if each not in last[2]]
-        is_reexport = is_new and changed and last[:2] == arguments.forms[:2]
-        self._reexports = self._reexports + 1 if is_reexport else 0
+        changed = []
+        if is_new and self._last_case and last[:2] == arguments.forms[:2]:
+            changed = [str(each[0]) for each in arguments.forms[2] if each not in last[2]]
+            changed = changed or list(self._last_case.capture.guard.changes())
+        self._reexports = self._reexports + 1 if changed else 0
         if self._reexports == REEXPORTS:
             warnings.warn(
-                f"memfit: The forward pass changes {', '.join(changed)} at each call, so the model "
+                f"memfit: Something changes {', '.join(changed[:3])} at each call, so the model "
                 "is exported again each time, which is slow. Keep that state in a tensor.",
                 stacklevel=2,
             )
 
+    def _new_case_apart(
+        self, family: Hashable, arguments: Arguments, devices: set[torch.device]
+    ) -> Case:
+        """On another thread, since the caller's may have a profiler or a mode on."""
+        default = torch.get_default_device()
+        variables = [(local, dict(vars(local))) for local in self._thread_locals.values()]
+
+        def new_case() -> Case:
+            for local, values in variables:
+                vars(local).update(values)
+            with nullcontext() if default == HOST else default:  # it is set for each thread
+                return self._new_case(family, arguments)
+
+        case = on_a_fresh_thread(
+            functools.partial(contextvars.copy_context().run, new_case), devices
+        )
+        self._thread_locals |= {id(local): local for local in case.capture.guard.thread_locals}
+        if len(self._thread_locals) > len(variables):  # the trace did not see the caller's values
+            return self._new_case_apart(family, arguments, devices)
+        return case
+
+    def _current_captures(self) -> list[tuple[Hashable, Any, Capture]]:
+        """Those that suit the model as it is. Those that hold a replaced part are let go of."""
+        current = [each for each in self._captures if each[2].guard.holds()]
+        self._captures = [each for each in self._captures if not each[2].guard.is_obsolete]
+        for cases in self._cases.values():
+            cases[:] = [case for case in cases if not case.capture.guard.is_obsolete]
+        return current
+
     def _new_case(self, family: Hashable, arguments: Arguments) -> Case:
         tensors = arguments.tensors
-        relatives = [(sizes, each) for other, sizes, each in self._captures if other == family]
+        captures = self._current_captures()
+        relatives = [(sizes, each) for other, sizes, each in captures if other == family]
         for _, capture in relatives:
             if (sizes := SymbolValues(capture, tensors)).satisfy_guards():
                 return Case(capture, sizes, tensors, self._options)
@@ -202,16 +283,42 @@ def _varying(shape: Sequence[int], earlier: list[Sequence[int]]) -> set[int]:
     return {dim for dim, size in enumerate(shape) if size > 1 and dim in {0, *changed}}
 
 
-def _weights_key(model: nn.Module, state: Sequence[Attribute]) -> Hashable:
-    """All about the model's tensors that a graph depends on. Those in `state` are arguments."""
+def _ambient_state(devices: set[torch.device]) -> Hashable:
+    """The settings and contexts of torch that the forward pass may read, or that steer its ops."""
+    modes = _torch_contexts.function_modes()
+    for mode in modes:
+        if origin_of_module(type(mode).__module__).is_model_code:
+            raise MemfitError(
+                f"{type(mode).__name__} is a TorchFunctionMode, and optimized inference calls "
+                "ATen's ops and not the functions that it watches. Call the model itself under it."
+            )
+    device_types = frozenset([HOST.type, *(device.type for device in devices)])
+    return (
+        settings.current(settings.group_for_modules(device_types)),
+        torch.get_default_device(),
+        torch.is_inference_mode_enabled(),
+        tuple(global_hooks()),
+    )
+
+
+def _weights_key(
+    model: nn.Module, state: Sequence[Attribute]
+) -> tuple[Hashable, set[torch.device]]:
+    """All about the model's tensors that a graph depends on, and their devices.
+
+    Those in `state` are arguments.
+    """
     skipped = {(id(each.owner(model)), each.name) for each in values_of(state, model)}
     key, first = [], dict[int, int]()
     for index, module in enumerate(model.modules()):
-        tensors = [*enumerate(_torch.weights_of(module)), *_torch.buffers_of(module).items()]
+        tensors = [
+            *_torch_contexts.parameters_of(module).items(),
+            *_torch.buffers_of(module).items(),
+        ]
         if not _NO_TENSORS.issuperset(map(type, vars(module).values())):
             tensors += vars(module).items()
         for name, t in tensors:
             if isinstance(t, Tensor) and (id(module), name) not in skipped:
                 tie = first.setdefault(id(t), len(first))
-                key.append((index, name, tie, t.dtype, t.device, t.shape, t.is_contiguous()))
-    return tuple(key)
+                key.append((t.device, index, name, tie, t.dtype, t.shape, t.is_contiguous()))
+    return tuple(key), {each[0] for each in key if each[0].type != "meta"}

@@ -73,10 +73,12 @@ class CostModel:
 
         An accelerator picks its algorithm by size, so a part's workspace is not scaled up there.
         """
-        if self._backend.is_host:
-            return self.workspace(op, 1.0)
         known = self._measured.get(op.origin, {})
-        return known[max(known)] if known else 0
+        if not self._backend.is_host:
+            return known[max(known)] if known else 0
+        if known and op.named.get("groups", 1) > 1:  # its kernel varies with the groups' width
+            return min(self.workspace(op, 1.0), known[max(known)] / max(known))
+        return self.workspace(op, 1.0)
 
     def learn(self, workspaces: dict[tuple[int, float], int]) -> None:
         for (origin, share), nbytes in workspaces.items():
@@ -122,9 +124,21 @@ class CostModel:
         if not self._backend.convolves_with_onednn:
             return read + made
         samples = max(round(image.size[0] * share), 1)
-        if _torch.convolves_with_mkldnn((samples, *image.size[1:]), kernel, op.named, op.name):
-            # It copies the operands into its own layout, and the result out of it.
-            is_channels_last = image.stride[1] == 1 and image.size[1] > 1
-            return kernel.nbytes if is_channels_last else max(read + kernel.nbytes, made)
-        taps = math.prod(kernel.size[2:])
-        return read * taps if taps > 1 else 0
+        is_transposed = "transpose" in op.name
+        if not _torch.convolves_with_mkldnn((samples, *image.size[1:]), kernel, op.named, op.name):
+            # It unfolds a column for each pixel of the result, or of the image if it is transposed.
+            taps = math.prod(kernel.size[2:])
+            unfolded = op.reads[0] if is_transposed else op.results[0]
+            channels = program.shape(unfolded)[1 - len(kernel.size)]
+            pixels = share * program.nbytes(unfolded) / max(channels, 1)
+            if is_transposed and len(kernel.size) == 5:  # one sample at a time
+                pixels /= samples
+            return pixels * kernel.size[1] * taps if taps > 1 else 0
+        # oneDNN copies the operands into its own layout, and the result out of it.
+        if image.stride[1] == 1 and image.size[1] > 1:  # channels last is its layout
+            return kernel.nbytes
+        if is_transposed and op.named["groups"] == 1:
+            return made + max(read + kernel.nbytes, made)
+        if image.size[1] <= 3:  # it has a kernel that reads a colour image as it is
+            return max(kernel.nbytes, made)
+        return max(read + kernel.nbytes, made)

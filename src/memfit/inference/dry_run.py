@@ -14,10 +14,12 @@ import torch
 
 from memfit.device.gauge import Gauge
 from memfit.inference.program import ProgramOp
-from memfit.inference.routine import Observer, Routine, observed_by
+from memfit.inference.routine import AfterOp, Observer, Routine, observed_by
 
 
 class _Marker(Observer):
+    is_dry_run = True
+
     def __init__(self, gauge: Gauge, abridges: bool) -> None:
         self._gauge, self.abridges = gauge, abridges
         self.ended: list[ProgramOp | None] = []
@@ -33,20 +35,20 @@ class _Marker(Observer):
 
 
 def dry_run(
-    routine: Routine, inputs: Sequence[Any], device: torch.device
+    routine: Routine, inputs: Sequence[Any], device: torch.device, after_op: AfterOp
 ) -> tuple[int, dict[tuple[int, float], int]]:
     """The peak, and the workspaces by each op's origin and share."""
     # An op may turn down the zeros that stand for the other parts.
     with contextlib.suppress(RuntimeError, IndexError):
-        return _measure(routine, inputs, device, abridges=True)
-    return _measure(routine, inputs, device, abridges=False)
+        return _measure(routine, inputs, device, after_op, abridges=True)
+    return _measure(routine, inputs, device, after_op, abridges=False)
 
 
 def _measure(
-    routine: Routine, inputs: Sequence[Any], device: torch.device, abridges: bool
+    routine: Routine, inputs: Sequence[Any], device: torch.device, after_op: AfterOp, abridges: bool
 ) -> tuple[int, dict[tuple[int, float], int]]:
     with Gauge(device) as gauge, observed_by(marker := _Marker(gauge, abridges)):
-        routine(inputs)
+        routine(inputs, after_op)
     workspaces: dict[tuple[int, float], int] = {}
     for op, (highest, left) in zip(marker.ended, gauge.readings, strict=True):
         if op and op.origin >= 0:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
+from memfit.inference.hooks import global_hooks
 
 NAME = "fused_module"
 _PER_SAMPLE = ("query", "key", "value", "src", "key_padding_mask", "src_key_padding_mask")
@@ -45,19 +46,33 @@ class FusedCall:
         return tuple(0 if name in _PER_SAMPLE or rank == 3 else None for name, rank in pairs)
 
 
+@dataclass
+class _Forward:
+    """A class of memfit's own, so that a snapshot doesn't take `calls` for the model's state."""
+
+    replica: nn.Module
+    module: nn.Module
+    calls: list[FusedCall]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self.replica, self.module, self.calls, *args, **kwargs)
+
+
 def fuse(copy: nn.Module, original: nn.Module, calls: list[FusedCall]) -> None:
     """Have the modules of `copy` add to `calls`, and trace as an op that gives the index."""
     for replica, module in zip(copy.modules(), original.modules(), strict=True):
         if _may_fuse(module):
-            vars(replica)["forward"] = functools.partial(_forward, replica, module, calls)
+            vars(replica)["forward"] = _Forward(replica, module, calls)
 
 
 def _may_fuse(module: nn.Module) -> bool:
     parts = list(module.modules())
+    # Attention calls no submodule, and its own hooks run around the op.
+    is_attention = type(module) is nn.MultiheadAttention
+    if not is_attention and (global_hooks() or any(map(_torch.has_forward_hooks, parts))):
+        return False
     if any(
-        not type(part).__module__.startswith("torch.nn.modules")
-        or "forward" in vars(part)
-        or _torch.has_forward_hooks(part)
+        not type(part).__module__.startswith("torch.nn.modules") or "forward" in vars(part)
         for part in parts
     ):
         return False

@@ -57,7 +57,7 @@ class LeanModule(nn.Module):
         if not case.fits:
             raise case.refusal()
         with torch.no_grad(), _torch.without_cached_casts():
-            results = case.schedule.routine(case.inputs(arguments.tensors))
+            results = case.run(arguments.tensors)
         return case.capture.finish(self.model, arguments, results)
 
     def __memfit_report__(self) -> Report:

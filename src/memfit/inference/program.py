@@ -98,6 +98,8 @@ class ProgramOp:
     """Whether it overwrites `base`, which nothing reads later."""
     is_ordered: bool = False
     """Whether it must run just once and in its place, as a random op must."""
+    keeps_operands: bool = False
+    """Whether others may hold its operands from now on, as a hook may."""
     note: str = ""
     """For the report: how it gets its storage, if not anew."""
     cuts: Mapping[Direction, Cut] = field(default_factory=dict)
@@ -114,6 +116,18 @@ class ProgramOp:
         return self.call.named if isinstance(self.call, BoundOp) else {}
 
 
+class DataSized(NamedTuple):
+    """A tensor whose shape depends on the data, or with an `itemsize` of 0 such a number."""
+
+    shape: tuple[Any, ...]
+    """SymPy expressions."""
+    itemsize: int
+
+    def nbytes(self, sizes: Mapping[Any, int]) -> int:
+        dims = (each.xreplace(sizes) for each in self.shape) if self.itemsize else ()
+        return self.itemsize * math.prod(map(int, dims))
+
+
 @dataclass
 class Program:
     layouts: list[Layout | None]
@@ -124,9 +138,10 @@ class Program:
     weights: int
     outputs: tuple[int, ...]
     batch: int
-    lasting: Collection[int] = ()
-    """Inputs in which a write stays: the weights, and tensors in lists and dicts."""
     written_inputs: Collection[int] = ()
+    data_sized: dict[int, DataSized] = field(default_factory=dict)
+    hidden_size: str = ""
+    """An op that makes a tensor whose size depends on the data in a way that can't be followed."""
 
     def add(self, layout: Layout | None) -> int:
         self.layouts.append(layout)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from memfit.inference.program import ProgramOp
 
+AfterOp = Callable[[ProgramOp, Mapping[int, Any]], None]
+"""Is given an op that has run, and all values that are alive."""
+
 
 class Observer:
     abridges = False
     """Whether a segment runs only a few of its parts. The rest of its results is then zero."""
+    is_dry_run = False
+    """Whether the run only measures, and so calls no hooks."""
 
     def starts(self, op: ProgramOp) -> None:
         pass
@@ -45,7 +50,7 @@ class Routine:
         for value in last.keys() - set(outputs):
             self._frees[last[value]].append(value)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, inputs: Sequence[Any], after_op: AfterOp | None = None) -> list[Any]:
         values, watcher = dict(zip(self._inputs, inputs, strict=True)), observer.get()
         for op, frees in zip(self.ops, self._frees, strict=True):
             if watcher:
@@ -56,6 +61,8 @@ class Routine:
                 values[op.results[0]] = op.call(*[values[v] for v in op.reads])
             if watcher:
                 watcher.ends(op)
+            if after_op:
+                after_op(op, values)
             for value in frees:
                 del values[value]
         return [values[value] for value in self._outputs]

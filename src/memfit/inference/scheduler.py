@@ -20,6 +20,7 @@ from memfit.device import HOST
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
 from memfit.inference.costs import CostModel
+from memfit.inference.data_sizes import SizeReader, Sizes
 from memfit.inference.dry_run import dry_run
 from memfit.inference.lowering import Lowering
 from memfit.inference.order import reordered
@@ -49,6 +50,8 @@ class Schedule(NamedTuple):
     routine: Routine
     peak: int
     slowdown: float
+    sizes: Sizes
+    """Those that depend on the data, as they were when the peak was measured."""
 
 
 class Scheduler:
@@ -102,7 +105,8 @@ class Scheduler:
         """The fastest within so many bytes, or else the smallest."""
         program, kept = self.program, self.program.outputs
         ops = program.ops
-        if self._options.inplace and ops:
+        # A hook may write to any weight, so no op may move past it.
+        if self._options.inplace and ops and not any(op.keeps_operands for op in ops):
             levels = functools.partial(self._lowering.levels, kept=kept)
             ops = reordered(ops, kept, self._is_fixed, levels)
         if not any(op.cuts for op in ops):
@@ -114,15 +118,16 @@ class Scheduler:
         return schedule._replace(slowdown=path.seconds / search.plain_seconds)
 
     def _measured(self, routine: Routine, inputs: Sequence[Any]) -> Schedule:
-        changing = self._written.intersection(self.program.lasting)
+        changing = self.program.written_inputs
         safe = [x.clone() if value in changing else x for value, x in enumerate(inputs)]
+        reader = SizeReader(self.program)
         with contextlib.ExitStack() as undo:
             if any(op.is_ordered for op in self.program.ops):
                 for device in {HOST, self._device}:
                     undo.callback(device_restorer(device))
-            peak, workspaces = dry_run(routine, safe, self._device)
+            peak, workspaces = dry_run(routine, safe, self._device, reader)
         self.costs.learn(workspaces)
-        return Schedule(routine, peak, 1.0)
+        return Schedule(routine, peak, 1.0, reader.sizes)
 
     def _table(self, ops: list[ProgramOp]) -> SegmentTable:
         if tuple(ops) not in self._tables:

@@ -1,15 +1,19 @@
-"""What a forward pass changes in Python: attributes of the model, and lists and dicts it is given.
+"""What a forward pass changes in Python: variables, and the lists and dicts that it is given.
 
-A graph holds none of that. So the attributes become arguments, the new tensors become outputs, and
+A graph holds none of that. So the variables become arguments, the new tensors become outputs, and
 each call ends by putting them where the model's own Python would have:
 
     self.last = x.mean()    # the graph also returns the mean, and `SideEffects.apply` sets `last`
+
+A variable is an attribute of the model or of a class, a global, or one in a closure.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
+import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from memfit import _torch
+from memfit import _torch, collector
 from memfit.errors import MemfitError
 from memfit.inference.arguments import (
     Arguments,
@@ -28,10 +32,15 @@ from memfit.inference.arguments import (
     built_contents,
     can_be_refilled,
 )
-from memfit.inference.attributes import ABSENT, Attribute, spelled
-from memfit.inference.snapshot import Change, Snapshot, contents, is_same, refill
+from memfit.inference.attributes import ABSENT, Attribute, root_of, spelled
+from memfit.inference.containers import contents, is_same, refill
+from memfit.inference.hooks import Hooks, global_hooks
+from memfit.inference.origins import Origin
+from memfit.inference.running_code import CodeWatcher
+from memfit.inference.snapshot import Change, Snapshot, tensors_in
 
 _IN_PLACE_ARITHMETIC = re.compile(r"(__i)?(true_?|floor_?)?(add|sub|mul|div)[a-z]*__?(\.\w+)?")
+_FUNCTIONS = types.FunctionType, functools.partial
 _WAY_OUT = (
     "Keep only tensors and plain values there, also in lists, tuples and dicts; call the model "
     "once if this only sets it up"
@@ -84,23 +93,41 @@ class SideEffectTracker:
             for attribute, value in self._call.state.items():
                 undo.callback(attribute.set, self._model, attribute.get(self._model))
                 attribute.set(self._model, value)
-            self._own = Snapshot(self._model, skipped=holders)
+            # A function among the arguments is part of the forward pass, and its closure too.
+            data = [each for each in holders if not isinstance(each, _FUNCTIONS)]
+            self._own = Snapshot(self._model, skipped=data)
+            self.watcher = CodeWatcher(self._own)
             undo.callback(self._own.restore)
-            self._lists = {i: contents(h) for i, h in enumerate(holders) if can_be_refilled(h)}
-            self._objects = {
-                name: Snapshot(holder, skipped=[each for each in holders if each is not holder])
-                for holder, name in zip(holders, self._names, strict=True)
-                if not can_be_refilled(holder)
-            }
-            for snapshot in self._objects.values():
-                undo.callback(snapshot.restore)
-            with _Writes(undo):
-                yield
+            undo.callback(self.watcher.clear_spoiled_caches)
+            for hook in global_hooks().values():
+                self._own.add("(a global hook)", hook)
+            self._lists: dict[int, Any] = {}
+            self._objects: dict[str, Snapshot] = {}
+            for number, (holder, name) in enumerate(zip(holders, self._names, strict=True)):
+                if can_be_refilled(holder):
+                    self._lists[number] = contents(holder)
+                elif isinstance(holder, _FUNCTIONS):
+                    self._own.add(name, holder)
+                else:
+                    others = [each for each in holders if each is not holder]
+                    self._objects[name] = Snapshot(holder, skipped=others)
+                    undo.callback(self._objects[name].restore)
+            self._undo = undo
+            yield
+
+    def run(self, hooks: Hooks) -> Any:
+        """The forward pass, within `watching`."""
+        with hooks.trying(self._own, self.watcher), _Writes(self._undo), self.watcher.watching():
+            # A collection runs callbacks and finalizers, which would pass for the model's code.
+            call = functools.partial(self._model, *self._call.args, **self._call.kwargs)
+            return collector.without_collecting(call)
 
     def side_effects(self) -> tuple[SideEffects, list[Any]]:
         """With the tensors that they need."""
         for name, snapshot in self._objects.items():
             for change in snapshot.changes():
+                if root_of(change.path):  # its class, which the model's snapshot sees to
+                    continue
                 raise _refusal(
                     f"changes {spelled(name, change.path)}",
                     "Pass it in a list or a dict, or have the model return the new value",
@@ -127,8 +154,25 @@ class SideEffectTracker:
         for change in changes:
             if change.role == "hooks" or (sets_hooks_up and isinstance(change.value, bool)):
                 continue
-            if not (change.attribute and self._is_derived(change.attribute)):
+            if self._sets_python_up(change):
+                self._own.accept(change)
+            elif not (change.attribute and self._is_derived(change.attribute)):
                 yield self._to_keep(change)
+
+    def _sets_python_up(self, change: Change) -> bool:
+        """Whether it is an import, or a package's note to itself. Those may just stay."""
+        if (root := root_of(change.path)) is None:
+            return False
+        is_new = change.role == "variables" and change.record.before[change.path[-1]] is ABSENT
+        if is_new and isinstance(change.value, types.ModuleType | type | types.FunctionType):
+            return True
+        if root.origin is not Origin.PACKAGE or tensors_in(change.value):
+            return False
+        try:
+            self._to_keep(change)
+        except MemfitError:
+            return True
+        return False
 
     def _is_derived(self, attribute: Attribute) -> bool:
         owner = attribute.owner(self._model)

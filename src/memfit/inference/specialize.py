@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, fx
 
 from memfit import _torch
-from memfit.inference import fused
+from memfit.inference import fused, hooks
 from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.capture import Capture
-from memfit.inference.program import BoundOp, Operand, Program, ProgramOp, operands_in
+from memfit.inference.program import BoundOp, DataSized, Operand, Program, ProgramOp, operands_in
 from memfit.layout import Layout
 from memfit.ops import WRITES, draws, kinds, op_info
 from memfit.ops.info import may_alias
@@ -66,6 +66,20 @@ class SymbolValues:
             return None
         return Layout(size, stride, fake.dtype, fake.device, fake.is_conj(), fake.is_neg())
 
+    def data_sized(self, fake: Any) -> DataSized | None:
+        if isinstance(fake, torch.SymInt):
+            numbers, itemsize = [fake], 0
+        elif isinstance(fake, Tensor) and fake.layout is torch.strided and not fake.is_nested:
+            numbers, itemsize = list(fake.shape), fake.element_size()
+        else:
+            return None
+        if _UNKNOWN not in map(self.of, numbers):
+            return None
+        import sympy  # export has loaded it by now
+
+        shape = (n.node.expr if isinstance(n, torch.SymInt) else sympy.Integer(n) for n in numbers)
+        return DataSized(tuple(each.subs(self._known) for each in shape), itemsize)
+
     def _substitute(self, expression: Any) -> Any:
         result = expression.subs(self._known)
         if result.free_symbols:
@@ -79,7 +93,7 @@ def specialize(capture: Capture, sizes: SymbolValues, batch: int) -> Program:
     nodes = list(capture.graph_module.graph.nodes)
     given = [node for node in nodes if node.op == "placeholder"]
     layouts = [sizes.layout_of(node.meta.get("val")) for node in given]
-    program = Program(layouts, [], len(given), len(capture.weights), (), batch, capture.lasting)
+    program = Program(layouts, [], len(given), len(capture.weights), (), batch)
     reader = _Reader(capture, sizes, program)
     reader.meanings |= {node: Operand(value) for value, node in enumerate(given)}
     for node in nodes[len(given) :]:
@@ -93,6 +107,8 @@ class _Reader:
         self.meanings: dict[fx.Node, Any] = {}
         """A constant, or `Operand`s that hold the numbers of values."""
         self._calls: dict[Any, int] = {}
+        self._symbols: set[Any] = set()
+        """The sizes that a call can read off the results of the ops so far."""
 
     def read(self, node: fx.Node) -> None:
         fake = node.meta.get("val")
@@ -141,6 +157,7 @@ class _Reader:
         many = isinstance(fake, list | tuple)
         fakes = fake if many else [fake]
         results = tuple(self._program.add(self._sizes.layout_of(each)) for each in fakes)
+        is_data_sized = self._note_data_sizes(name, call, results, fakes)
         storages = [_storage_of(each) for each in read_fakes]
         own = _storage_of(fakes[0]) if fakes else None
         base = next((p for p, each in enumerate(storages) if own is not None and each is own), None)
@@ -157,10 +174,28 @@ class _Reader:
                 base=base,
                 may_alias=aliases,
                 writes=writes,
-                is_ordered=is_ordered,
+                is_ordered=is_ordered or is_data_sized,
+                keeps_operands=_calls_hooks(call),
             )
         )
         return list(map(Operand, results)) if many else Operand(results[0])
+
+    def _note_data_sizes(
+        self, name: str, call: BoundOp, results: Sequence[int], fakes: Sequence[Any]
+    ) -> bool:
+        """Whether the size of any result depends on the data."""
+        pairs = zip(results, map(self._sizes.data_sized, fakes), strict=True)
+        found = {value: unknown for value, unknown in pairs if unknown}
+        self._symbols.update(n for each in found.values() for n in each.shape if n.is_Symbol)
+        for value, unknown in found.items():
+            if all(size.free_symbols <= self._symbols for size in unknown.shape):
+                self._program.data_sized[value] = unknown
+            elif unknown.itemsize:
+                self._program.hidden_size = name
+        for node in _inner_nodes(call):
+            if (unknown := self._sizes.data_sized(node.meta.get("val"))) and unknown.itemsize:
+                self._program.hidden_size = name
+        return bool(found)
 
     def _modules_of(self, node: fx.Node) -> tuple[tuple[str, int], ...]:
         stack = node.meta.get("nn_module_stack") or {}
@@ -176,13 +211,22 @@ def _storage_of(fake: Any) -> object:
     return fake.untyped_storage() if is_strided else None
 
 
+def _inner_nodes(call: BoundOp) -> list[fx.Node]:
+    """Those of the subgraphs that it takes, as a region under `torch.autocast` does."""
+    subgraphs = [arg for arg in call.args if isinstance(arg, fx.GraphModule)]
+    return [n for each in subgraphs for m in each.modules() for n in m.graph.nodes]  # type: ignore[union-attr]
+
+
+def _calls_hooks(call: BoundOp) -> bool:
+    targets = [call.function, *(node.target for node in _inner_nodes(call))]
+    return any(str(target).startswith(f"memfit.{hooks.NAME}") for target in targets)
+
+
 def _traits(call: BoundOp) -> tuple[str, tuple[int, ...], bool, bool]:
     """An op's name, the operands that it writes to, whether it is ordered, and if it may alias."""
     function, operands = call.function, tuple(operands_in((call.args, call.kwargs)))
     if not hasattr(function, "tags"):  # Python's arithmetic, or an op that takes subgraphs
-        subgraphs = [arg for arg in call.args if isinstance(arg, fx.GraphModule)]
-        nodes = [n for each in subgraphs for m in each.modules() for n in m.graph.nodes]  # type: ignore[union-attr]
-        inner = [op_info(node.target) for node in nodes if hasattr(node.target, "tags")]
+        inner = [op_info(n.target) for n in _inner_nodes(call) if hasattr(n.target, "tags")]
         writes = any(role in WRITES for info in inner for role in info.roles.values())
         is_ordered = writes or any(info.is_random for info in inner)
         return function.__name__, operands if writes else (), is_ordered, True
@@ -190,6 +234,8 @@ def _traits(call: BoundOp) -> tuple[str, tuple[int, ...], bool, bool]:
     info, schema = op_info(function), _torch.schema_of(function)
     if info.name == f"memfit::{fused.NAME}":
         return fused.NAME, (), False, False
+    if _calls_hooks(call):
+        return hooks.NAME, tuple(operands_in(call.args[0])), True, True
     places: dict[int | str, Any] = dict(enumerate(call.args)) | call.kwargs
     roles = info.roles_for(call.args, call.kwargs)
     written = [arg for place, arg in places.items() if roles.get(place) in WRITES]
