@@ -58,3 +58,39 @@ def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
 
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it fires any hook, its own or a global one."""
+    own = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    source = torch.nn.modules.module
+    shared = (
+        source._global_forward_pre_hooks,
+        source._global_forward_hooks,
+        source._global_backward_pre_hooks,
+        source._global_backward_hooks,
+    )
+    return any(own) or any(shared)
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    """Those of the hooks that every module's call fires, with the options of each hook."""
+    source = torch.nn.modules.module
+    return [
+        source._global_forward_pre_hooks,
+        source._global_forward_hooks,
+        source._global_forward_hooks_always_called,
+        source._global_forward_hooks_with_kwargs,
+        source._global_backward_pre_hooks,
+        source._global_backward_hooks,
+    ]
+
+
+def has_compiled_call(module: torch.nn.Module) -> bool:
+    """After `module.compile()`."""
+    return module._compiled_call_impl is not None

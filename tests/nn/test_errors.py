@@ -1,5 +1,6 @@
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from couplings import additive, backprop, branch, images
@@ -73,17 +74,62 @@ def test_a_large_drift_is_an_error_on_any_device():
 
 
 @BIT_FOR_BIT
-def test_one_element_that_does_not_repeat_is_found_at_the_input():
+def test_one_element_that_does_not_repeat_gives_no_gradient():
     class Flickers(Counts):
         def forward(self, x):
             y = nn.Conv2d.forward(self, x)
             y.view(-1)[1] += self.rate * self.count()
             return y
 
-    with pytest.raises(memfit.MemfitError, match="came back off"):
-        backprop(additive(4, lambda: Flickers(1e-5)), images())
+    model = additive(4, lambda: Flickers(1e-5))
+    with pytest.raises(memfit.MemfitError, match="another result"):
+        backprop(model, images())
+    assert all(weight.grad is None for weight in model.parameters())
 
 
-def test_in_floating_point_it_shows_in_the_drift():
-    backprop(model := additive(4, lambda: Counts(1e-5), exact=False), images())
-    assert 1e-6 < model.drift < 1e-3
+@pytest.mark.parametrize("options", [{}, {"keep_every": 1}], ids=str)
+def test_in_floating_point_it_is_an_error_too(options):
+    with pytest.raises(memfit.MemfitError, match="another result"):
+        backprop(additive(4, lambda: Counts(1e-2), exact=False, **options), images())
+
+
+class Reads(nn.Module):
+    """With a last layer of zeros, its result doesn't show what it has read."""
+
+    def __init__(self, table, last_is_zero):
+        super().__init__()
+        self.table, self.first, self.last = table, nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+        if last_is_zero:
+            nn.init.zeros_(self.last.weight)
+
+    def forward(self, x):
+        return self.last((self.first(x) + float(self.table[0])).tanh())
+
+
+@pytest.mark.parametrize("last_is_zero", [False, True])
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("depth", [1, 4])
+def test_state_that_cannot_be_put_back_gives_no_gradient(depth, exact, last_is_zero):
+    table = np.zeros(1)
+    model = additive(depth, lambda: Reads(table, last_is_zero), exact=exact)
+    loss = model(images()).square().mean()
+    table += 0.5
+    with pytest.raises(memfit.MemfitError, match="another result"):
+        loss.backward()
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_two_buffers_on_one_storage(exact):
+    class Aliased(nn.Conv2d):
+        def __init__(self):
+            super().__init__(4, 4, 1)
+            self.register_buffer("written", torch.zeros(8))
+            self.register_buffer("read", self.written.view(1, 8))
+
+        def forward(self, x):
+            self.written += 1
+            return super().forward(x + self.read)
+
+    with pytest.raises(memfit.MemfitError, match="another result"):
+        backprop(additive(2, Aliased, exact=exact), images())

@@ -5,11 +5,12 @@ import re
 import flow
 import pytest
 import torch
-from couplings import additive, affine, backprop, close_to_stored, images, same_as_stored
-from oracle import assert_identical, measured, snapshot
+from couplings import additive, affine, backprop, close_to_stored, images, same_as_stored, stored
+from oracle import assert_identical, measured, op_counts, snapshot
 from torch import nn
 
 from memfit.nn import (
+    AdditiveCoupling,
     AffineAdapter,
     AffineCoupling,
     ReversibleSequential,
@@ -106,14 +107,82 @@ def test_memory_is_flat_in_depth():
     assert deep <= 1.05 * shallow
 
 
-def test_large_drift_warns_and_keeping_bounds_it():
-    model, x = affine(24, limit=2), images()
-    with pytest.warns(UserWarning, match="keep_every"):
-        backprop(model, x)
-    assert model.drift > 1e-3
-    model = affine(24, limit=0.5, keep_every=2)
-    backprop(model, x)
-    assert 0 < model.drift < 1e-4
+def flow_of(depth, **options):
+    """Smooth, so that gradients are as close as the activations. Its inverse drifts fast."""
+
+    def make():
+        return AffineAdapter(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16)))
+
+    return ReversibleSequential(*(AffineCoupling(make(), make()) for _ in range(depth)), **options)
+
+
+def assert_gradients_of_stored(model, x, step=backprop, tolerance=5e-4):
+    twin = stored(model)
+    for each in (model, twin):
+        torch.manual_seed(1)
+        step(each, x.clone().requires_grad_())
+    found, expected = (
+        torch.cat([weight.grad.double().flatten() for weight in each.parameters()])
+        for each in (model, twin)
+    )
+    assert (found - expected).norm() <= tolerance * expected.norm()
+
+
+def likelihood(model, x):
+    y, log_det = model.forward_with_log_det(x)
+    (y.abs().add(1).log().sum() - log_det.sum()).backward()
+
+
+def twice(model, x):
+    loss = model(x).square().mean()
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+@pytest.mark.parametrize("step", [backprop, twice])
+@pytest.mark.parametrize("keep_every", [None, 20])
+def test_a_flow_whose_inverse_drifts(step, keep_every):
+    model, x = flow_of(40, keep_every=keep_every), torch.randn(16, 16)
+    assert not is_invertible(model, x, atol=1e-3)
+    assert_gradients_of_stored(model, x, step)
+    assert 0 < model.drift < 3e-5
+
+
+def test_one_wild_sample_hides_no_drift_of_the_others():
+    x = torch.randn(16, 16)
+    x[0] *= 1e12
+    assert_gradients_of_stored(flow_of(24), x, likelihood)
+
+
+def test_drift_in_half_precision():
+    assert_gradients_of_stored(
+        flow_of(12).bfloat16(), torch.randn(16, 16).bfloat16(), tolerance=0.01
+    )
+
+
+def test_drift_between_exact_runs():
+    def run():
+        return [AdditiveCoupling(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)]
+
+    model = ReversibleSequential(*run(), *flow_of(16), *run(), *flow_of(16), *run())
+    assert_gradients_of_stored(model, torch.randn(16, 16), twice)
+
+
+def test_an_inverse_that_holds_runs_each_branch_once_more():
+    model, x = affine(8, 0.1), images()
+    assert op_counts(lambda: backprop(model, x))["convolution"] == 2 * 16
+
+
+def test_an_inverse_that_never_holds_costs_a_logarithm_of_the_depth():
+    x = torch.randn(4096, 8)
+
+    def costs(depth):
+        model = ReversibleSequential(*(Wrong() for _ in range(depth)))
+        return measured(backprop, model, x)[1], op_counts(lambda: backprop(model, x))["mm"]
+
+    (shallow, _), (deep, products) = costs(16), costs(64)
+    assert deep <= shallow + 2.5 * x.nbytes
+    assert products <= 64 * 11
 
 
 def test_keeping_every_input_is_exact():
@@ -130,11 +199,47 @@ class Overflows(Mix):
         return y * float("nan")
 
 
-@pytest.mark.parametrize("kind", [Wrong, Overflows])
-def test_a_wrong_inverse_is_found(kind):
+class Inherits(AdditiveCoupling):
+    """Its inverse is that of another function."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Linear(8, 8))
+
+    def forward(self, x):
+        return super().forward(x).flip(0) / 2
+
+
+class WrongInOnePlace(Mix):
+    def inverse(self, y):
+        x = super().inverse(y)
+        x.view(-1)[1] += 0.1
+        return x
+
+
+@pytest.mark.parametrize("kind", [Wrong, Overflows, Inherits, WrongInOnePlace])
+def test_a_wrong_inverse_changes_no_gradient(kind):
     assert not is_invertible(kind(), images())
-    with pytest.warns(UserWarning, match="is_invertible"):
-        backprop(ReversibleSequential(kind(), kind()), images())
+    same_as_stored(ReversibleSequential(kind(), kind(), kind()))
+
+
+def test_blocks_of_complex_and_whole_numbers():
+    class Turns(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.angle = nn.Parameter(torch.rand(8))
+
+        def forward(self, z, count):
+            return z * torch.polar(torch.ones_like(self.angle), self.angle), count + 1
+
+        def inverse(self, z, count):
+            return z * torch.polar(torch.ones_like(self.angle), -self.angle), count - 1
+
+    def step(model, x):
+        model(torch.complex(x, x.cos()), torch.arange(3))[0].real.sum().backward()
+
+    model = ReversibleSequential(Turns(), Turns(), Turns())
+    close_to_stored(model, images(), step)
+    assert model.drift > 0
 
 
 def test_is_invertible_changes_nothing():

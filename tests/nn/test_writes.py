@@ -1,5 +1,7 @@
 """A write between forward and backward gives the gradient of stored activations, or an error."""
 
+import ctypes
+
 import pytest
 import torch
 from couplings import additive, images, same_as_stored
@@ -126,3 +128,29 @@ def test_statistics_that_a_later_call_updates():
         (loss_of(model.eval()(x)) + loss_of(model.train()(x))).backward()
 
     same_as_stored(additive(2), images(), step)
+
+
+def through_pointer(tensor):
+    first = ctypes.c_float.from_address(tensor.data_ptr())
+    return lambda: setattr(first, "value", first.value + 1e-4)
+
+
+def through_dlpack(tensor):
+    alias = torch.from_dlpack(tensor.detach())
+    return lambda: alias.add_(1e-4)
+
+
+@pytest.mark.cpu_only("it writes to the host's memory")
+@pytest.mark.parametrize("take", [through_pointer, through_dlpack])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_write_through_a_pointer_from_before_the_forward_pass(take, is_frozen):
+    model, x = additive(2, exact=False), images().requires_grad_()
+    write = take(model[1].f[3].weight.requires_grad_(not is_frozen))
+    write()
+    loss_of(model(x)).backward()
+    write()  # between steps it does no harm
+    loss_of(model(x)).backward()
+    loss = loss_of(model(x))
+    write()
+    with pytest.raises(memfit.errors.OverwrittenError, match="weight"):
+        loss.backward()

@@ -75,6 +75,10 @@ def as_tensors(result: Any, name: str) -> tuple[Tensor, ...]:
     return tensors
 
 
+def single_or_tuple(tensors: tuple[Tensor, ...]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
 def check_has_inverse(block: Any, name: str) -> None:
     if not callable(getattr(block, "inverse", None)):
         raise TypeError(

@@ -9,7 +9,6 @@ A replay must give the first call's result, and must not change the model a seco
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,21 +17,15 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit.device import backend_of
+from memfit.device.fingerprint import Fingerprint, fingerprint_of
 from memfit.errors import MemfitError
 from memfit.layout import Layout
 from memfit.nn.branches import Keywords, keywords_for
 from memfit.nn.module_snapshot import ModuleSnapshot
 from memfit.nn.steps import Block, Branch, InvertibleStep
 from memfit.nn.tensor_snapshot import MutationGuards
+from memfit.nn.witnesses import Digest, repeats_on
 from memfit.ops.settings import Undo, with_undo
-
-SAMPLED_BYTES = 48
-_BYTE_POINTER = ctypes.POINTER(ctypes.c_char)
-RULE = (
-    "A branch must depend on nothing but its inputs, its modules' own state, and torch's settings "
-    "and random state."
-)
 
 
 class PlainCaller:
@@ -58,6 +51,9 @@ class PlainCaller:
 class ReplayingCaller(PlainCaller):
     """For one step. Each call after the first is a replay of it, and has no side effects."""
 
+    digest: Digest
+    """Of the run that is under way. The results go into it."""
+
     def __init__(
         self,
         step: InvertibleStep,
@@ -79,7 +75,7 @@ class ReplayingCaller(PlainCaller):
         self._inputs: list[tuple[Layout, bool]] = []
         """Their layouts in the first call, and whether they required gradients."""
         self._other: tuple[Layout, bool] | None = None
-        self._sample = b""
+        self._fingerprint: Fingerprint | None = None
         self._writes_input = True
         """Until the first call has shown otherwise."""
 
@@ -96,7 +92,7 @@ class ReplayingCaller(PlainCaller):
         versions = list(map(_torch.version_of, copies))
         result = self._call(function, copies)
         self.snapshot.after_call(isinstance(step, Block), self.runs_backward)
-        self._sample = self._sample_of(result)
+        self._fingerprint = self._witness(result)
         self._writes_input = list(map(_torch.version_of, copies)) != versions
         return result
 
@@ -111,21 +107,18 @@ class ReplayingCaller(PlainCaller):
         assert self.snapshot
         self.snapshot.restore(undo)
         result = self._call(function, inputs)
-        if self._sample != self._sample_of(result):
+        if self._fingerprint != self._witness(result):
             raise another_result_error(f"{self.step.name} gave another result when it ran again.")
         return result
 
-    def _sample_of(self, result: Any) -> bytes:
-        """A few of its bytes. They show a replay that differs, before any gradient is wrong."""
-        if not (self.step.is_exact and type(result) is Tensor and _torch.is_ordinary(result)):
-            return b""
-        is_dense = result.is_contiguous() or Layout.of(result).is_dense
-        if not (is_dense and repeats_on(result.device) and result.numel()):
-            return b""
-        start = _torch.address_to_read(result) + int(result.storage_offset()) * result.itemsize
-        # Ops would take many times as long. An odd stride comes to each byte of a number in turn.
-        memory: Any = ctypes.cast(start, _BYTE_POINTER)
-        return bytes(memory[0 : result.nbytes : result.nbytes // SAMPLED_BYTES | 1])
+    def _witness(self, result: Any) -> Fingerprint | None:
+        """Digests the result. One that an exact step must repeat bit for bit is also hashed."""
+        for each in result if isinstance(result, tuple | list) else (result,):
+            self.digest.add(each)
+        is_readable = isinstance(result, Tensor) and _torch.is_ordinary(result)
+        if self.step.is_exact and is_readable and repeats_on(result.device):
+            return fingerprint_of(result, Layout.of(result), int(result.storage_offset()))
+        return None
 
     def without_graph(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         def run(undo: Undo) -> Any:
@@ -146,13 +139,12 @@ class ReplayingCaller(PlainCaller):
         self.has_overwritten = True
 
 
-def repeats_on(device: torch.device) -> bool:
-    """Whether a replay can be held to the same bits. Many GPU kernels add in no fixed order."""
-    return backend_of(device).is_host
-
-
 def another_result_error(what: str) -> MemfitError:
-    return MemfitError(f"{what} {RULE} If its kernels are not deterministic, pass exact=False.")
+    return MemfitError(
+        f"{what} A branch must depend on nothing but its inputs, its modules' own state, and "
+        "torch's settings and random state. If its kernels are not deterministic, pass "
+        "exact=False, which allows for rounding. With enabled = False it runs only once."
+    )
 
 
 def _like(tensor: Tensor, original: tuple[Layout, bool]) -> Tensor:

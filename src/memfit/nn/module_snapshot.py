@@ -63,10 +63,13 @@ class ModuleSnapshot:
         self._buffer_tables = ContainerSnapshot(
             map(_torch.buffers_of, self._modules), capture, seen
         )
-        self._attributes = self._after = ContainerSnapshot(map(vars, self._plain), capture, seen)
+        self._attributes = self._after = ContainerSnapshot(self._attribute_tables(), capture, seen)
         self._addresses = {buffer.storage_address() for buffer in self._buffers.values()} - {None}
         self._types = list(map(type, self._modules))
         self._versions: list[tuple[Tensor, int]] = []
+
+    def _attribute_tables(self) -> list[Any]:
+        return [*map(vars, self._plain), *contexts.global_hook_tables()]
 
     def _capture_weight(self, tensor: Tensor) -> TensorSnapshot:
         if id(tensor) not in self._weights:
@@ -104,7 +107,7 @@ class ModuleSnapshot:
         tables = (contexts.parameters_of, _torch.buffers_of)
         seen = {id(table_of(module)) for module in self._plain for table_of in tables}
         self._after = ContainerSnapshot(
-            map(vars, self._plain), partial(self._capture, buffers), seen
+            self._attribute_tables(), partial(self._capture, buffers), seen
         )
         for buffer in buffers.values():
             buffer.after_call()

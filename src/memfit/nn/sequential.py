@@ -1,10 +1,10 @@
-"""`ReversibleSequential`, which runs its blocks' steps plainly or in a `ReversibleFrame`."""
+"""`ReversibleSequential`, which lowers its blocks to steps and walks through them."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +12,13 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit.budgets import checked_flag
 from memfit.device import META, capture
-from memfit.nn import branches
-from memfit.nn.callers import PlainCaller
-from memfit.nn.context_snapshot import ContextSnapshot, stop_caching_casts
-from memfit.nn.fixed_point import value_of
-from memfit.nn.frame import LARGE_DRIFT, ReversibleFrame
+from memfit.nn import branches, hooks
+from memfit.nn.context_snapshot import stop_caching_casts
+from memfit.nn.frame import ReversibleFrame
 from memfit.nn.layers import Coupling
-from memfit.nn.lowering import steps_for
-from memfit.nn.steps import Activations
+from memfit.nn.lowering import Lowered, keyword_takers, lower
 from memfit.nn.tensor_snapshot import MutationGuards
+from memfit.nn.walk import Walk
 from memfit.ops.settings import Undo, with_undo
 
 
@@ -31,12 +29,12 @@ class ReversibleSequential(nn.Module):
         blocks: Modules from one tensor, or several, to one or several.
         exact: Whether additive couplings add in fixed point, so that backward gets their inputs
             back bit for bit. Other blocks are inverted in floating point.
-        keep_every: Keep the input of every k-th block, which bounds the rounding error.
+        keep_every: Keep the input of every k-th block, which spares backward the recomputing
+            that an inverse costs where it drifts.
 
     Attributes:
         enabled: False gives the same outputs with ordinary autograd.
-        drift: The last backward pass's largest error in a rebuilt activation that could be checked,
-            over that activation's largest magnitude.
+        drift: The largest relative error of a rebuilt activation that the last backward pass used.
     """
 
     def __init__(
@@ -79,21 +77,32 @@ class ReversibleSequential(nn.Module):
         for name, block in reversed(list(self._blocks())):
             result = block.inverse(*map(torch.clone, outputs), **_keywords(block, kwargs))
             outputs = branches.as_tensors(result, f"The inverse of {name}")
-        return outputs[0] if len(outputs) == 1 else outputs
+        return branches.single_or_tuple(outputs)
 
     def extra_repr(self) -> str:
         return f"exact={self.exact}" + f", keep_every={self.keep_every}" * bool(self.keep_every)
 
     def _blocks(self, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, block in self._modules.items():
-            if type(block) is ReversibleSequential:
+            if _is_nested(block):
                 yield from block._blocks(f"{prefix}{name}.")
             elif block is not None:
                 yield _name_of(prefix + name, block), block
 
+    def _nest(self, lowered: Iterator[Lowered], prefix: str = "") -> list[Lowered]:
+        """`lowered` has one for each of `_blocks`. A nested sequence may have hooks of its own."""
+        found = []
+        for name, block in self._modules.items():
+            if _is_nested(block):
+                inner = block._nest(lowered, f"{prefix}{name}.")
+                found.append(Lowered(_name_of(prefix + name, block), block, inner=inner))
+            elif block is not None:
+                found.append(next(lowered))
+        return found
+
     def _check(self, inputs: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         branches.as_tensors(inputs, "The input of ReversibleSequential")
-        takers = (f for _, block in self._blocks() for f in _keyword_takers(block))
+        takers = (f for _, block in self._blocks() for f in keyword_takers(block))
         branches.check_keywords(takers, kwargs)
 
     def _dispatch(self, *arguments: Any) -> Any:
@@ -109,36 +118,33 @@ class ReversibleSequential(nn.Module):
         # A tracer can follow neither fixed point, whose scale depends on the data, nor a rebuild.
         has_no_data = inputs[0].device == META or capture.steps_aside(self)
         is_traced = torch.compiler.is_exporting() or _torch.is_transforming() or has_no_data
-        steps = list(steps_for(list(self._blocks()), self.exact and not is_traced, self.keep_every))
-        plain = PlainCaller(kwargs, terms)
-        recomputes = self.enabled and torch.is_grad_enabled() and steps and not is_traced
+        exact = self.exact and not is_traced
+        blocks = self._nest(lower(list(self._blocks()), exact, self.keep_every))
+        recomputes = self.enabled and torch.is_grad_enabled() and not is_traced
         modules = list(self.modules()) if recomputes else []
 
-        def run_steps(undo: Undo) -> Activations:
+        def walk_through(undo: Undo) -> Any:
             stop_caching_casts(undo)
+            new_frame = None
             # A lazy module's first call draws its weights, and can't be replayed.
             if recomputes and not any(map(_is_uninitialized, modules)):
-                frame = ReversibleFrame(ContextSnapshot(inputs), self._note_drift)
-                return frame.run_forward(steps, inputs, plain, MutationGuards(modules))
-            state: Activations = inputs
-            for step in steps:
-                state = step.with_changed(state, step.forward(state, plain))
-            return state
+                new_frame = partial(ReversibleFrame, MutationGuards(modules), self._note_drift)
+            walk = Walk(inputs, terms, new_frame, is_traced)
+            walk.through(blocks, kwargs)
+            return walk.finish()
 
-        outputs = tuple(map(value_of, with_undo(run_steps)))
-        return outputs[0] if len(outputs) == 1 else outputs
+        return with_undo(walk_through)
 
-    def _note_drift(self, error: float, where: str) -> None:
+    def _note_drift(self, error: float) -> None:
         if self._pass != _torch.backward_pass_id():
             self.drift, self._pass = 0.0, _torch.backward_pass_id()
-        is_first_large, self.drift = self.drift <= LARGE_DRIFT < error, max(self.drift, error)
-        if is_first_large:
-            warnings.warn(
-                f"memfit: activations came back off by more than {LARGE_DRIFT:g} at {where}, and "
-                "the gradients with them; see .drift. Set keep_every, bound the scales, or check "
-                "the blocks with memfit.nn.is_invertible.",
-                stacklevel=1,
-            )
+        self.drift = max(self.drift, error)
+
+
+def _is_nested(block: Any) -> TypeGuard[ReversibleSequential]:
+    """Whether it is a sequence whose blocks can join those around it."""
+    is_plain = type(block) is ReversibleSequential and "forward" not in vars(block)
+    return is_plain and hooks.may_skip_call(block)
 
 
 def _is_uninitialized(module: nn.Module) -> bool:
@@ -149,11 +155,7 @@ def _name_of(index: str, block: object) -> str:
     return f"block {index} ({type(block).__name__})"
 
 
-def _keyword_takers(block: Any) -> tuple[Any, ...]:
-    return (block.f, block.g) if type(block).forward is Coupling.forward else (block,)
-
-
 def _keywords(block: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those for the block's inverse."""
-    takers = _keyword_takers(block) if isinstance(block, Coupling) else (block.inverse,)
+    takers = keyword_takers(block) if isinstance(block, Coupling) else (block.inverse,)
     return {key: kwargs[key] for f in takers for key in branches.keywords_for(f, kwargs)}

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from memfit.nn.layers import Coupling
 
 Activations = tuple[Activation, ...]
 """What passes from one step to the next: a block's outputs, or a coupling's two halves."""
+Part = TypeVar("Part")
 
 
 class Caller(Protocol):
@@ -54,11 +55,20 @@ class InvertibleStep:
     keeps_input: bool = False
     """Whether the activations that it replaces are kept. It may set this as it runs."""
 
-    def changed(self, state: Activations) -> Activations:
-        """The activations that it replaces."""
+    @property
+    def may_drift(self) -> bool:
+        """Whether its inverse may be off."""
+        return False
+
+    @property
+    def starts_block(self) -> bool:
+        return True
+
+    def changed(self, state: tuple[Part, ...]) -> tuple[Part, ...]:
+        """The activations that it replaces, or the like of anything that goes with them."""
         return state
 
-    def with_changed(self, state: Activations, parts: Activations) -> Activations:
+    def with_changed(self, state: tuple[Part, ...], parts: tuple[Part, ...]) -> tuple[Part, ...]:
         return parts
 
     def forward(self, state: Activations, call: Caller) -> Activations:
@@ -66,7 +76,7 @@ class InvertibleStep:
         raise NotImplementedError
 
     def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
-        """What it replaced, rebuilt. It saves what `forward` saved, from `kept` if given."""
+        """What it replaced, rebuilt. It saves what `forward` saved. Only exact steps get `kept`."""
         raise NotImplementedError
 
 
@@ -99,10 +109,18 @@ class Branch(InvertibleStep):
     kind: type[Coupling] = Coupling
     target: int = 0
 
-    def changed(self, state: Activations) -> Activations:
+    @property
+    def may_drift(self) -> bool:
+        return not self.is_exact
+
+    @property
+    def starts_block(self) -> bool:
+        return self.target == 0
+
+    def changed(self, state: tuple[Part, ...]) -> tuple[Part, ...]:
         return (state[self.target],)
 
-    def with_changed(self, state: Activations, parts: Activations) -> Activations:
+    def with_changed(self, state: tuple[Part, ...], parts: tuple[Part, ...]) -> tuple[Part, ...]:
         return (state[0], parts[0]) if self.target else (parts[0], state[1])
 
     def forward(self, state: Activations, call: Caller) -> Activations:
@@ -120,12 +138,12 @@ class Branch(InvertibleStep):
         if isinstance(half, FixedPoint):
             call.will_overwrite()
             return (fixed_point.subtract(half, terms[0]),)
-        if self.is_exact and kept:
+        if kept:
             return tuple(map(value_of, kept))
         with torch.no_grad():
             before = self.kind.undo(half, terms)
         if len(terms) > 1:  # a sum saves nothing
-            self.kind.change(call.match_forward(value_of(kept[0]) if kept else before), terms)
+            self.kind.change(call.match_forward(before), terms)
         return (before,)
 
     def _terms(self, state: Activations, call: Caller) -> tuple[Tensor, ...]:
@@ -141,7 +159,7 @@ class Shuffle(InvertibleStep):
 
     def forward(self, state: Activations, call: Caller) -> Activations:
         try:
-            return tuple(_moved(part, self.module) for part in state)
+            return tuple(_moved(part, self.module.forward) for part in state)
         except ValueError as error:
             raise ValueError(f"In {self.name}: {error}") from None
 
@@ -159,10 +177,17 @@ def _moved(part: Activation, move: Callable[[Tensor], Tensor]) -> Activation:
 class Block(InvertibleStep):
     """Anything with an inverse."""
 
+    skips_hooks: bool = False
+    """Whether the module's own hooks fire around this step, and so not in it."""
+
+    @property
+    def may_drift(self) -> bool:
+        return True
+
     def forward(self, state: Activations, call: Caller) -> Activations:
         inputs = map(value_of, state)
         if call.log_dets is None:
-            result = call(self.module, *inputs)
+            result = call(self.module.forward if self.skips_hooks else self.module, *inputs)
         else:
             result, log_det = call(self.module.forward_with_log_det, *inputs)
             call.log_dets.append(log_det)
@@ -171,5 +196,5 @@ class Block(InvertibleStep):
     def invert(self, state: Activations, call: Caller, kept: Activations | None) -> Activations:
         inverse = call.without_graph(self.module.inverse, *map(value_of, state))
         before = branches.as_tensors(inverse, f"The inverse of {self.name}")
-        self.forward(kept or before, call)
+        self.forward(before, call)
         return before

@@ -45,7 +45,7 @@ class MutationGuard:
             return True
         if guard is None:
             return False
-        if not guard.is_certain(alias) and guard.is_broken(alias):
+        if guard.is_broken(alias):
             return True
         if _metadata_of(tensor) != _metadata_of(alias):
             return True
