@@ -315,7 +315,7 @@ def convolves_with_mkldnn(
     steps = named["stride"], padding, named["dilation"], "transpose" in op, [0], named["groups"]
     try:
         # oneDNN's transposed convolution is the one backend that has no name in Python.
-        return _C._select_conv_backend(x, weight, None, *steps).name.startswith(("Mkldnn", "?"))
+        return bool(_C._select_conv_backend(x, weight, None, *steps).name.startswith(("Mkldnn", "?")))
     except RuntimeError:
         return True
 
@@ -446,7 +446,7 @@ def may_restore_dispatch_keys() -> bool:
     `inference_mode(False)` shows in no state of the thread. But each of its guards refers to their
     type.
     """
-    return sys.getrefcount(_C._InferenceMode) > _INFERENCE_MODE_REFERENCES
+    return bool(sys.getrefcount(_C._InferenceMode) > _INFERENCE_MODE_REFERENCES)
 
 
 def saved_tensor_hooks_are_set() -> bool:

@@ -99,7 +99,7 @@ def leaves_below(roots: Iterable[Any]) -> list[Tensor]:
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if type(node) is torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
+        if type(node) is torch._C._functions.AccumulateGrad:
             leaves.append(node.variable)
         for child, _ in node.next_functions:
             if child is not None and child not in seen:

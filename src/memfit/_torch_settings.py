@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.backends.opt_einsum
 
+from memfit.errors import UnsupportedTorchError
+
 _C: Any = torch._C
 
 
@@ -25,10 +27,18 @@ class Switch(NamedTuple):
     """Whether any kernel for the CPU reads it."""
 
 
-def _flag(name: str, setter: str = "") -> list[Switch]:
-    """Empty if this version or build of torch has no such flag."""
+def _flag(name: str, setter: str = "", since: str = "2.11") -> list[Switch]:
+    """Empty if this torch is older than the flag.
+
+    A flag that has only been renamed still chooses kernels, and a replay that ignored it would give
+    other bits. So one that should be there and is not is an error.
+    """
     get, put = getattr(_C, f"_get_{name}", None), getattr(_C, f"_set_{setter or name}", None)
-    return [Switch(get, put)] if get and put else []
+    if get and put:
+        return [Switch(get, put)]
+    if torch.__version__ < since:
+        return []
+    raise UnsupportedTorchError(f"lacks the backend flag {name}, which a replay has to restore")
 
 
 def _flags(names: str) -> list[Switch]:
@@ -124,7 +134,7 @@ FOR_PRODUCTS = [
     *_flags("cpu_allow_fp16_reduced_precision_reduction mkldnn_deterministic"),
     *_off_host(
         *_flags("blas_preferred_backend cublas_allow_fp16_accumulation"),
-        *_flags("cublaslt_prefer_grouped_gemm"),
+        *_flag("cublaslt_prefer_grouped_gemm", since="2.14"),
         *map(_spread, _flag("cublas_allow_fp16_reduced_precision_reduction")),
         *map(_spread, _flag("cublas_allow_bf16_reduced_precision_reduction")),
         *map(_optional_count, _flag("sm_carveout_experimental")),
@@ -134,8 +144,8 @@ FOR_CONVOLUTIONS = [
     *_CONV,
     *_flags("nnpack_enabled"),
     *_off_host(
-        *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark cudnn_depthwise_kernel"),
-        *_flags("miopen_immediate"),
+        *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark miopen_immediate"),
+        *_flag("cudnn_depthwise_kernel", since="2.14"),
         *(
             [Switch(_C._cuda_get_cudnn_benchmark_limit, _C._cuda_set_cudnn_benchmark_limit)]
             if hasattr(_C, "_cuda_get_cudnn_benchmark_limit") and torch.version.cuda

@@ -210,13 +210,22 @@ train("broken", "--resume")
 """
 
 
+def test_the_users_own_files_in_the_folder_survive(train, tmp_path):
+    own = [tmp_path / "run" / name for name in (".lock", ".last.partial", "notes.txt")]
+    own[0].parent.mkdir()
+    for path in own:
+        path.write_text("mine")
+    train("--epochs", 1)
+    assert [path.read_text() for path in own] == ["mine"] * 3
+
+
 def test_a_run_is_not_overwritten_unasked(train, tmp_path):
     train()
     before = (tmp_path / "run" / "last.pt").read_bytes()
     assert "last.pt exists" in train(fails=True)
     assert "one of the two" in train("--resume", "--overwrite", fails=True)
     assert "does not exist" in train("--overwrite", "--data", tmp_path / "typo", fails=True)
-    with filelock.FileLock(tmp_path / "run" / ".lock"):
+    with filelock.FileLock(tmp_path / "run" / ".memfit-train.lock"):
         assert "Another run" in train("--resume", fails=True)
     train("--resume")
     assert (tmp_path / "run" / "last.pt").read_bytes() == before

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+from functools import partial
 
 import pytest
 import torch
@@ -177,10 +178,9 @@ def test_what_a_live_hook_can_not_do_is_refused_by_name():
 
     model, x = mlp(), rows()
     lean = optimize_inference(model, x)
-    with model[4].register_forward_hook(prune):
-        with pytest.raises(memfit.MemfitError, match=r"prune on model\.4 .* other shapes"):
-            lean(x)
-    with model[3].register_forward_pre_hook(calibrate):
-        with pytest.raises(memfit.MemfitError, match=r"changed model\.3\.approximate"):
-            lean(x)
+    refused = partial(pytest.raises, memfit.MemfitError)
+    with model[4].register_forward_hook(prune), refused(match=r"prune on model\.4 .* other shapes"):
+        lean(x)
+    with model[3].register_forward_pre_hook(calibrate), refused(match=r"model\.3\.approximate"):
+        lean(x)
     assert_close(lean(x), model(x))

@@ -74,7 +74,7 @@ class _Entries(MutableMapping[str, Any]):
         return self._current()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._current())
+        yield from self._current()
 
     def __len__(self) -> int:
         return len(self._current())

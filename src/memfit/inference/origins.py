@@ -47,7 +47,7 @@ def origin_of_file(filename: str) -> Origin:
     if path.is_relative_to(_NUMPY) or filename.startswith("<frozen"):
         return Origin.PLATFORM
     if {"site-packages", "dist-packages"}.intersection(path.parts):
-        is_tracing = {"sympy", "mpmath", "torchgen"}.intersection(path.parts)
+        is_tracing = not {"sympy", "mpmath", "torchgen"}.isdisjoint(path.parts)
         return Origin.TRACER if is_tracing else Origin.PACKAGE
     return Origin.PLATFORM if path.is_relative_to(_STANDARD) else Origin.USER
 

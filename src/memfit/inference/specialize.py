@@ -67,6 +67,7 @@ class SymbolValues:
         return Layout(size, stride, fake.dtype, fake.device, fake.is_conj(), fake.is_neg())
 
     def data_sized(self, fake: Any) -> DataSized | None:
+        numbers: list[Any]
         if isinstance(fake, torch.SymInt):
             numbers, itemsize = [fake], 0
         elif isinstance(fake, Tensor) and fake.layout is torch.strided and not fake.is_nested:
@@ -193,7 +194,7 @@ class _Reader:
             elif unknown.itemsize:
                 self._program.hidden_size = name
         for node in _inner_nodes(call):
-            if (unknown := self._sizes.data_sized(node.meta.get("val"))) and unknown.itemsize:
+            if (inner := self._sizes.data_sized(node.meta.get("val"))) and inner.itemsize:
                 self._program.hidden_size = name
         return bool(found)
 

@@ -4,8 +4,8 @@ An inverse in floating point drifts, a user's inverse may be wrong, and a branch
 that has changed. No gradient is computed from a rebuilt tensor before two things agree:
 
     a `Sketch` of each activation    an error in any element shows, relative to that element
-    the `Digest` of each step        of all that it saves and returns, since a branch may magnify an
-                                     error, or hide one from its result as a last layer of zeros does
+    the `Digest` of each step        of all that it saves and returns, since a branch may magnify
+                                     an error, or hide it behind a last layer of zeros
 
 Taking them makes the host wait for no accelerator. Comparing them does.
 """

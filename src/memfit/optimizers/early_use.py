@@ -24,13 +24,11 @@ from memfit import _torch, _torch_optim, _torch_subclass
 from memfit.errors import MemfitError
 from memfit.optimizers.freed_gradient import UPDATED
 
-_WITHOUT_VALUES = frozenset(
-    """
-    __len__ dim ndimension numel nelement size stride storage_offset element_size get_device
-    has_names untyped_storage requires_grad_ register_hook register_post_accumulate_grad_hook
-    empty_like zeros_like ones_like full_like rand_like randn_like
-    new_empty new_zeros new_ones new_full
-    """.split()
+_WITHOUT_VALUES = (
+    "__len__ dim ndimension numel nelement size stride storage_offset element_size get_device "
+    "has_names untyped_storage requires_grad_ register_hook register_post_accumulate_grad_hook "
+    "empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones "
+    "new_full"
 )
 _COMPARISON = "equal"
 """It gives no value away, and is how a program can see which weights backward has updated."""
@@ -128,7 +126,7 @@ def _use_of_values(func: Any) -> str | None:
         return name if name in _PROPERTIES_WITH_VALUES else None
     if name.lstrip("_").startswith("is_") and name != "is_nonzero":
         return None
-    return None if name in _WITHOUT_VALUES or name == _COMPARISON else name
+    return None if name in _WITHOUT_VALUES.split() or name == _COMPARISON else name
 
 
 def _is_written(tensor: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

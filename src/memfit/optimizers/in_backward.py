@@ -38,7 +38,6 @@ from memfit.optimizers.random_draws import without_random_draws
 from memfit.optimizers.readers import WeightReaders
 from memfit.optimizers.stepper import Stepper
 from memfit.optimizers.updated import SKIPPED, Updated
-from memfit.tape import writes
 
 _steppers: weakref.WeakSet[BackwardStepper] = weakref.WeakSet()
 _unwrap_autograd: list[Callable[[], None]] = []
@@ -193,8 +192,6 @@ class BackwardStepper(Stepper):
             return
         gradient, following = parameter.grad, self._next.get(id(parameter))
         assert gradient is not None
-        # No step hook runs here, and an accelerator's foreach and fused kernels leave the mark on.
-        writes.unmark(parameter.untyped_storage())
         with _torch.without_autocast(), self._early_use.paused():
             freed = FreedGradient.in_place_of(gradient)
             ahead = [] if following is None else [following]
@@ -288,8 +285,9 @@ def _fault_in(
     """Why the plain loop would end this step with other weights."""
     if early_use:
         return (
-            f"{UPDATED}, and a weight or its state was read or changed again before step(), through "
-            f"`{early_use}`. Do that before backward or after step(), or leave out in_backward."
+            f"{UPDATED}, and a weight or its state was read or changed again before step(), "
+            f"through `{early_use}`. Do that before backward or after step(), or leave out "
+            "in_backward."
         )
     for each in updated:
         if fault := each.fault(optimizer.state):

@@ -18,24 +18,23 @@ from torch.optim import Optimizer
 from memfit import _torch_optim
 
 _PER_PARAMETER = {
-    "torch.optim": """
-        ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD
-        SparseAdam
-    """.split(),
-    "transformers.optimization": ["Adafactor"],
-    "bitsandbytes.optim": """
-        Adagrad Adagrad8bit Adagrad32bit RMSprop RMSprop8bit RMSprop32bit SGD SGD8bit SGD32bit
-        LAMB LAMB8bit LAMB32bit LARS LARS8bit LARS32bit
-        Adam Adam8bit Adam32bit PagedAdam PagedAdam8bit PagedAdam32bit
-        AdamW AdamW8bit AdamW32bit PagedAdamW PagedAdamW8bit PagedAdamW32bit
-        AdEMAMix AdEMAMix8bit AdEMAMix32bit PagedAdEMAMix PagedAdEMAMix8bit PagedAdEMAMix32bit
-        Lion Lion8bit Lion32bit PagedLion PagedLion8bit PagedLion32bit
-    """.split(),
-    "torchao.optim": "Adam4bit Adam8bit AdamFp8 AdamW4bit AdamW8bit AdamWFp8 _AdamW".split(),
-    "timm.optim": """
-        AdaBelief Adafactor AdafactorBigVision AdamP AdamWLegacy Adan Adopt Lamb Lars Lion MADGRAD
-        Mars Muon NAdamW RMSpropTF SGDP SGDW
-    """.split(),
+    "torch.optim": (
+        "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop Rprop SGD "
+        "SparseAdam"
+    ),
+    "transformers.optimization": "Adafactor",
+    "bitsandbytes.optim": (
+        "Adagrad Adagrad8bit Adagrad32bit RMSprop RMSprop8bit RMSprop32bit SGD SGD8bit SGD32bit "
+        "LAMB LAMB8bit LAMB32bit LARS LARS8bit LARS32bit Adam Adam8bit Adam32bit PagedAdam "
+        "PagedAdam8bit PagedAdam32bit AdamW AdamW8bit AdamW32bit PagedAdamW PagedAdamW8bit "
+        "PagedAdamW32bit AdEMAMix AdEMAMix8bit AdEMAMix32bit PagedAdEMAMix PagedAdEMAMix8bit "
+        "PagedAdEMAMix32bit Lion Lion8bit Lion32bit PagedLion PagedLion8bit PagedLion32bit"
+    ),
+    "torchao.optim": ("Adam4bit Adam8bit AdamFp8 AdamW4bit AdamW8bit AdamWFp8 _AdamW"),
+    "timm.optim": (
+        "AdaBelief Adafactor AdafactorBigVision AdamP AdamWLegacy Adan Adopt Lamb Lars Lion "
+        "MADGRAD Mars Muon NAdamW RMSpropTF SGDP SGDW"
+    ),
 }
 _GOES_BY_PLACE = "bitsandbytes.optim"
 """It keeps a parameter's own settings under its group's index and its position there."""
@@ -79,7 +78,7 @@ def _package_that_lists(optimizer: Optimizer) -> str | None:
     subclasses: list[type] = []
     for kind in type(optimizer).__mro__:
         for package, names in _PER_PARAMETER.items():
-            if _is_in(kind, package) and kind.__name__ in names:
+            if _is_in(kind, package) and kind.__name__ in names.split():
                 return None if any(_overrides(each, kind) for each in subclasses) else package
         subclasses.append(kind)
     return None

@@ -4,7 +4,7 @@ Saliency maps, Grad-CAM, adversarial examples and Fisher information run the mod
 ask for the gradient of an input. Such a pass updates nothing, which is always right: if `step()`
 follows after all, it finds the gradients.
 
-Some loops train that way. So once `step()` has followed a kind of pass, that kind counts as training.
+Some loops train that way. So a kind of pass that `step()` has followed counts as training.
 """
 
 from __future__ import annotations

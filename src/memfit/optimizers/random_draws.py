@@ -1,6 +1,6 @@
 """Refusing `in_backward` for an optimizer that draws random numbers.
 
-Backward reaches the parameters in another order than `step()` does, so each would get other numbers.
+Backward reaches the parameters in another order than `step()`, so each would get other numbers.
 """
 
 from __future__ import annotations

@@ -31,6 +31,8 @@ from memfit.paths import UnwritableError
 from memfit.text import first_line
 
 VERSION = 1
+OWN_PREFIX = ".memfit-"
+"""Of the files that a run empties and removes. The folder may hold a user's own `.lock`."""
 
 
 class CheckpointError(MemfitError):
@@ -137,7 +139,7 @@ class Folder:
         return None
 
     def _lock(self) -> None:
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        lock = filelock.FileLock(self.path / f"{OWN_PREFIX}train.lock", timeout=0)
         try:
             if not self.path.exists():
                 self.path.mkdir(parents=True)
@@ -180,7 +182,7 @@ def _try_to(remove: Callable[[], None]) -> None:
 
 
 def _replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
-    partial = path.with_name(f".{path.stem}.partial")
+    partial = path.with_name(f"{OWN_PREFIX}{path.stem}.partial")
     try:
         with partial.open("wb") as file:
             write(file)
