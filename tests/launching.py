@@ -23,7 +23,7 @@ def torchrun(*arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return _python(*launcher, *arguments, GLOO_SOCKET_IFNAME=loopback)
+    return python(*launcher, *arguments, GLOO_SOCKET_IFNAME=loopback)
 
 
 def can_simulate():
@@ -34,14 +34,14 @@ def python_for_simulation(*arguments):
     """A Python that can `import simulated`. `"-m", "simulated", ...` is memfit's command line."""
     if not can_simulate():
         pytest.skip(NO_SIMULATED_DEVICE)
-    return _python(*arguments, timeout=3600)
+    return python(*arguments, timeout=3600)
 
 
 def python_on_the_card(*arguments):
     """A Python whose "cuda" device is the null card."""
     if reason := why_unavailable():
         pytest.skip(reason)
-    return _python("-m", "nullcard", *arguments, timeout=3600)
+    return python("-m", "nullcard", *arguments, timeout=3600)
 
 
 def assert_passed(run, again):
@@ -51,7 +51,7 @@ def assert_passed(run, again):
     assert " passed" in run.stdout, f"all were skipped:\n{run.stdout}"
 
 
-def _python(*arguments, timeout=600, **variables):
+def python(*arguments, timeout=600, **variables):
     paths = [str(ROOT / name) for name in ("src", "tests", "benchmarks", "examples")]
     variables |= {"PYTHONPATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": ""}
     command, environment = [sys.executable, *map(str, arguments)], os.environ | variables

@@ -315,7 +315,8 @@ def convolves_with_mkldnn(
     steps = named["stride"], padding, named["dilation"], "transpose" in op, [0], named["groups"]
     try:
         # oneDNN's transposed convolution is the one backend that has no name in Python.
-        return bool(_C._select_conv_backend(x, weight, None, *steps).name.startswith(("Mkldnn", "?")))
+        backend: str = _C._select_conv_backend(x, weight, None, *steps).name
+        return backend.startswith(("Mkldnn", "?"))
     except RuntimeError:
         return True
 

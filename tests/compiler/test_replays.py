@@ -14,6 +14,7 @@ from compiling import (
     backprop,
     backward_twice,
     compile_optimized,
+    needs_inductor,
     node_names,
     run_step,
 )
@@ -194,3 +195,22 @@ def test_the_buckets_of_ddp_share_the_budget(order, tmp_path, monkeypatch):
         assert_keeps_budget(tower(depth=6), prepare, share=0.55, warm_ups=2)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_inductor)])
+@pytest.mark.parametrize("target", ["bias", "input"])
+def test_a_write_through_data_before_backward_raises(target, backend):
+    model, x = tower(depth=4), rows()
+    call = compile_optimized(model, backend, budget="min")
+    for _ in range(2):
+        backprop(call, x)
+    loss = loss_of(call(x))
+    (x if target == "input" else model[0].first.bias).data.add_(1)
+    with pytest.raises(RuntimeError, match="modified in place"):
+        loss.backward()
+
+
+def test_a_compiled_module_that_has_no_length():
+    model = nn.Linear(WIDTH, WIDTH)
+    twin, x = copy.deepcopy(model), rows()
+    assert_near(run_step(model, memfit.optimize(aot(model)), x)[2], run_step(twin, twin, x)[2])

@@ -189,7 +189,9 @@ def test_a_replaced_submodule_is_let_go_of():
 def test_adapters_are_switched_disabled_and_merged():
     peft = pytest.importorskip("peft")
     config = functools.partial(peft.LoraConfig, target_modules=["head"], init_lora_weights=False)
-    model, x = peft.get_peft_model(Net(), config()), rows()
+    model, x = Net(), rows()
+    del model.config  # peft takes it for that of a Hugging Face model
+    model = peft.get_peft_model(model, config())
     model.add_adapter("second", config())
     lean = optimize_inference(model.eval(), x)
     for _ in range(3):

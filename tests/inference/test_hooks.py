@@ -114,6 +114,14 @@ def test_hooks_come_and_go():
         assert not seen
 
 
+def test_a_hook_that_looks_its_module_up():
+    model, x = mlp(), rows()
+    negated = {model[2]}
+    for layer in model[0], model[2]:
+        layer.register_forward_hook(lambda module, _, y: -y if module in negated else None)
+    assert_close(optimize_inference(model, x)(x), model(x))
+
+
 def test_a_hook_that_removes_itself():
     model, seen, x = mlp(), [], rows()
     handle = model[2].register_forward_hook(lambda *given: handle.remove() or seen.append(given[2]))

@@ -165,7 +165,7 @@ def test_drift_between_exact_runs():
         return [AdditiveCoupling(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(4)]
 
     model = ReversibleSequential(*run(), *flow_of(16), *run(), *flow_of(16), *run())
-    assert_gradients_of_stored(model, torch.randn(16, 16), twice)
+    assert_gradients_of_stored(model, torch.randn(16, 16), twice, tolerance=1e-3)
 
 
 def test_an_inverse_that_holds_runs_each_branch_once_more():

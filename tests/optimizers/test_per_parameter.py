@@ -157,7 +157,7 @@ SETTINGS = {
     "SGDP": {"lr": 0.1},
 }
 LISTED = [
-    *(("timm.optim", name) for name in known._PER_PARAMETER["timm.optim"]),
+    *(("timm.optim", name) for name in known._PER_PARAMETER["timm.optim"].split()),
     ("transformers.optimization", "Adafactor"),
     *(
         ("bitsandbytes.optim", name)
@@ -183,7 +183,7 @@ def test_listed_optimizers(package, name, tmp_path):
 def test_each_listed_name_exists(package):
     pytest.importorskip(package.partition(".")[0])
     module = importlib.import_module(package)
-    assert all(hasattr(module, name) for name in known._PER_PARAMETER[package])
+    assert all(hasattr(module, name) for name in known._PER_PARAMETER[package].split())
 
 
 @pytest.mark.cpu_only("torchao has no kernels for the simulated accelerator")

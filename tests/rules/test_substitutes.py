@@ -65,7 +65,7 @@ def test_one_tensor_a_block_less_with_nothing_replayed_or_coded(gate):
         return held_bytes(lambda: outputs.append(model(x)))
 
     model = memfit.optimize(tower(GATES[gate]), planner=keep_all)
-    fingerprints = 43 * fingerprint_bytes()  # of the parameters and the input
+    fingerprints = 42 * fingerprint_bytes() + fingerprint_bytes(ACTIVATION)
     saved = held(tower(GATES[gate])) - held(model)
     assert 10 * ACTIVATION - fingerprints <= saved <= 10 * ACTIVATION
     plain, x = tower(GATES[gate]), rows()

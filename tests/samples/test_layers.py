@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from accelerators import skip_if_simulated
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from one_by_one import Net, close, looped, run, same_as_loop
+from one_by_one import Net, close, looped, run, same_as_loop, wavy_loss
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
@@ -260,3 +260,16 @@ def test_programs(name, size):
     """The batch's size is also that of other dimensions, which must not mislead."""
     model = Net(PROGRAMS[name], a=nn.Linear(8, 8), b=nn.Linear(8, 8), w=(8, 8), v=(8,))
     same_as_loop(model, torch.randn(size, 3, 8))
+
+
+def test_bags_whose_offsets_are_the_samples():
+    parts = {"bags": nn.EmbeddingBag(9, 4), "head": nn.Linear(4, 2)}
+    model = Net(lambda net, offsets, words: net.head(net.bags(words, offsets)), **parts).double()
+    offsets, words = torch.tensor([0, 2, 6]), torch.randint(9, (7,))
+    alone = [looped(model, [offsets[:1], own[None]], one_bag) for own in words.split([2, 4, 1])]
+    expected = {name: torch.cat([each[name] for each in alone]) for name in alone[0]}
+    same_as_loop(model, offsets, words, expected=expected)
+
+
+def one_bag(model, offsets, words):
+    return wavy_loss(model, offsets, words[0])

@@ -77,7 +77,13 @@ def test_an_input_is_guarded_against_an_earlier_alias_but_not_in_its_gaps():
     assert guard.is_broken()
 
 
-def test_a_frozen_weight_is_read_once(monkeypatch):
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    for module in ("tape.writes", "device.fingerprint"):
+        monkeypatch.setattr(f"memfit.{module}.backend_of", lambda device: Backend())
+
+
+def test_on_an_accelerator_a_frozen_weight_is_read_once(as_on_an_accelerator, monkeypatch):
     x, readings, fingerprint = KINDS["frozen weight"](), [], writes.fingerprint_of
     monkeypatch.setattr(writes, "fingerprint_of", lambda *a: readings.append(1) or fingerprint(*a))
     assert not any(WriteGuard(x).is_broken() for _ in range(3))
@@ -94,9 +100,7 @@ def test_the_accelerators_checksum_covers_just_its_bytes(start, length, data):
     assert torch.equal(before, after) != (start <= place < start + length)
 
 
-def test_on_an_accelerator_a_doubt_can_be_settled_without_a_wait(monkeypatch):
-    for module in ("tape.writes", "device.fingerprint"):
-        monkeypatch.setattr(f"memfit.{module}.backend_of", lambda device: Backend())
+def test_on_an_accelerator_a_doubt_can_be_settled_without_a_wait(as_on_an_accelerator, monkeypatch):
     x = torch.randn(300)
     guard = WriteGuard(x)
     x.data_ptr()

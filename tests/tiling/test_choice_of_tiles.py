@@ -15,9 +15,9 @@ build = partial(LanguageModel, cross_entropy)
 
 
 def rounds_of(model, monkeypatch):
-    rounds, run_round = [], Sweep.run_round
+    rounds, run_round = [], Sweep._run_round
     with monkeypatch.context() as patch:
-        patch.setattr(Sweep, "run_round", lambda *args: rounds.append(run_round(*args)))
+        patch.setattr(Sweep, "_run_round", lambda *args: rounds.append(run_round(*args)))
         backprop(model, *text())
     return len(rounds)
 

@@ -35,7 +35,6 @@ def guarded(code: Compiled, inputs: Collection[int], outputs: Collection[int]) -
             nodes = {each.grad_fn for each in results if isinstance(each, Tensor)}
         for node in nodes - {None}:
             node.register_prehook(guards.check)  # type: ignore[union-attr]
-            node.register_hook(guards.restore_marks)  # type: ignore[union-attr]
         return results
 
     return run
@@ -50,7 +49,6 @@ class _Guards:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._guards = []
-        self._marked: list[weakref.ref[Tensor]] = []
         for tensor in tensors:
             # An activation may lie in a CUDA graph's pool, which can't take a marked block back.
             is_queued = backend_of(tensor.device).is_asynchronous
@@ -59,7 +57,6 @@ class _Guards:
 
     @_torch.never_compiled
     def check(self, _: object) -> None:
-        self._marked.clear()
         for guard, reference, storage in self._guards:
             tensor = reference()
             if tensor is None and storage() is None:
@@ -71,10 +68,3 @@ class _Guards:
                     "was modified in place after it was read. Change it after the backward pass, "
                     "give the model a copy, or pass recompute=False."
                 )
-            if tensor is not None and guard.is_certain(tensor):
-                self._marked.append(reference)
-
-    @_torch.never_compiled
-    def restore_marks(self, *_: object) -> None:
-        tensors = (reference() for reference in self._marked)
-        marks.restore_marks((tensor, True) for tensor in tensors if tensor is not None)

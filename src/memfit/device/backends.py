@@ -43,6 +43,7 @@ class Backend:
     """Whether batch norm in eval mode is known to give the same bits with its input as `out`."""
     gates_nan_unevenly = False
     """Whether `hardtanh`'s backward shuts at NaN in its vector loop, and opens in the remainder."""
+    widest_float = torch.float64
     block_bytes = 512
     """The allocator rounds each request up to a multiple of this."""
     unsplit_bytes = 2**20
@@ -94,6 +95,10 @@ class CudaBackend(Backend):
         return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.deterministic)
 
 
+class MpsBackend(Backend):
+    widest_float = torch.float32
+
+
 class CpuBackend(Backend):
     is_host, is_asynchronous, block_bytes, unsplit_bytes = True, False, 1, 0
     has_dear_fingerprints = False
@@ -115,7 +120,7 @@ class CpuBackend(Backend):
         return True
 
 
-BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
+BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend(), "mps": MpsBackend()}
 _ANY_OTHER = Backend()
 
 

@@ -20,7 +20,6 @@ from memfit.layout import Layout
 Fingerprint = int | Tensor
 MOST_COLUMNS = 1000
 """About. Up to the square of this many words, a checksum sees any two that trade places."""
-LARGEST_CHECKSUM_BYTES = 40 * MOST_COLUMNS
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

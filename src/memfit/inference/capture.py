@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch, _torch_contexts
+from memfit.collector import without_collecting
 from memfit.errors import MemfitError
 from memfit.inference.arguments import Arguments, Rebuilt
 from memfit.inference.attributes import Attribute, root_of
@@ -35,6 +36,7 @@ class _Notes(NamedTuple):
     output_count: int
     side_effects: SideEffects
     code: Code
+    built_in: list[Tensor]
 
 
 class _Flat(nn.Module):
@@ -47,6 +49,7 @@ class _Flat(nn.Module):
         state: Sequence[Attribute],
         hooks: Hooks,
         notes: list[_Notes],
+        thread_locals: dict[int, threading.local],
     ) -> None:
         super().__init__()
         self.model = model
@@ -56,17 +59,26 @@ class _Flat(nn.Module):
         self._tracker = functools.partial(SideEffectTracker, state=state, names=names)
         self._run = functools.partial(SideEffectTracker.run, hooks=hooks)
         self._note = notes.append
+        self._note_thread_locals = thread_locals.update
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
+        # The collector's callbacks and finalizers would be taken for the model's own code.
+        return without_collecting(self._forward, tensors)
+
+    def _forward(self, tensors: list[Tensor]) -> list[Any]:
         call = self._rebuild(tensors)
         tracker = self._tracker(self.model, call)
-        with tracker.watching():
-            leaves, form = _torch.flatten(self._run(tracker))
-            side_effects, kept = tracker.side_effects()
+        try:
+            with tracker.watching():
+                leaves, form = _torch.flatten(self._run(tracker))
+                side_effects, kept = tracker.side_effects()
+        finally:
+            self._note_thread_locals({id(each): each for each in tracker.thread_locals})
         symbols = {str(n) for each in tensors for n in each.shape if isinstance(n, torch.SymInt)}
         if any(name in repr(side_effects) for name in symbols if name.isidentifier()):
             raise ValueError("a size that may vary is kept as text")  # as in a cache's key
-        self._note(_Notes(form, len(leaves), side_effects, tracker.watcher.code))
+        code, built_in = tracker.watcher.code, tracker.accesses.built_in()
+        self._note(_Notes(form, len(leaves), side_effects, code, built_in))
         return [*leaves, *kept]
 
 
@@ -77,8 +89,12 @@ class Capture:
         arguments: Arguments,
         state: Sequence[Attribute],
         varying: Sequence[Collection[int]],
+        thread_locals: dict[int, threading.local],
     ) -> None:
-        """`varying` lists for each tensor the dimensions that should take other sizes too."""
+        """`varying` lists for each tensor the dimensions that should take other sizes too.
+
+        `thread_locals` gets those that the forward pass can see, even if the export fails.
+        """
         _torch.prepare_fake_mode()
         self.fused: list[FusedCall] = []
         notes: list[_Notes] = []
@@ -89,10 +105,8 @@ class Capture:
             # It is an input now, and no weight.
             if isinstance(value, Tensor) and not root_of(attribute.path):
                 attribute.set(replica, None)
-        self._flat, tensors = (
-            _Flat(replica, arguments, state, self._hooks, notes),
-            arguments.tensors,
-        )
+        self._flat = _Flat(replica, arguments, state, self._hooks, notes, thread_locals)
+        tensors = arguments.tensors
         dynamic = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in varying]
         try:
             exported = _export(self._flat, self._hooks, tensors, dynamic)
@@ -101,9 +115,9 @@ class Capture:
                 raise
             exported = _export(self._flat, self._hooks, tensors, [{} for _ in tensors])
         self.graph_module = exported.graph_module
-        self._output_form, self._output_count, self._side_effects, code = notes[-1]
+        self._output_form, self._output_count, self._side_effects, code, built_in = notes[-1]
         self._hooks.is_exporting = False
-        self.guard = Guard(model, code, state, list(self._hooks.live.values()))
+        self.guard = Guard(model, code, state, list(self._hooks.live.values()), built_in)
         targets = [
             spec.target or ""
             for spec in exported.graph_signature.input_specs

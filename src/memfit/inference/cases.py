@@ -240,13 +240,16 @@ class Cases:
             with nullcontext() if default == HOST else default:  # it is set for each thread
                 return self._new_case(family, arguments)
 
-        case = on_a_fresh_thread(
-            functools.partial(contextvars.copy_context().run, new_case), devices
-        )
-        self._thread_locals |= {id(local): local for local in case.capture.guard.thread_locals}
-        if len(self._thread_locals) > len(variables):  # the trace did not see the caller's values
-            return self._new_case_apart(family, arguments, devices)
-        return case
+        # A trace that has found a new thread-local variable did not see the caller's values in it.
+        in_context = functools.partial(contextvars.copy_context().run, new_case)
+        try:
+            case = on_a_fresh_thread(in_context, devices)
+            if len(self._thread_locals) == len(variables):
+                return case
+        except ExportError:
+            if len(self._thread_locals) == len(variables):
+                raise
+        return self._new_case_apart(family, arguments, devices)
 
     def _current_captures(self) -> list[tuple[Hashable, Any, Capture]]:
         """Those that suit the model as it is. Those that hold a replaced part are let go of."""
@@ -267,7 +270,7 @@ class Cases:
         seen = [sizes for sizes, _ in relatives]
         varying = [_varying(t.shape, [each[i][0] for each in seen]) for i, t in enumerate(tensors)]
         for dims in (varying, [set[int]() for _ in tensors]):
-            capture = Capture(self._model, arguments, self._state, dims)
+            capture = Capture(self._model, arguments, self._state, dims, self._thread_locals)
             if (sizes := SymbolValues(capture, tensors)).satisfy_guards():
                 self._captures = [
                     *self._captures[1 - REMEMBERED :],

@@ -27,6 +27,7 @@ from memfit.inference.hooks import global_hooks
 from memfit.inference.origins import attribute_names, computes_names, origin_of_file
 from memfit.inference.running_code import Code
 from memfit.inference.snapshot import Place, Record, Snapshot
+from memfit.tape.writes import WriteGuard
 
 UNNAMED_STEPS = 2
 """How many attributes that no code names are followed in a row, if some code computes names."""
@@ -38,6 +39,8 @@ class _Readable(Snapshot):
 
     def __init__(self, model: nn.Module, code: Code, skipped: Iterable[Any]) -> None:
         self.named = {CELL}.union(*map(attribute_names, code))
+        # A container runs its submodules without naming them.
+        self.named.update(name.rpartition(".")[2] for name, _ in model.named_modules())
         own_code = (each for each in code if origin_of_file(each.co_filename).is_model_code)
         self._unnamed_steps = UNNAMED_STEPS if any(map(computes_names, own_code)) else 0
         super().__init__(model, skipped)
@@ -188,19 +191,26 @@ def _values_in(part: Any) -> Iterable[Any]:
 
 class Guard:
     def __init__(
-        self, model: nn.Module, code: Code, state: Sequence[Attribute], skipped: Collection[Any]
+        self,
+        model: nn.Module,
+        code: Code,
+        state: Sequence[Attribute],
+        skipped: Collection[Any],
+        built_in: Collection[Tensor],
     ) -> None:
-        """`state` are inputs of the graph, and `skipped` are hooks that run at each call."""
+        """`state` are inputs of the graph, and `skipped` are hooks that run at each call.
+
+        `built_in` are tensors whose data the trace may have turned into numbers.
+        """
+        self._data = [(WriteGuard(tensor, trusts_mark=False), tensor) for tensor in built_in]
         self._given = model, code, state, skipped
         self._state = _State(*self._given)
         self.is_obsolete = False
         """Whether the model has let go of something that the graph would keep alive."""
 
-    @property
-    def thread_locals(self) -> list[threading.local]:
-        return self._state.snapshot.thread_locals
-
     def holds(self) -> bool:
+        if any(guard.is_broken(tensor) for guard, tensor in self._data):
+            return False
         if self._state.is_untouched():
             return True
         now = _State(*self._given)

@@ -4,8 +4,8 @@ Each hook is first tried within the trace, and all that it did is undone. Then:
 
 1. A hook that only computes stays in the graph, like the rest of the forward pass. So does one that
    sets the model's attributes, as `weight_norm`'s does, or that changes the shape of a result.
-2. Any other is *live*: it stores something outside the model, prints, or looks at a tensor's data.
-   The graph gets an op in its place, which calls it with real tensors.
+2. Any other is *live*: it stores something outside the model, prints, looks at a tensor's data, or
+   is global. The graph gets an op in its place, which calls it with real tensors.
 """
 
 from __future__ import annotations
@@ -100,6 +100,9 @@ class Hooks:
             for is_pre_hook, hooks in zip((True, False), registries, strict=True):
                 for key, hook in list(hooks.items()):
                     hooks[key] = _Intercepted(hook, hook, is_pre_hook, self._handle)
+                    # It tells modules apart by identity, and a trace has only their copies.
+                    if not _is_ours(hook):
+                        self.live[id(hook)] = hook
             yield
         finally:
             for hooks in registries:
@@ -151,7 +154,9 @@ class Hooks:
                 self._found[key] = hook.original
                 self._of_the_model.discard(key)
                 return None
-            if changed_outside():
+            # One that can see the model's own modules may compare them with the copy that it gets.
+            originals = (module for _, module in self._originals.values())
+            if changed_outside() or any(map(snapshot.reaches, originals)):
                 old = _replaceable(hook.is_pre_hook, given)
                 new = _replacement(hook.is_pre_hook, given, result)
                 if _kinds(old) != _kinds(new) or (changed_model and changed_model()):

@@ -13,6 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import threading
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from memfit import _torch, collector
+from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.inference.arguments import (
     Arguments,
@@ -39,6 +40,9 @@ from memfit.inference.origins import Origin
 from memfit.inference.running_code import CodeWatcher
 from memfit.inference.snapshot import Change, Snapshot, tensors_in
 
+_DATA_READS = frozenset(
+    ["item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__"]
+)
 _IN_PLACE_ARITHMETIC = re.compile(r"(__i)?(true_?|floor_?)?(add|sub|mul|div)[a-z]*__?(\.\w+)?")
 _FUNCTIONS = types.FunctionType, functools.partial
 _WAY_OUT = (
@@ -84,6 +88,7 @@ class SideEffectTracker:
     ) -> None:
         """`names` are those of the call's holders."""
         self._model, self._call, self._state, self._names = model, call, state, names
+        self.thread_locals: list[threading.local] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -97,6 +102,7 @@ class SideEffectTracker:
             data = [each for each in holders if not isinstance(each, _FUNCTIONS)]
             self._own = Snapshot(self._model, skipped=data)
             self.watcher = CodeWatcher(self._own)
+            self.thread_locals = self._own.thread_locals
             undo.callback(self._own.restore)
             undo.callback(self.watcher.clear_spoiled_caches)
             for hook in global_hooks().values():
@@ -117,10 +123,9 @@ class SideEffectTracker:
 
     def run(self, hooks: Hooks) -> Any:
         """The forward pass, within `watching`."""
-        with hooks.trying(self._own, self.watcher), _Writes(self._undo), self.watcher.watching():
-            # A collection runs callbacks and finalizers, which would pass for the model's code.
-            call = functools.partial(self._model, *self._call.args, **self._call.kwargs)
-            return collector.without_collecting(call)
+        self.accesses = _Accesses(self._undo)
+        with hooks.trying(self._own, self.watcher), self.accesses, self.watcher.watching():
+            return self._model(*self._call.args, **self._call.kwargs)
 
     def side_effects(self) -> tuple[SideEffects, list[Any]]:
         """With the tensors that they need."""
@@ -208,12 +213,18 @@ def _keepable(name: str, parts: Parts) -> Iterator[None]:
             raise _refusal(f"puts a {kind} in {parts.names[id(holder)]}", _WAY_OUT)
 
 
-class _Writes(torch.overrides.TorchFunctionMode):
-    """Sees to the writes that tracing gets wrong."""
+class _Accesses(torch.overrides.TorchFunctionMode):
+    """Sees to the reads and writes that tracing gets wrong."""
 
     def __init__(self, undo: contextlib.ExitStack) -> None:
         super().__init__()
         self._undo = undo
+        self._real: dict[int, Tensor] = {}
+        self._has_read_data = False
+
+    def built_in(self) -> list[Tensor]:
+        """The real tensors, such as a closure's, whose data may be in the graph as numbers."""
+        return list(self._real.values()) if self._has_read_data else []
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -223,6 +234,11 @@ class _Writes(torch.overrides.TorchFunctionMode):
             raise _refusal("assigns to a tensor's .data", "Write into it with copy_")
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
+        self._has_read_data |= getattr(func, "__name__", "") in _DATA_READS
+        with _torch.without_torch_function():
+            for each in _torch.flatten((args, kwargs))[0]:
+                if isinstance(each, Tensor) and _torch.is_ordinary(each):
+                    self._real[id(each)] = each
         # A fake mode really does such arithmetic if no operand is fake, as in `self.steps += 1`.
         if _IN_PLACE_ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
             with _torch.without_torch_function(), _torch.without_dispatch_modes():

@@ -25,6 +25,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from memfit import _torch, _torch_modules
 from memfit.inference.attributes import (
@@ -115,6 +116,8 @@ class Snapshot:
         self.names: set[str] = set()
         """The attributes that the entered code names."""
         self._seen = {id(each): each for each in skipped}
+        self._keys: set[int] = set()
+        """The addresses of the members of sets and the keys of dicts, which are not followed."""
         self._entered: set[types.CodeType] = set()
         self._functions: defaultdict[types.CodeType, list[Any]] = defaultdict(list)
         """Those whose code has not been entered."""
@@ -152,6 +155,9 @@ class Snapshot:
         for function in self._functions.pop(code, ()):
             self._open(function)
         self._walk()
+
+    def reaches(self, thing: object) -> bool:
+        return id(thing) in self._seen or id(thing) in self._keys
 
     def changes(self) -> Iterator[Change]:
         for record in filter(_may_be_written, self.records):
@@ -244,7 +250,9 @@ class Snapshot:
         elif kind in _WRAPPERS:
             for name in _WRAPPERS[kind]:
                 self._step(place._replace(within=None), name, getattr(thing, name))
-        elif kind is weakref.ref:  # as in the handle with which a hook removes itself
+        elif kind is RemovableHandle:  # with which a hook may remove itself
+            self._from_root(spelled("model", place.path), thing.hooks_dict_ref(), Origin.USER)
+        elif kind is weakref.ref:
             self._from_root(spelled("model", place.path), thing(), Origin.USER)
         elif kind is types.CellType:
             self._visit_entries(thing, entries_of(thing), "attributes", place)
@@ -283,6 +291,8 @@ class Snapshot:
     def _visit_items(self, thing: Any, place: Place) -> None:
         items = contents(thing)
         self.records.append(Record(thing, items, "contents", place.path, place.within))
+        if isinstance(thing, set | dict):
+            self._keys.update(map(id, items))
         if not isinstance(thing, set):
             for key, value in items.items() if isinstance(thing, dict) else enumerate(items):
                 self._step(place, Item(key), value)

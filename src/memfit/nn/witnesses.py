@@ -74,7 +74,7 @@ class Sketch:
         return float(np.linalg.norm(gaps)) / math.sqrt(max(tensor.numel(), 1))
 
     def _column_sums(self, elements: Tensor) -> Tensor:
-        wide = torch.float32 if elements.device.type == "mps" else torch.float64
+        wide = backend_of(elements.device).widest_float
         sums = elements.new_zeros(COLUMNS, dtype=wide)
         rows = math.ceil(max(len(elements) / PIECES, SMALLEST_PIECE) / COLUMNS)
         for piece in elements.split(rows * COLUMNS):

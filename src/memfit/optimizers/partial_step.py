@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from memfit import _torch, _torch_optim
+from memfit.device import HOST
 from memfit.errors import MemfitError
 from memfit.optimizers import known
 from memfit.optimizers.placeholders import Placeholders, StateWithPlaceholders
@@ -205,7 +206,7 @@ def _is_mixed(group: Mapping[str, Any]) -> bool:
         return False
     parameters = group["params"]
     return not _torch.steps_all_at_once(parameters) and any(
-        not parameter.is_cpu for parameter in parameters
+        parameter.device != HOST for parameter in parameters
     )
 
 

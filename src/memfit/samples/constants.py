@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memfit.device import HOST
+
 Number = int | float | np.integer | np.floating
 _DEPTH, _WIDTH = 3, 256
 """How far objects are searched, as for `self.config.scale`, and how many parts of each."""
@@ -52,7 +54,9 @@ class Constants:
 
     def has_memory(self, tensor: Tensor) -> bool:
         """For one that `from_numpy` has made."""
-        return tensor.is_cpu and tensor.dtype != torch.bfloat16 and self.has_array(tensor.numpy())
+        if tensor.device != HOST or tensor.dtype == torch.bfloat16:
+            return False
+        return self.has_array(tensor.numpy())
 
 
 def values_in(nested: Any) -> Iterator[Any]:

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
+from memfit.device import HOST
 from memfit.ops import kinds
 from memfit.samples import marking, owners
 from memfit.samples.calls import OpCall
@@ -273,7 +274,7 @@ class Counts:
         """Turns a mean over rows, or by `counts`, into the mean over samples of their own means."""
         rows = owners.row_counts(numbers, self._size)
         counts, present = rows if counts is None else counts, int(rows.count_nonzero())
-        if not among and ((counts == counts.max()).cpu() | (rows == 0)).all():
+        if not among and ((counts == counts.max()).to(HOST) | (rows == 0)).all():
             return None
         return _ratio(counts.sum(), counts * (among or present), mean).to(mean.device)
 

@@ -21,6 +21,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from memfit.device import HOST
 from memfit.ops import kinds
 from memfit.samples import constants, owners
 from memfit.samples.calls import OpCall, holds_whole_numbers
@@ -92,7 +93,7 @@ class Escapes:
         if isinstance(mark, Mixed) and tensor.numel() == 1 and not tensor.is_complex():
             reads.statistics.add(tensor.item())
         elif isinstance(mark, Owners) and tensor.numel() <= LARGEST_KEPT:
-            reads.samples.append((tensor.detach().cpu().clone(), mark.numbers))
+            reads.samples.append((tensor.detach().to(HOST, copy=True), mark.numbers))
 
     def read_sizes(self, tensor: Tensor, mark: Mark, where: str, caller: FrameType) -> None:
         """For a tensor whose size is a count, such as that of the rows which a mask has picked."""
@@ -179,7 +180,7 @@ class Escapes:
         return Mixed(where, advice=_NUMBER_ADVICE)
 
     def _is_new_tensor(self, reads: _Reads, tensor: Tensor, given: list[Any], caller: Any) -> bool:
-        values = tensor.cpu()
+        values = tensor.to(HOST)
         if any(x.shape == values.shape and (x == values).all() for x, _ in reads.samples):
             return False  # data, as it was before it was read
         if not given:  # `from_numpy` is no function that a mode sees

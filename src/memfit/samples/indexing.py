@@ -172,12 +172,15 @@ def pack(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
 
 
 def bag(call: OpCall, lookup: Lookup, result: Tensor) -> Tensor | None:
-    indices = call["indices"]
+    """A bag belongs to the owner of its offset, and to that of its indices."""
+    indices, by_offset = call["indices"], lookup(call["offsets"])
+    if by_offset is not None:
+        by_offset = by_offset[: len(result), None]
     if (found := lookup(indices)) is None:
-        return None
+        return by_offset
     places, found = torch.arange(len(indices), device=HOST), found.expand(indices.shape)
     bags = torch.bucketize(places, call["offsets"].to(HOST)[: len(result)], right=True) - 1
     by_bag = nobody(result.shape[:1]).index_put_((bags,), found)
     if not torch.equal(by_bag[bags], found):
         raise Mixing
-    return by_bag[:, None]
+    return merged([by_bag[:, None], by_offset])

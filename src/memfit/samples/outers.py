@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from memfit.device import HOST
+from memfit.device import HOST, backend_of
 from memfit.samples.batch import Pick
 
 Factors = tuple[Tensor, Tensor]
@@ -85,7 +85,8 @@ def _squares(joined: list[Factors]) -> tuple[Tensor, Tensor]:
 
 def _doubled(factor: Tensor) -> Tensor:
     """One sample's, as a batch."""
-    factor = factor[None].to(HOST if factor.is_mps else factor.device)  # MPS has no float64
+    has_float64 = backend_of(factor.device).widest_float is torch.float64
+    factor = factor[None].to(factor.device if has_float64 else HOST)
     return factor.double() if _is_real(factor) else factor
 
 

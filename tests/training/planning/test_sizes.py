@@ -197,7 +197,7 @@ def test_ever_new_shapes_leave_memory_flat(options, monkeypatch):
         """Python's and NumPy's, without the caches that are shared and have a fixed length."""
         for name, module in list(sys.modules.items()):
             for each in vars(module).values() if name.startswith("memfit") else ():
-                if hasattr(each, "cache_info") and each.cache_info().maxsize:
+                if hasattr(type(each), "cache_info") and each.cache_info().maxsize:
                     each.cache_clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

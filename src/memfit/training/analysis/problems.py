@@ -12,7 +12,6 @@ from itertools import accumulate
 from torch import Tensor
 
 from memfit import plan
-from memfit.device.fingerprint import LARGEST_CHECKSUM_BYTES
 from memfit.tape.records import Buffer
 from memfit.tiling.sweep import tile_bytes
 from memfit.tiling.tensor import Deferred
@@ -113,9 +112,8 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
 def _checksum_bytes(frame: CallFrame) -> int:
     """What the write guards hold on an accelerator, and take for a moment to compare."""
     guards = [guard for each in frame.cache.guards.values() for guard in each.values()]
-    sizes = [guard.nbytes for guard in (*guards, *frame.replay_inputs.guards_of_copies())]
-    if frame.deferred_saves:
-        sizes += [LARGEST_CHECKSUM_BYTES for _, saved, _ in frame.packs if saved is None]
+    guards += [*frame.replay_inputs.guards_of_copies(), *frame.operand_guards]
+    sizes = [guard.nbytes for guard in guards]
     return sum(sizes) + 3 * max(sizes, default=1024)
 
 

@@ -239,7 +239,8 @@ class Recomputer:
         for handle in self._handles_of(plan, node):
             saved, value = handle.saved, handle.saved.buffer.value.index
             handle.ready = cache.whole[value]
-            if saved.alias is None and saved.final_version == saved.version:
+            is_final = saved.alias is None and saved.final_version == saved.version
+            if is_final and handle.tensor is None:
                 handle.settled = cache.tensor_for((value, saved.layout, saved.offset))
         for action in actions:
             cache.carry_out(action, self.frame.codec_for)

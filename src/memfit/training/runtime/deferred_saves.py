@@ -39,7 +39,7 @@ class DeferredSave(Composite):
         self.region, self.expression = storage.region, storage.expression
         self.layout, self._place = view.layout, (view.views, view.layout, view.offset)
         self.leaves, self.parts = list(storage.tensors), []
-        self._guards: list[tuple[WriteGuard, Tensor]] = []
+        self.guards: list[tuple[WriteGuard, Tensor]] = []
         self.unpacked: DeferredView | None = None
         # Of a node's own result, plain autograd holds an alias, which no rebinding reaches.
         self._tensor = GONE if is_result(tensor) else weakref.ref(tensor)
@@ -59,12 +59,12 @@ class DeferredSave(Composite):
                     continue
                 if leaf not in _guards:
                     _guards[leaf] = WriteGuard(operand)
-                self._guards.append((_guards[leaf], part.tensor))
+                self.guards.append((_guards[leaf], part.tensor))
 
     def follow_storage(self, whole: Tensor) -> None:
         if self.unpacked is None and self._whole is not whole:
             self.expression = leaf = Leaf(Layout.of(whole))
-            self.leaves, self.parts, self._guards = [leaf], [Passthrough(whole)], []
+            self.leaves, self.parts, self.guards = [leaf], [Passthrough(whole)], []
             self._whole = whole
 
     def follow_rebinding(self, tensor: Tensor, view: DeferredView) -> None:
@@ -101,7 +101,7 @@ class DeferredSave(Composite):
         return private_alias(tensor) if isinstance(part, Handle) else tensor
 
     def _check_guards(self) -> None:
-        for guard, tensor in self._guards:
+        for guard, tensor in self.guards:
             if guard.is_broken(tensor):
                 raise OverwrittenError(
                     f"Backward has to compute the {self.region.name} again, but their operand "

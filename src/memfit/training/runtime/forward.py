@@ -212,7 +212,9 @@ class ForwardHooks:
         layouts = self.frame.deferred_saves
         layouts.append(tensor.view_of_storage.layout)
         module = None if self.frame.fast_call else self._module_name()
-        return DeferredSave(len(layouts) - 1, module, tensor, self._pack_operand)
+        save = DeferredSave(len(layouts) - 1, module, tensor, self._pack_operand)
+        self.frame.operand_guards.update(guard for guard, _ in save.guards)
+        return save
 
     def _pack_operand(self, tensor: Tensor) -> Handle | Passthrough:
         call: FastCall | None = self.frame.fast_call

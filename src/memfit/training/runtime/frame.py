@@ -26,6 +26,7 @@ from memfit.plan.simulator import Action
 from memfit.rules import Codec, exact_codec
 from memfit.tape.records import Buffer, Hint, ValueRecord
 from memfit.tape.tape import Tape
+from memfit.tape.writes import WriteGuard
 from memfit.tiling.tiler import Tiling
 from memfit.training.runtime.activations import ActivationCache
 from memfit.training.runtime.execution_plan import ExecutionPlan
@@ -73,6 +74,7 @@ class CallFrame:
         self.tiling: Tiling | None = None
         """What the forward pass is to defer, and after it what it has deferred."""
         self.deferred_saves: list[Layout] = []
+        self.operand_guards: set[WriteGuard] = set()
 
         self.fast_call: Any = None
         """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
