@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from launching import NO_SIMULATED_DEVICE, can_simulate
 
-from memfit.training.analysis.bench import Bench
+from memfit.analysis.bench import Bench
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

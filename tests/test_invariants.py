@@ -31,8 +31,8 @@ from memfit.plan import Plan, sqrt_n
 from memfit.plan.schedule import REPLAY
 from memfit.plan.simulator import Simulator
 from memfit.plan.timeline import levels
-from memfit.training.runtime.forward import current_hooks, inside_a_call
-from memfit.training.runtime.frame import State
+from memfit.runtime.forward import current_hooks, inside_a_call
+from memfit.runtime.frame import State
 
 SOURCE = Path(memfit.__file__).parent
 TREES = {
@@ -229,11 +229,13 @@ def test_7_only_the_torch_files_use_a_private_name():
         for part in (*node.module.split("."), *(alias.name for alias in node.names))
     ]
     private = {(n, word) for n, word in used if re.match("_[^_]", word) and word not in own}
-    assert not {(name, word) for name, word in private if not name.startswith(("_torch", "_numba"))}
+    assert not {
+        (name, word) for name, word in private if not name.startswith(("_torch", "utils/_numba"))
+    }
 
 
 def test_no_two_classes_of_the_training_core_share_a_name():
-    core = re.compile("(training|tape|plan|rules|ops|device)/")
+    core = re.compile("(training|runner|analysis|runtime|tape|plan|rules|ops|device)/")
     nodes = [node for name, tree in TREES.items() if core.match(name) for node in ast.walk(tree)]
     counts = collections.Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert not [name for name, count in counts.items() if count > 1]

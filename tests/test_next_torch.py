@@ -7,7 +7,8 @@ import pytest
 import torch
 from launching import python
 
-from memfit import MemfitError, _torch, _torch_probes, _torch_settings
+from memfit import MemfitError, _torch
+from memfit._torch import backend_flags, probes
 
 pytestmark = pytest.mark.cpu_only("they change the torch that all devices share")
 
@@ -15,22 +16,22 @@ pytestmark = pytest.mark.cpu_only("they change the torch that all devices share"
 def test_a_backend_flag_that_has_been_renamed(monkeypatch):
     monkeypatch.delattr("torch._C._get_cudnn_benchmark")
     with pytest.raises(MemfitError, match="lacks the backend flag cudnn_benchmark"):
-        runpy.run_path(_torch_settings.__file__)
+        runpy.run_path(backend_flags.__file__)
 
 
 @pytest.mark.parametrize("answer", [False, True])
 def test_a_mark_that_means_something_else(answer, monkeypatch):
-    _torch_probes.check_marks(torch.device("cpu"))
+    probes.check_marks(torch.device("cpu"))
     monkeypatch.setattr(_torch, "is_copy_on_write", lambda tensor: answer)
     with pytest.raises(MemfitError, match=r"breaks what memfit relies on .*copy-on-write"):
-        _torch_probes.check_marks(torch.device("cpu"))
+        probes.check_marks(torch.device("cpu"))
 
 
 def test_a_write_that_copies_a_marked_tensor(monkeypatch):
     clones = []
     monkeypatch.setattr(_torch, "_lazy_clone", lambda x: clones.append(torch._lazy_clone(x)))
     with pytest.raises(MemfitError, match="copies nothing"):
-        _torch_probes.check_marks(torch.device("cpu"))
+        probes.check_marks(torch.device("cpu"))
 
 
 def test_an_eager_model_needs_no_part_of_dynamo():

@@ -5,7 +5,7 @@ from launching import QUIETLY, ROOT, assert_passed, python_for_simulation
 
 pytestmark = pytest.mark.cpu_only("this run is on an accelerator already")
 
-HAZARDS = "tests/training/runtime/test_hazards.py"
+HAZARDS = "tests/runtime/test_hazards.py"
 ACCELERATOR_TESTS = sorted(ROOT.glob("tests/device/test_accelerator*.py"))
 ALWAYS = [
     *(str(path.relative_to(ROOT)) for path in ACCELERATOR_TESTS),
@@ -23,8 +23,8 @@ LEFT_FOR_A_SWEEP = [
 """Of those: layers in one and three dimensions, and random programs."""
 IN_A_SWEEP = [
     "tests/device --ignore-glob=*/test_accelerator*.py",
-    "tests/training --ignore=tests/training/runtime",
-    f"tests/training/runtime --ignore={HAZARDS}",
+    "tests/training tests/analysis tests/planning",
+    f"tests/runtime --ignore={HAZARDS}",
     "tests/tiling",
     "tests/optimizers",
     "tests/nn",

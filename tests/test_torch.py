@@ -10,11 +10,12 @@ import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from memfit import MemfitError, _torch, _torch_events
+from memfit import MemfitError, _torch
+from memfit._torch import profiler_events
 
 PRIVATE_NAMES = re.findall(
     r"\b_C\.((?:_autograd\.)?_[a-z]\w+)\b(?!\.)",
-    Path(_torch.__file__).read_text() + Path(_torch_events.__file__).read_text(),
+    Path(_torch.__file__).read_text() + Path(profiler_events.__file__).read_text(),
 )
 
 
@@ -150,7 +151,7 @@ def test_guards():
 
 
 def test_allocations_are_listed_in_order():
-    with _torch_events.cpu_allocations() as sizes:
+    with profiler_events.cpu_allocations() as sizes:
         first = torch.empty(1000)
         torch.empty(10)
         del first

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memfit.units import format_bytes, parse_bytes
+from memfit.utils.units import format_bytes, parse_bytes
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numbers
 import re
 from typing import Literal
 
-from memfit.units import parse_bytes
+from memfit.utils.units import parse_bytes
 
 Budget = int | float | Literal["min", "auto"]
 """Bytes, a share of the plain peak, or a word."""

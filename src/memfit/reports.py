@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from memfit.text import format_shape, format_table
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape, format_table
+from memfit.utils.units import format_bytes
 
 
 @dataclass(frozen=True)

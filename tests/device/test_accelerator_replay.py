@@ -131,7 +131,7 @@ def test_dropout_is_replayed_after_the_generator_is_seeded_again():
 def test_a_device_without_a_generator_or_statistics_gets_one_warning(monkeypatch):
     monkeypatch.setattr(Backend, "default_generator", lambda *_: None)
     monkeypatch.setattr(Backend, "has_memory_stats", lambda *_: False)
-    monkeypatch.setattr("memfit.training.analysis.bench._cache", collections.OrderedDict())
+    monkeypatch.setattr("memfit.analysis.bench._cache", collections.OrderedDict())
     with pytest.warns(UserWarning, match="no generator.*no memory statistics") as seen:
         same_as_plain("min", lambda: tower(nn.Dropout))
     assert len(seen) == 1

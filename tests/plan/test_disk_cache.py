@@ -10,7 +10,7 @@ from memfit.nn import fused
 from memfit.plan import anneal, goal, memory, schedule
 
 CALLER = """
-from memfit._numba import compiled
+from memfit.utils._numba import compiled
 from cached_loops.callee import step
 
 @compiled
@@ -18,7 +18,7 @@ def run(x):
     return step(x)
 """
 CALLEE = """
-from memfit._numba import compiled_helper
+from memfit.utils._numba import compiled_helper
 
 @compiled_helper
 def step(x):

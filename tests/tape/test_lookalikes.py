@@ -8,7 +8,7 @@ from oracle import assert_identical, outside_view, snapshot, tower
 
 import memfit
 from memfit.plan import Plan
-from memfit.training.runtime.fast_path.template import Template
+from memfit.runtime.fast_path.template import Template
 
 SIDE = 16
 

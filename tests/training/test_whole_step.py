@@ -14,9 +14,9 @@ from torch import nn, optim
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import memfit
-from memfit.training.planning import planner
+from memfit.runner.planning import planner
 from memfit.training.wrappers import runner_of
-from memfit.units import parse_bytes
+from memfit.utils.units import parse_bytes
 
 WIDTH, DEPTH, ROWS = 128, 24, 256
 WEIGHTS = DEPTH * WIDTH * (WIDTH + 1) * 4

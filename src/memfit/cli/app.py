@@ -12,9 +12,9 @@ from memfit.cli.compare import compare
 from memfit.cli.train import train
 from memfit.cli.usage import UsageError
 from memfit.errors import MemfitError
-from memfit.paths import UnwritableError
 from memfit.profiling.step import NoLossError
-from memfit.text import printable
+from memfit.utils.paths import UnwritableError
+from memfit.utils.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(check)

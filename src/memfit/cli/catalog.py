@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from memfit.cli import own_models
 from memfit.cli.usage import UsageError
 from memfit.errors import MemfitError
-from memfit.text import first_line, format_shape
+from memfit.utils.text import first_line, format_shape
 
 IMAGES = (16, 3, 224, 224)
 _HF_EXAMPLES = "distilbert/distilgpt2", "microsoft/resnet-18"

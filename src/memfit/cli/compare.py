@@ -23,8 +23,8 @@ from memfit.cli.comparison import (
 )
 from memfit.cli.usage import UsageError
 from memfit.errors import BudgetError
-from memfit.text import format_shape, printable
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape, printable
+from memfit.utils.units import format_bytes
 
 _GRADS = [*(case.value for case in Case if case is not Case.NO_GRAD), "each"]
 

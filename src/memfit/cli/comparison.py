@@ -16,9 +16,9 @@ from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
 from memfit.device import HOST
 from memfit.device.peak import peak_bytes, time_ratio
-from memfit.nested import tensors_in
 from memfit.profiling.rows import tensor_bytes
 from memfit.profiling.step import default_loss
+from memfit.utils.nested import tensors_in
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from memfit.cli import catalog, usage
 from memfit.cli.usage import UsageError
-from memfit.text import first_line
-from memfit.training.settings import Settings
+from memfit.runner.settings import Settings
+from memfit.utils.text import first_line
 
 Model = Annotated[str, typer.Argument(help=catalog.NAMES)]
 Shape = Annotated[

@@ -15,8 +15,8 @@ import memfit
 from memfit.cli import options
 from memfit.cli.catalog import Subject
 from memfit.cli.usage import UsageError
-from memfit.paths import check_writable
 from memfit.profiling.diagram import NO_DOT
+from memfit.utils.paths import check_writable
 
 _SOURCES, _PICTURES = (".dot", ".gv"), (".svg", ".png", ".pdf")
 

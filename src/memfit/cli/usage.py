@@ -8,7 +8,7 @@ import textwrap
 import torch
 
 from memfit.errors import MemfitError
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 
 class UsageError(MemfitError):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from memfit.errors import MemfitError
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 MOST_FOR_VALIDATION = 5000
 Ranges = dict[str, tuple[float, float]]

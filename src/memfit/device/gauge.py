@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from memfit import _torch, _torch_events
+from memfit import _torch
+from memfit._torch import profiler_events
 from memfit.device.backends import backend_of
 
 PIECE_BYTES, SPARE_BYTES = 2**23, 2**26
@@ -24,7 +25,7 @@ class Gauge:
 
     def __enter__(self) -> Self:
         if backend_of(self._device).is_host:
-            self._sizes = self._stack.enter_context(_torch_events.cpu_allocations())
+            self._sizes = self._stack.enter_context(profiler_events.cpu_allocations())
         else:
             self._window = self._stack.enter_context(PeakWindow(self._device))
             self._start = self._last = _Stats(self._device)
@@ -32,7 +33,7 @@ class Gauge:
 
     def mark(self) -> None:
         if backend_of(self._device).is_host:
-            with _torch.profiler_range(_torch_events.ALLOCATION_MARK):
+            with _torch.profiler_range(profiler_events.ALLOCATION_MARK):
                 return
         before, now = self._last, _Stats(self._device)
         # If the peak could not be reset, all that was allocated may have been held at once.

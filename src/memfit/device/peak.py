@@ -11,7 +11,7 @@ from itertools import accumulate
 
 import torch
 
-from memfit import _torch_events
+from memfit._torch import profiler_events
 from memfit.device.backends import backend_of
 from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import MemfitError
@@ -27,7 +27,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     This resets an accelerator's peak statistics, so it is for tools and not for training loops.
     """
     gc.collect()
-    if backend_of(device).is_host and _torch_events.profiler_is_running():
+    if backend_of(device).is_host and profiler_events.profiler_is_running():
         return on_a_fresh_thread(lambda: _cpu_peak(run))  # a thread has one profiler at a time
     if backend_of(device).is_host:
         return _cpu_peak(run)
@@ -40,7 +40,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
 
 
 def _cpu_peak(run: Run) -> int:
-    with _torch_events.cpu_allocations() as sizes:
+    with profiler_events.cpu_allocations() as sizes:
         run()
     return max(accumulate(sizes, initial=0))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit.inference.fingerprint import fingerprint, is_plain
+from memfit.python_state.fingerprint import fingerprint, is_plain
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 

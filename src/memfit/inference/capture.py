@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch, _torch_contexts
-from memfit.collector import without_collecting
+from memfit import _torch
+from memfit._torch import thread_contexts
 from memfit.errors import MemfitError
 from memfit.inference.arguments import Arguments, Rebuilt
-from memfit.inference.attributes import Attribute, root_of
 from memfit.inference.export_errors import ExportError, explained, quietly, without_logged_errors
 from memfit.inference.fused import FusedCall, fuse
 from memfit.inference.guard import Guard
 from memfit.inference.hooks import Hooks, NewLiveHooks
-from memfit.inference.replica import replica_of
-from memfit.inference.running_code import Code
 from memfit.inference.side_effects import NewState, SideEffects, SideEffectTracker
 from memfit.layout import Layout
+from memfit.python_state.attributes import Attribute, root_of
+from memfit.python_state.replica import replica_of
+from memfit.python_state.running_code import Code
+from memfit.utils.collector import without_collecting
 
 _exporting = threading.Lock()
 
@@ -161,14 +162,14 @@ class Capture:
 def _tracing(hooks: Hooks) -> Iterator[None]:
     with _exporting, hooks.intercepting_global_hooks():
         # Within `parametrize.cached`, the trace's fake weights would be served to the model.
-        depth, cache = _torch_contexts.parametrize_cache()
+        depth, cache = thread_contexts.parametrize_cache()
         if depth:
-            _torch_contexts.set_parametrize_cache(depth, {})
+            thread_contexts.set_parametrize_cache(depth, {})
         try:
             yield
         finally:
             if depth:
-                _torch_contexts.set_parametrize_cache(depth, cache)
+                thread_contexts.set_parametrize_cache(depth, cache)
 
 
 def _getter(model: nn.Module, target: str, constants: dict[str, Any]) -> Callable[[], Any]:

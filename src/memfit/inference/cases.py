@@ -15,26 +15,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch, _torch_contexts
+from memfit import _torch
+from memfit._torch import thread_contexts
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.device import HOST, available_bytes, backend_of
 from memfit.device.threads import on_a_fresh_thread
 from memfit.errors import BudgetError, MemfitError
 from memfit.inference.arguments import Arguments
-from memfit.inference.attributes import Attribute, values_of
 from memfit.inference.baseline import OpMemory, plain_memory
 from memfit.inference.capture import Capture
 from memfit.inference.data_sizes import Growth, SizeReader, Sizes
 from memfit.inference.export_errors import ExportError
 from memfit.inference.hooks import global_hooks
-from memfit.inference.origins import origin_of_module
 from memfit.inference.overlap import check_apart
 from memfit.inference.scheduler import Options, Schedule, Scheduler
 from memfit.inference.side_effects import NewState
 from memfit.inference.specialize import SymbolValues, specialize
 from memfit.layout import zeros
 from memfit.ops import settings
-from memfit.units import format_bytes
+from memfit.python_state.attributes import Attribute, values_of
+from memfit.python_state.origins import origin_of_module
+from memfit.utils.units import format_bytes
 
 REMEMBERED = 64
 """How many sizes keep their schedules, and how many exported graphs are kept."""
@@ -288,7 +289,7 @@ def _varying(shape: Sequence[int], earlier: list[Sequence[int]]) -> set[int]:
 
 def _ambient_state(devices: set[torch.device]) -> Hashable:
     """The settings and contexts of torch that the forward pass may read, or that steer its ops."""
-    modes = _torch_contexts.function_modes()
+    modes = thread_contexts.function_modes()
     for mode in modes:
         if origin_of_module(type(mode).__module__).is_model_code:
             raise MemfitError(
@@ -315,7 +316,7 @@ def _weights_key(
     key, first = [], dict[int, int]()
     for index, module in enumerate(model.modules()):
         tensors = [
-            *_torch_contexts.parameters_of(module).items(),
+            *thread_contexts.parameters_of(module).items(),
             *_torch.buffers_of(module).items(),
         ]
         if not _NO_TENSORS.issuperset(map(type, vars(module).values())):

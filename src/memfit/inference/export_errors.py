@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from memfit.errors import MemfitError
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 _OWN_FOLDERS = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 

@@ -19,14 +19,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memfit import _torch, _torch_modules
-from memfit.inference.attributes import CELL, Attribute, Item, root_of, spelled, values_of
-from memfit.inference.containers import GENERATORS, is_same
-from memfit.inference.fingerprint import is_plain
+from memfit import _torch
+from memfit._torch import nn_modules
 from memfit.inference.hooks import global_hooks
-from memfit.inference.origins import attribute_names, computes_names, origin_of_file
-from memfit.inference.running_code import Code
-from memfit.inference.snapshot import Place, Record, Snapshot
+from memfit.python_state.attributes import CELL, Attribute, Item, root_of, spelled, values_of
+from memfit.python_state.containers import GENERATORS, is_same
+from memfit.python_state.fingerprint import is_plain
+from memfit.python_state.origins import attribute_names, computes_names, origin_of_file
+from memfit.python_state.running_code import Code
+from memfit.python_state.snapshot import Place, Record, Snapshot
 from memfit.tape.writes import WriteGuard
 
 UNNAMED_STEPS = 2
@@ -134,9 +135,9 @@ class _State:
         ):  # a forward pass that draws from one is refused
             return False
         if record.role == "hooks":
-            return any(record.container is each for each in _torch_modules.hooks_of(record.owner))
+            return any(record.container is each for each in nn_modules.hooks_of(record.owner))
         if record.role in ("buffers", "structure") and id(record.owner) in self._own:
-            return record.container is _torch_modules.submodules_of(record.owner)
+            return record.container is nn_modules.submodules_of(record.owner)
         return True
 
     def _watched_part(self, record: Record, contents: Any) -> Any:
@@ -150,7 +151,7 @@ class _State:
         if record.role != "attributes":
             return True
         # A submodule's tensors are looked up at each call, and its registries have their records.
-        is_apart = isinstance(value, Tensor) or name in _torch_modules.BUILT_IN
+        is_apart = isinstance(value, Tensor) or name in nn_modules.BUILT_IN
         if is_apart and id(record.owner) in self._own:
             return False
         return self.snapshot.may_read(name)

@@ -22,12 +22,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch, _torch_modules
+from memfit import _torch
+from memfit._torch import nn_modules
 from memfit.errors import MemfitError
 from memfit.inference.arguments import SYMBOLIC
 from memfit.inference.routine import observer
-from memfit.inference.running_code import CodeWatcher, ReachesOut
-from memfit.inference.snapshot import Snapshot, tensors_in
+from memfit.python_state.running_code import CodeWatcher, ReachesOut
+from memfit.python_state.snapshot import Snapshot, tensors_in
 
 NAME = "call_hook"
 _calls: weakref.WeakValueDictionary[int, _HookCall] = weakref.WeakValueDictionary()
@@ -42,7 +43,7 @@ def global_hooks() -> dict[int, Any]:
     """Without those of memfit's profiler, which is told of each op's module in another way."""
     return {
         key: hook.__wrapped__ if isinstance(hook, _Intercepted) else hook
-        for hooks in _torch_modules.global_hooks()
+        for hooks in nn_modules.global_hooks()
         for key, hook in list(hooks.items())
         if not _is_ours(hook.__wrapped__ if isinstance(hook, _Intercepted) else hook)
     }
@@ -84,7 +85,7 @@ class Hooks:
         self._originals: dict[int, tuple[str, nn.Module]] = {}
         for copy, (name, module) in zip(replica.modules(), model.named_modules(), strict=True):
             self._originals[id(vars(copy))] = f"model.{name}".rstrip("."), module
-            registries = zip(*map(_torch_modules.hooks_of, (copy, module)), strict=True)
+            registries = zip(*map(nn_modules.hooks_of, (copy, module)), strict=True)
             for is_pre_hook, (copies, originals) in zip((True, False), registries, strict=True):
                 for key, hook in copies.items():
                     # torch finds the hooks of `weight_norm` and `prune` by their type.
@@ -95,7 +96,7 @@ class Hooks:
     def intercepting_global_hooks(self) -> Iterator[None]:
         """They go on working for other threads."""
         self._thread = threading.get_ident()
-        registries = _torch_modules.global_hooks()
+        registries = nn_modules.global_hooks()
         try:
             for is_pre_hook, hooks in zip((True, False), registries, strict=True):
                 for key, hook in list(hooks.items()):

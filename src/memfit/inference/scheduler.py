@@ -17,6 +17,7 @@ import torch
 
 from memfit.budgets import BUDGETED_SLOWDOWN, Budget
 from memfit.device import HOST
+from memfit.device.random_restorers import device_restorer
 from memfit.inference.aliasing import Groups, settle_writes
 from memfit.inference.bands import follow_rows
 from memfit.inference.costs import CostModel
@@ -30,7 +31,6 @@ from memfit.inference.search import Search
 from memfit.inference.segment_table import SegmentTable
 from memfit.inference.slices import follow_batch
 from memfit.ops import kinds
-from memfit.random_restorers import device_restorer
 
 DEFAULT_SLOWDOWN = 1.045
 """As estimated. What is left of the 10 % is for the estimate's error."""

@@ -33,12 +33,12 @@ from memfit.inference.arguments import (
     built_contents,
     can_be_refilled,
 )
-from memfit.inference.attributes import ABSENT, Attribute, root_of, spelled
-from memfit.inference.containers import contents, is_same, refill
 from memfit.inference.hooks import Hooks, global_hooks
-from memfit.inference.origins import Origin
-from memfit.inference.running_code import CodeWatcher
-from memfit.inference.snapshot import Change, Snapshot, tensors_in
+from memfit.python_state.attributes import ABSENT, Attribute, root_of, spelled
+from memfit.python_state.containers import contents, is_same, refill
+from memfit.python_state.origins import Origin
+from memfit.python_state.running_code import CodeWatcher
+from memfit.python_state.snapshot import Change, Snapshot, tensors_in
 
 _DATA_READS = frozenset(
     ["item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__index__", "__int__"]

@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.device.random_restorers import generator_restorer
 from memfit.nn.tensor_snapshot import TensorSnapshot
 from memfit.ops.settings import Undo
-from memfit.random_restorers import generator_restorer
 
 MOST_ITEMS = 64
 """A longer container is taken for a table or a log, which would be slow to go through each time."""

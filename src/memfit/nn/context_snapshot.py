@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit import _torch_contexts as contexts
+from memfit._torch import thread_contexts as contexts
 from memfit.device import HOST
 from memfit.ops import settings
 

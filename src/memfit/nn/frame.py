@@ -32,8 +32,8 @@ from typing import Any
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_contexts import call_as_in_forward
-from memfit._torch_hooks import call_with_hooks
+from memfit._torch.saved_hooks import call_with_hooks
+from memfit._torch.thread_contexts import call_as_in_forward
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn import fixed_point
 from memfit.nn.callers import PlainCaller, another_result_error

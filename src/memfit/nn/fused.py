@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._numba import compiled
 from memfit.device import backend_of
+from memfit.utils._numba import compiled
 
 FEWEST_ELEMENTS, MOST_THREADS = 2**15, 4
 """It runs on one thread and is compiled when first used, so beyond these torch's ops are used."""

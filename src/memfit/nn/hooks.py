@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit import _torch_contexts as contexts
+from memfit._torch import thread_contexts as contexts
 from memfit.nn.branches import Keywords
 from memfit.ops.settings import Undo, unwind, with_undo
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit import _torch_contexts as contexts
+from memfit._torch import thread_contexts as contexts
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn.branches import Keywords
 from memfit.nn.container_snapshot import ContainerSnapshot

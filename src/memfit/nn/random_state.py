@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from memfit.device import HOST
+from memfit.device.random_restorers import device_restorer
 from memfit.ops.settings import Undo
-from memfit.random_restorers import device_restorer
 
 _MT19937_BYTES = 4 * 625
 """Its 624 words, and the place in them."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_hooks import call_with_hooks
+from memfit._torch.saved_hooks import call_with_hooks
 from memfit.errors import OverwrittenError
 from memfit.nn.callers import ReplayingCaller
 from memfit.nn.context_snapshot import ContextSnapshot

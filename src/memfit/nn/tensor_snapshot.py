@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit._torch_contexts import is_managed_by_fsdp
+from memfit._torch.thread_contexts import is_managed_by_fsdp
 from memfit.errors import OverwrittenError
 from memfit.ops.settings import Undo
 from memfit.tape.writes import WriteGuard

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from memfit import _torch_settings as switches
+from memfit._torch import backend_flags as switches
 from memfit.ops import kinds
 
 Result = TypeVar("Result")

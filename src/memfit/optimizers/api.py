@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.budgets import checked_flag
 from memfit.device import HOST
 from memfit.errors import MemfitError
@@ -21,7 +22,7 @@ from memfit.optimizers.in_backward import BackwardStepper, refuse_data_parallel
 from memfit.optimizers.partial_step import STEPPER, parameters_of
 from memfit.optimizers.random_draws import refuse_random_draws
 from memfit.optimizers.stepper import Stepper, refuse_if_coupled, stepper_of
-from memfit.paths import make_folder
+from memfit.utils.paths import make_folder
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 _NOT_FOLDERS = ("", "true", "false", "none", "host", HOST.type)
@@ -135,7 +136,7 @@ def _check_is_suited(
             "allows that. If each parameter's update depends on no other's, as it would with a "
             f"global norm or a shared rate, pass per_parameter=True. Else leave out {option}."
         )
-    if callable(step) and not (_torch_optim.is_schedulers(step) or stepper_of(optimizer)):
+    if callable(step) and not (optim_hooks.is_schedulers(step) or stepper_of(optimizer)):
         raise MemfitError(
             f"Something has replaced the step of this {name}, and would no longer be called. "
             "Call memfit.optimize_step first."
@@ -164,7 +165,7 @@ def _replace(optimizer: Optimizer, stepper: Stepper, name: str, run: Callable[..
     def method(_: object, *args: Any, **kwargs: Any) -> Any:
         return run(reference(), replaced, *args, **kwargs)
 
-    if _torch_optim.is_schedulers(replaced):
+    if optim_hooks.is_schedulers(replaced):
         vars(method).update(vars(replaced))
     vars(optimizer)[name] = bound = MethodType(method, weakref.proxy(optimizer))
     stepper.replaced[name] = bound, replaced
@@ -172,7 +173,7 @@ def _replace(optimizer: Optimizer, stepper: Stepper, name: str, run: Callable[..
 
 def _step(optimizer: Optimizer, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
     if replaced is not None:
-        _torch_optim.tell_schedulers(optimizer)
+        optim_hooks.tell_schedulers(optimizer)
     if stepper_of(optimizer) is None:
         return type(optimizer).step(optimizer, *args, **kwargs)
     return _step_with_hooks(optimizer, *args, **kwargs)

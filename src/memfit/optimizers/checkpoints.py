@@ -18,7 +18,8 @@ from typing import Any
 
 from torch import Tensor
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 
 _regions: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 """For torch's record of each region, the ids of the weights that it has read."""
@@ -49,6 +50,6 @@ def _may_be_weight(tensor: Tensor) -> bool:
 
 def will_be_read(weight: Tensor) -> bool:
     return any(
-        id(weight) in read and _torch_optim.will_run_again(region)
+        id(weight) in read and optim_hooks.will_run_again(region)
         for region, read in list(_regions.items())
     )

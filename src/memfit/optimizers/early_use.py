@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from memfit import _torch, _torch_optim, _torch_subclass
+from memfit import _torch
+from memfit._torch import optim_hooks, subclasses
 from memfit.errors import MemfitError
 from memfit.optimizers.freed_gradient import UPDATED
 
@@ -91,7 +92,7 @@ class _Watched:
             for each in _torch.flatten((args, kwargs))[0]:
                 if (watch := _watches.get(id(each))) and not watch.is_paused:
                     _hear(watch, name, is_written=_is_written(each, name, args, kwargs))
-        with _torch_subclass.without_subclass_functions():
+        with subclasses.without_subclass_functions():
             return func(*args, **kwargs)
 
     # Parameters have their own versions of these two, which go by `.data`.
@@ -137,7 +138,7 @@ def _is_written(tensor: Tensor, name: str, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _hear(watch: EarlyUse, name: str, is_written: bool) -> None:
-    if name == "detach" and _torch_optim.is_making_state_dict():
+    if name == "detach" and optim_hooks.is_making_state_dict():
         refuse_read("state_dict")  # it may be saved, with no step() to follow
     if _torch.in_backward() or not (is_written or name in _ALIASES):
         refuse_read(name)

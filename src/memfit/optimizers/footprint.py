@@ -25,14 +25,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from memfit import _torch, _torch_events
+from memfit import _torch
+from memfit._torch import profiler_events
 from memfit.device import HOST
 from memfit.device.backends import backend_of, lasting_bytes
 from memfit.device.counter import StorageCounter
 from memfit.device.gauge import Gauge
 from memfit.device.threads import on_a_fresh_thread
 from memfit.layout import Layout
-from memfit.nested import tensors_in
 from memfit.ops.settings import Undo, with_undo
 from memfit.optimizers.miniature import (
     MOST_OBLONG,
@@ -44,6 +44,7 @@ from memfit.optimizers.miniature import (
     small_shape,
 )
 from memfit.optimizers.partial_step import is_torchs_own, settings_of
+from memfit.utils.nested import tensors_in
 
 Group = dict[str, Any]
 CHUNKS = 32
@@ -210,11 +211,11 @@ def _allocated(make: Callable[[], Miniature]) -> int:
     """The most that a step takes from the host's allocator."""
     measure = partial(with_undo, partial(_gauged, make))
     # A thread has one profiler at a time.
-    return on_a_fresh_thread(measure) if _torch_events.profiler_is_running() else measure()
+    return on_a_fresh_thread(measure) if profiler_events.profiler_is_running() else measure()
 
 
 def _gauged(make: Callable[[], Miniature], undo: Undo) -> int:
-    undo.append(_torch_events.stop_cpu_allocations)
+    undo.append(profiler_events.stop_cpu_allocations)
     # torch warns if it frees a tensor that is older than the profiler.
     with Gauge(HOST) as gauge:
         miniature = make()

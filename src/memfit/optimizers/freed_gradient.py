@@ -20,7 +20,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.errors import MemfitError
 
 aten = torch.ops.aten
@@ -54,11 +55,11 @@ class _Remains:
 
 class FreedGradient(Tensor):
     remains: _Remains
-    __torch_function__ = _torch_optim.no_torch_function
+    __torch_function__ = optim_hooks.no_torch_function
 
     @staticmethod
     def __new__(cls, like: Tensor, remains: _Remains, **changes: Any) -> FreedGradient:
-        gradient: FreedGradient = _torch_optim.without_data(cls, like, _NO_DATA, **changes)
+        gradient: FreedGradient = optim_hooks.without_data(cls, like, _NO_DATA, **changes)
         gradient.remains = remains
         return gradient
 
@@ -107,7 +108,7 @@ class FreedGradient(Tensor):
                 raise MemfitError(ACCUMULATION)
             return first.remains.norm.clone()
         # Trainer takes the norm by clipping at infinity.
-        if name == "mul_" and _torch_optim.clipping_limit() == math.inf and bool(args[1] == 1):
+        if name == "mul_" and optim_hooks.clipping_limit() == math.inf and bool(args[1] == 1):
             return first
         _refuse(name)
 

@@ -24,9 +24,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.errors import MemfitError
-from memfit.nested import tensors_in
 from memfit.optimizers import checkpoints, passes
 from memfit.optimizers.discovery import instances_of
 from memfit.optimizers.early_use import EarlyUse, refuse_read
@@ -38,6 +38,7 @@ from memfit.optimizers.random_draws import without_random_draws
 from memfit.optimizers.readers import WeightReaders
 from memfit.optimizers.stepper import Stepper
 from memfit.optimizers.updated import SKIPPED, Updated
+from memfit.utils.nested import tensors_in
 
 _steppers: weakref.WeakSet[BackwardStepper] = weakref.WeakSet()
 _unwrap_autograd: list[Callable[[], None]] = []
@@ -257,7 +258,7 @@ class BackwardStepper(Stepper):
 def _wrap_autograd_while_needed() -> None:
     is_needed = any(True for _ in _steppers)  # `len` still counts one that is dying
     if is_needed and not _unwrap_autograd:
-        undo = _torch_optim.wrap_autograd(passes.around_backward, checkpoints.RegionReads)
+        undo = optim_hooks.wrap_autograd(passes.around_backward, checkpoints.RegionReads)
         _unwrap_autograd.append(undo)
     elif _unwrap_autograd and not is_needed:
         _unwrap_autograd.pop()()
@@ -272,7 +273,7 @@ def _is_final(parameter: Tensor) -> bool:
     if gradient is None or gradient.requires_grad or not _torch.is_ordinary(gradient):
         return False
     # Whoever hooks the node that fills `.grad` may finish the gradient later, as `per_sample` does.
-    return not _torch_optim.has_python_hooks(_torch.running_node())
+    return not optim_hooks.has_python_hooks(_torch.running_node())
 
 
 def _fault_in(

@@ -15,7 +15,7 @@ import inspect
 import torch
 from torch.optim import Optimizer
 
-from memfit import _torch_optim
+from memfit._torch import optim_hooks
 
 _PER_PARAMETER = {
     "torch.optim": (
@@ -90,7 +90,7 @@ def _overrides(subclass: type, listed: type[Optimizer]) -> bool:
             continue
         # torch gives a subclass a `step` of its own, which only runs hooks around the inherited.
         is_inherited = name == "step" and (
-            _torch_optim.without_hooks(value) is _torch_optim.without_hooks(listed.step)
+            optim_hooks.without_hooks(value) is optim_hooks.without_hooks(listed.step)
         )
         if not is_inherited:
             return True

@@ -19,13 +19,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.device import HOST
+from memfit.device.random_restorers import device_restorer
 from memfit.errors import MemfitError
 from memfit.ops.settings import Undo, with_undo
 from memfit.optimizers.partial_step import IS_COPY, attributes_of, parameters_of, settings_of
-from memfit.random_restorers import device_restorer
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 Result = TypeVar("Result")
 Shape = tuple[int, ...]
@@ -104,7 +105,7 @@ class Miniature:
             parameter.grad = gradient.to_sparse(1) if self._is_sparse else gradient
 
     def step(self) -> None:
-        _torch_optim.step_without_hooks(type(self.optimizer))(self.optimizer)
+        optim_hooks.step_without_hooks(type(self.optimizer))(self.optimizer)
 
 
 def on_miniatures(

@@ -23,10 +23,10 @@ from memfit import _torch
 from memfit.device import HOST, backend_of
 from memfit.device.transfers import Fetcher
 from memfit.layout import Layout
-from memfit.nested import tensors_in
 from memfit.optimizers.mapped_files import MappedFiles
 from memfit.optimizers.partial_step import parameters_of
-from memfit.paths import UnwritableError
+from memfit.utils.nested import tensors_in
+from memfit.utils.paths import UnwritableError
 
 State = MutableMapping[Any, Any]
 FILES = 8

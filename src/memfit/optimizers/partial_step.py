@@ -21,12 +21,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.device import HOST
 from memfit.errors import MemfitError
 from memfit.optimizers import known
 from memfit.optimizers.placeholders import Placeholders, StateWithPlaceholders
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 Place = tuple[int, int]
 """The index of a group, and a position in it."""
@@ -50,7 +51,7 @@ def is_torchs_own(optimizer: Optimizer) -> bool:
 def attributes_of(optimizer: Optimizer) -> dict[str, Any]:
     """What a copy needs besides groups and state. It has no hooks, and no wrapper around `step`."""
     return {
-        name: OrderedDict() if _torch_optim.is_hook_table(name) else value
+        name: OrderedDict() if optim_hooks.is_hook_table(name) else value
         for name, value in vars(optimizer).items()
         # `step` may also be a count.
         if name not in _NOT_COPIED or (name == "step" and not callable(value))
@@ -102,7 +103,7 @@ class PartialStep:
             state = self._new_state(self._loose_state.lend())
             twin = self._twin(self._attributes.lend(), state, groups)
             try:
-                _torch_optim.step_without_hooks(self._kind)(twin)
+                optim_hooks.step_without_hooks(self._kind)(twin)
                 return
             except Exception as error:
                 errors.append(error)
@@ -132,7 +133,7 @@ class PartialStep:
 
         twin = self._twin(attributes, state, groups)
         try:
-            _torch_optim.step_without_hooks(self._kind)(twin, *args, **kwargs)
+            optim_hooks.step_without_hooks(self._kind)(twin, *args, **kwargs)
         finally:
             self._state.update({p: state[p] for p in parameters if p in state})
         self.done.update(map(id, parameters))

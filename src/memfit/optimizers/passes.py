@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ _running: list[_Pass] = []
 
 
 def around_backward(roots: Iterable[Any], run: Callable[[], Any]) -> Any:
-    leaves = _torch_optim.leaves_below(roots)
+    leaves = optim_hooks.leaves_below(roots)
     # A checkpoint's own pass ends in stand-ins for the region's inputs, which say nothing.
     this = _Pass(set(map(id, leaves)), set() if _torch.in_backward() else input_ids(leaves))
     del leaves  # the pass may free them

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from memfit import _torch_optim
+from memfit._torch import optim_hooks
 from memfit.optimizers.discovery import instances_of
 from memfit.optimizers.partial_step import parameters_of
 
@@ -68,7 +68,7 @@ class Purposes:
         """A parameter does not know its modules, but the cycle collector knows every object."""
         found: dict[int, list[weakref.ref[nn.Module]]] = {id(p): [] for p in parameters}
         for module in instances_of(nn.Module):
-            for weight in _torch_optim.parameters_held_by(module):
+            for weight in optim_hooks.parameters_held_by(module):
                 if id(weight) in found:
                     found[id(weight)].append(weakref.ref(module))
         self._modules.update(found)

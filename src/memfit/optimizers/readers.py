@@ -17,7 +17,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, UntypedStorage
 
-from memfit import _torch, _torch_optim
+from memfit import _torch
+from memfit._torch import optim_hooks
 from memfit.optimizers import checkpoints
 from memfit.optimizers.discovery import instances_of
 
@@ -71,7 +72,7 @@ class WeightReaders:
 
     def _idle_aliases(self, key: int) -> int:
         aliases = (reference() for reference in self._in_state_dicts.get(key, ()))
-        return sum(a is not None and not _torch_optim.is_held_by_autograd(a) for a in aliases)
+        return sum(a is not None and not optim_hooks.is_held_by_autograd(a) for a in aliases)
 
 
 def _aliases_in_state_dicts() -> dict[int, list[weakref.ref[Tensor]]]:

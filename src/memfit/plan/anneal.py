@@ -21,12 +21,12 @@ import math
 
 import numpy as np
 
-from memfit._numba import compiled, compiled_helper
 from memfit.plan.goal import TIME_PRICE, Goal, rank
 from memfit.plan.memory import simulate
 from memfit.plan.relatives import NEIGHBOURS, Relatives, relatives_of
 from memfit.plan.simulator import Choice, Simulator
 from memfit.plan.tables import ABSENT, CODE, WHOLE, Array, Scratch, Tables
+from memfit.utils._numba import compiled, compiled_helper
 
 ROUNDS = 60
 HOT, WARM, COLD = 0.1, 0.02, 0.001

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memfit._numba import compiled
+from memfit.utils._numba import compiled
 
 TIME_PRICE = 0.03
 """When memory is the aim, one more plain step of time must still save this share of the peak."""

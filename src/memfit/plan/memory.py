@@ -17,9 +17,9 @@ from __future__ import annotations
 
 import math
 
-from memfit._numba import compiled, compiled_helper
 from memfit.plan.schedule import RUN, trace
 from memfit.plan.tables import ABSENT, WHOLE, Array, Scratch, Tables
+from memfit.utils._numba import compiled, compiled_helper
 
 
 @compiled_helper

@@ -19,8 +19,8 @@ them out as `Action`s, so the two can't drift apart.
 
 from __future__ import annotations
 
-from memfit._numba import compiled, compiled_helper
 from memfit.plan.tables import ABSENT, CODE, COPY, NO_PRODUCER, WHOLE, Array, Scratch, Tables
+from memfit.utils._numba import compiled, compiled_helper
 
 APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN = range(6)
 """Kinds of event.

@@ -17,12 +17,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from memfit.collector import without_collecting
 from memfit.plan import starts
 from memfit.plan.anneal import anneal
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
+from memfit.utils.collector import without_collecting
 
 EFFORT = 20 * 10**6
 """Simulations times the ops, replays and nodes in each: about half a second."""

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memfit.collector import without_collecting
 from memfit.plan.memory import simulate
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.schedule import IMPOSSIBLE, RUN, TOO_LONG, trace
@@ -29,6 +28,7 @@ from memfit.plan.tables import (
     allocate,
     tabulate,
 )
+from memfit.utils.collector import without_collecting
 
 Values = Collection[int]
 IDLE_ACTIONS = 2

@@ -35,10 +35,10 @@ from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Arguments, Loss, ProfiledStep
 from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
 from memfit.profiling.timeline import peak_of
-from memfit.training.census import Census
-from memfit.training.runner import Runner
-from memfit.training.whole_step import with_slack
-from memfit.units import format_bytes
+from memfit.runner.census import Census
+from memfit.runner.runner import Runner
+from memfit.runner.whole_step import with_slack
+from memfit.utils.units import format_bytes
 
 GROWTH = 4
 """The most that one size exceeds the last."""

@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from memfit.profiling.curve import Point
 from memfit.profiling.timeline import TimelineEntry, peak_of
-from memfit.units import format_bytes
+from memfit.utils.units import format_bytes
 
 COLOURS = {
     "parameters": "#8a94a6",

@@ -12,7 +12,7 @@ from memfit.plan.search import search
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, ProfiledStep
 from memfit.profiling.step_analysis import StepAnalysis
-from memfit.training.planning.planner import Planner
+from memfit.runner.planning.planner import Planner
 
 BUDGETS = 8
 """How many are tried, in equal ratios from the least to the plain peak."""

@@ -15,8 +15,8 @@ from memfit.inference.examples import accepting_a_dict
 from memfit.profiling.op_log import GraphNode, LoggedOp, logged_ops
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import ProfiledStep
-from memfit.text import format_shape, printable
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape, printable
+from memfit.utils.units import format_bytes
 
 NO_DOT = (
     "Drawing a graph needs Graphviz's dot program. Install it with `apt install graphviz`, "

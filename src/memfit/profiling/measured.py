@@ -17,13 +17,14 @@ import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from memfit import _torch, _torch_events
+from memfit import _torch
+from memfit._torch import profiler_events
+from memfit.analysis.graph import op_name
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
-from memfit.training.analysis.graph import op_name
-from memfit.training.runner import Runner
-from memfit.training.runtime.backward import REBUILDING
+from memfit.runner.runner import Runner
+from memfit.runtime.backward import REBUILDING
 
 WARM_UPS = 3
 """The most steps that an optimized model takes to get a plan for its size."""
@@ -59,7 +60,7 @@ def measured_timeline(sandbox: Sandbox, runners: set[Runner]) -> list[TimelineEn
             step.run(arguments, announce=mark)
 
     with tracker.tracking(mark):
-        events = _torch_events.traced(run, sandbox.device)
+        events = profiler_events.traced(run, sandbox.device)
     reader = _Reader(marks)
     reader.read(events, None)
     return reader.timeline()
@@ -89,9 +90,9 @@ class _Reader:
         self._phase, self._module = "forward", ""
         self._modules: dict[int, str] = {}
         """By the sequence number of a node."""
-        self._changes: list[tuple[_torch_events.Event, _Scope]] = []
+        self._changes: list[tuple[profiler_events.Event, _Scope]] = []
 
-    def read(self, events: Iterable[_torch_events.Event], scope: _Scope | None) -> None:
+    def read(self, events: Iterable[profiler_events.Event], scope: _Scope | None) -> None:
         for event in events:
             if not event.name:  # an allocation or a release
                 self._changes.append((event, scope or self._between_ops()))
@@ -103,9 +104,9 @@ class _Reader:
     def _between_ops(self) -> _Scope:
         return _Scope(self._phase, self._module, "", is_open=self._phase == "backward")
 
-    def _scope_of(self, event: _torch_events.Event, outer: _Scope | None) -> _Scope | None:
-        if event.name.startswith(_torch_events.NODE_EVENT):
-            node = event.name.removeprefix(_torch_events.NODE_EVENT).rpartition("::")[2]
+    def _scope_of(self, event: profiler_events.Event, outer: _Scope | None) -> _Scope | None:
+        if event.name.startswith(profiler_events.NODE_EVENT):
+            node = event.name.removeprefix(profiler_events.NODE_EVENT).rpartition("::")[2]
             self._module = self._modules.get(event.sequence, self._module)
             return _Scope("backward", self._module, op_name(node, node[-1].isdigit()), True)
         if event.sequence >= 0 and not (outer and outer.is_open and "::" not in event.name):

@@ -14,7 +14,7 @@ from torch.nn.modules import module as every_module
 from memfit import _torch
 from memfit.inference.program import ProgramOp
 from memfit.inference.routine import Observer, observed_by
-from memfit.training.module_names import ModuleNames
+from memfit.runner.module_names import ModuleNames
 
 LOSS = "(loss)"
 """Stands for a module's name, for what the loss does."""

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
-from memfit.nested import tensors_in
 from memfit.ops import OpInfo
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
-from memfit.training.report import form_of
-from memfit.training.runtime.forward import current_hooks
+from memfit.runner.report import form_of
+from memfit.runtime.forward import current_hooks
+from memfit.utils.nested import tensors_in
 
 
 @dataclass(frozen=True)

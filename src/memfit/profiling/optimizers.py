@@ -16,12 +16,12 @@ from memfit import _torch
 from memfit.device import META, allocated_bytes
 from memfit.device.counter import StorageCounter
 from memfit.errors import MemfitError
-from memfit.nested import tensors_in
 from memfit.optimizers.footprint import Footprint
 from memfit.optimizers.in_backward import BackwardStepper
 from memfit.optimizers.partial_step import parameters_of
 from memfit.optimizers.stepper import Stepper, stepper_of
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry
+from memfit.utils.nested import tensors_in
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from memfit.profiling.curve import Point
 from memfit.profiling.summary import comparison, headline, uses_of
-from memfit.text import format_shape, printable
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape, printable
+from memfit.utils.units import format_bytes
 
 if TYPE_CHECKING:
     from memfit.profiling.result import Profile

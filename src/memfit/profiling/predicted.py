@@ -14,8 +14,8 @@ from memfit.plan.timeline import FORWARD
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall
 from memfit.profiling.timeline import TimelineEntry
-from memfit.training.breakdown import moments
-from memfit.training.planning.planner import Decision
+from memfit.runner.breakdown import moments
+from memfit.runner.planning.planner import Decision
 
 _CODING = {ENCODE: "encode", DECODE: "decode", DECODE_FOR_NODE: "decode"}
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from memfit import _torch_events
+from memfit._torch import profiler_events
 from memfit.budgets import AUTO_SHARE
 from memfit.device import available_bytes
 from memfit.errors import MemfitError
@@ -30,9 +30,9 @@ from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.step import Loss, ProfiledStep
 from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry, peak_of
-from memfit.training.planning.planner import Decision
-from memfit.training.settings import Settings
-from memfit.units import format_bytes
+from memfit.runner.planning.planner import Decision
+from memfit.runner.settings import Settings
+from memfit.utils.units import format_bytes
 
 MUCH = 0.75
 """A plan saves much if it gets below this share of the plain peak."""
@@ -176,7 +176,7 @@ def _measure(
     sandbox: Sandbox, analysis: StepAnalysis, notes: list[str]
 ) -> list[TimelineEntry] | None:
     """None if it has to be predicted after all."""
-    if _torch_events.profiler_is_running():
+    if profiler_events.profiler_is_running():
         if analysis.planner is None:
             raise MemfitError(
                 "memfit.profile can't measure inside torch.profiler. Call it outside."

@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from memfit.paths import check_writable
 from memfit.profiling.curve import Point
 from memfit.profiling.optimizers import OptimizerMemory
 from memfit.profiling.page import page_of
 from memfit.profiling.rows import ModuleRow, SavedRow
 from memfit.profiling.summary import headline, summary_of
 from memfit.profiling.timeline import TimelineEntry, peak_of
+from memfit.utils.paths import check_writable
 
 
 @dataclass(frozen=True, repr=False)

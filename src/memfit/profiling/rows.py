@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from memfit import _torch
+from memfit.analysis.analysis import Analysis, SavedInfo
+from memfit.analysis.stages import DeferredInfo
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.saved_uses import SavedUse
 from memfit.profiling.step_analysis import StepAnalysis, TapedCall
 from memfit.profiling.timeline import TimelineEntry
-from memfit.training.analysis.analysis import Analysis, SavedInfo
-from memfit.training.analysis.stages import DeferredInfo
-from memfit.training.planning.planner import Decision
-from memfit.training.report import form_of
+from memfit.runner.planning.planner import Decision
+from memfit.runner.report import form_of
 
 
 @dataclass(frozen=True)

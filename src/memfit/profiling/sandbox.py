@@ -23,12 +23,12 @@ from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.device import HOST, META, backend_of
+from memfit.device.random_restorers import device_restorer, generator_restorer
 from memfit.errors import MemfitError
 from memfit.ops import WRITES, op_info
 from memfit.optimizers.in_backward import dry_runs_of
 from memfit.profiling.module_tracker import ModuleTracker
 from memfit.profiling.step import ProfiledStep
-from memfit.random_restorers import device_restorer, generator_restorer
 from memfit.tape.replay import returned_tensors
 
 

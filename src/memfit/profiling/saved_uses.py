@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from memfit import _torch
+from memfit.analysis.graph import Graph, is_accumulator
 from memfit.ops.backward_nodes import OPERAND_SLOT, RESHAPING_NODE, successors_served
-from memfit.training.analysis.graph import Graph, is_accumulator
-from memfit.training.runtime.handles import Handle
+from memfit.runtime.handles import Handle
 
 
 class SavedUse(NamedTuple):

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.inference.lean import LeanModule
-from memfit.nested import differentiable_outputs, tensors_in
+from memfit.runner.runner import Runner
 from memfit.training.api import check_target
-from memfit.training.runner import Runner
 from memfit.training.wrappers import runner_of
+from memfit.utils.nested import differentiable_outputs, tensors_in
 
 Loss = Callable[[Any], Tensor]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -16,19 +16,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memfit import _torch
+from memfit.analysis.graph import Graph
 from memfit.device import allocator
-from memfit.nested import differentiable_outputs, tensors_in
 from memfit.ops import op_info
 from memfit.optimizers import discovery
 from memfit.profiling.module_tracker import LOSS
 from memfit.profiling.sandbox import Sandbox
 from memfit.profiling.saved_uses import SavedUse, saved_uses
+from memfit.runner.planning.planner import Decision, Planner
+from memfit.runner.runner import Runner, collecting_runners
+from memfit.runner.settings import Settings
+from memfit.runtime.forward import current_hooks
 from memfit.tiling.tiler import LEAST_BYTES
-from memfit.training.analysis.graph import Graph
-from memfit.training.planning.planner import Decision, Planner
-from memfit.training.runner import Runner, collecting_runners
-from memfit.training.runtime.forward import current_hooks
-from memfit.training.settings import Settings
+from memfit.utils.nested import differentiable_outputs, tensors_in
 
 DEFAULTS = Settings.checked(None, None, True, False, None)
 _KEEP_ALL = replace(DEFAULTS, recompute=False, rules=())

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from memfit.text import format_table, printable
-from memfit.units import format_bytes
+from memfit.utils.text import format_table, printable
+from memfit.utils.units import format_bytes
 
 if TYPE_CHECKING:
     from memfit.profiling.result import Profile, Variant

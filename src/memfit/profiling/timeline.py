@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memfit.training.breakdown import STEP_KINDS as STEP_KINDS
+from memfit.runner.breakdown import STEP_KINDS as STEP_KINDS
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
 from memfit.ops import kinds
-from memfit.samples import flow, layers
+from memfit.ownership import flow
+from memfit.ownership.calls import OpCall, tensors_in
+from memfit.ownership.owners import Mixing, varying
+from memfit.samples import layers
 from memfit.samples.batch import Batch
-from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.convolutions import Convolution
 from memfit.samples.derived import Derived, Strided
 from memfit.samples.errors import SampleError
-from memfit.samples.owners import Mixing, varying
 from memfit.samples.shares import Owned, Shares, Sum, Uniform
 
 LARGE = 2**27

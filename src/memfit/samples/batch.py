@@ -10,7 +10,7 @@ from torch import Tensor
 
 from memfit.budgets import AUTO_SHARE, Budget
 from memfit.device import HOST, available_bytes, backend_of
-from memfit.samples.owners import NOBODY, varying
+from memfit.ownership.owners import NOBODY, varying
 
 Pick = slice | list[int]
 """Places among the samples that are worked on."""

@@ -13,7 +13,7 @@ from memfit.samples.batch import Batch
 from memfit.samples.errors import SampleError
 from memfit.samples.options import SampleOptions
 from memfit.samples.shares import Shares, Stack
-from memfit.units import format_bytes
+from memfit.utils.units import format_bytes
 
 
 class Collector:

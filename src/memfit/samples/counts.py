@@ -23,8 +23,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from memfit import _torch
 from memfit.device import HOST
 from memfit.ops import kinds
-from memfit.samples import marking, owners
-from memfit.samples.calls import OpCall
+from memfit.ownership import owners
+from memfit.ownership.calls import OpCall
+from memfit.samples import marking
 from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 

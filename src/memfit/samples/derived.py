@@ -9,8 +9,8 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.ops import kinds
+from memfit.ownership.calls import OpCall, Place, read_through_storage
 from memfit.samples.batch import Pick
-from memfit.samples.calls import OpCall, Place, read_through_storage
 from memfit.samples.outers import Outer
 from memfit.samples.shares import Owned, Shares
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from memfit.ownership.calls import OpCall
 from memfit.samples import inputs
-from memfit.samples.calls import OpCall
 from memfit.samples.forward import Forward
 from memfit.samples.guesses import Guess
 

@@ -23,8 +23,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.device import HOST
 from memfit.ops import kinds
-from memfit.samples import constants, owners
-from memfit.samples.calls import OpCall, holds_whole_numbers
+from memfit.ownership import owners
+from memfit.ownership.calls import OpCall, holds_whole_numbers
+from memfit.samples import constants
 from memfit.samples.constants import Constants
 from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind

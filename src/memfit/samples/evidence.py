@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from memfit.ops import kinds
-from memfit.samples import indexing
-from memfit.samples.calls import OpCall
+from memfit.ownership import indexing
+from memfit.ownership.calls import OpCall
+from memfit.ownership.owners import NOBODY, are_several, varying
 from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.marks import Mark, Owners
-from memfit.samples.owners import NOBODY, are_several, varying
 from memfit.tape.writes import is_parameter_or_view
 
 Axis = int | str

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memfit.samples import indexing
-from memfit.samples.calls import OpCall, tensors_in
+from memfit.ownership import indexing
+from memfit.ownership.calls import OpCall, tensors_in
 
 
 class ExternalTensors:

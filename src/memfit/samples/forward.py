@@ -19,8 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
 from memfit.ops import kinds
-from memfit.samples import evidence, flow, indexing, marking
-from memfit.samples.calls import OpCall, tensors_in
+from memfit.ownership import flow, indexing
+from memfit.ownership.calls import OpCall, tensors_in
+from memfit.ownership.owners import Mixing, along, are_several, filled, placed, varying
+from memfit.samples import evidence, marking
 from memfit.samples.counts import Counts, Operands, UncorrectableError
 from memfit.samples.errors import BATCH_NORM_ADVICE, COUNT_ADVICE, EARLY_ADVICE, SampleError
 from memfit.samples.escapes import Escapes
@@ -28,7 +30,6 @@ from memfit.samples.guesses import UNMARKED, Guess, GuessedMark, TensorState
 from memfit.samples.leaks import Leaks
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
 from memfit.samples.modules import Modules
-from memfit.samples.owners import Mixing, along, are_several, filled, placed, varying
 from memfit.samples.python_calls import PythonCalls
 
 States = dict[int, TensorState]

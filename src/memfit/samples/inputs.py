@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from memfit import _torch
 from memfit.device import HOST
-from memfit.samples import owners
+from memfit.ownership import owners
 
 Input = Tensor | PackedSequence
 _DEPTH = 4

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from memfit.ops.cuts import named_dims
+from memfit.ownership.owners import varying
 from memfit.samples import outers
 from memfit.samples.batch import Pick, Rows
 from memfit.samples.derived import Derived
 from memfit.samples.outers import Factors, Outer
-from memfit.samples.owners import varying
 from memfit.samples.shares import Owned
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
-from memfit.samples.calls import OpCall
+from memfit.ownership.calls import OpCall
 from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mixed
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from memfit.ops import kinds
-from memfit.samples import flow, indexing
-from memfit.samples.calls import OpCall, holds_whole_numbers
+from memfit.ownership import flow, indexing
+from memfit.ownership.calls import OpCall, holds_whole_numbers
+from memfit.ownership.owners import NOBODY, Mixing, filled
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, has_many_owners, is_kind
-from memfit.samples.owners import NOBODY, Mixing, filled
 
 _SELECTORS = "condition", "mask", "index"
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from memfit.ownership.owners import Mixing, merged
 from memfit.samples.errors import MIXING_ADVICE, SampleError
-from memfit.samples.owners import Mixing, merged
 
 
 class Owners(NamedTuple):

@@ -14,9 +14,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
+from memfit.ownership.calls import OpCall, tensors_in
 from memfit.samples import inputs
 from memfit.samples.backward import Backward, is_nonzero
-from memfit.samples.calls import OpCall, tensors_in
 from memfit.samples.collector import Collector
 from memfit.samples.early import Early
 from memfit.samples.errors import SampleError

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit import _torch
 from memfit.ops.info import WRITES
-from memfit.samples.calls import OpCall, tensors_in
+from memfit.ownership.calls import OpCall, tensors_in
 from memfit.samples.errors import SampleError
 
 

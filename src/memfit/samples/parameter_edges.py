@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.ownership.owners import NOBODY
 from memfit.samples.backward import Backward, is_nonzero
 from memfit.samples.errors import SampleError
 from memfit.samples.guesses import TensorState
 from memfit.samples.marks import Kind, Mark, Mixed, Owners, is_kind
-from memfit.samples.owners import NOBODY
 from memfit.samples.rescaling import Gradients, Rescaling, corrected
 from memfit.samples.shares import Uniform
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memfit import _torch
+from memfit.ownership.calls import tensors_in
 from memfit.samples import constants
-from memfit.samples.calls import tensors_in
 
 _VALUES = "item tolist numpy __array__ __float__ __int__ __index__ __format__ __dlpack__"
 READS: dict[Any, str] = (

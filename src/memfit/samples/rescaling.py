@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit.ownership.owners import NOBODY
 from memfit.samples.backward import is_nonzero
 from memfit.samples.errors import COUNT_ADVICE, SampleError
-from memfit.samples.owners import NOBODY
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.errors import OverwrittenError
+from memfit.ownership.owners import NOBODY
 from memfit.samples import outers
 from memfit.samples.batch import Batch, Pick
 from memfit.samples.outers import Outer
-from memfit.samples.owners import NOBODY
 
 
 class Shares:

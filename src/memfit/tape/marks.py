@@ -28,7 +28,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from memfit import _torch, _torch_kernels, _torch_probes
+from memfit import _torch
+from memfit._torch import dispatcher, probes
 from memfit.device import backend_of
 from memfit.ops import WRITES, OpInfo, kinds, op_info
 from memfit.tape.replay import returned_tensors
@@ -122,18 +123,18 @@ def stop_watching_all() -> None:
 @functools.cache
 def prepare(device: torch.device) -> None:
     """Before the first mark on a device: see to it that marks there mean what they should."""
-    _torch_probes.check_marks(device)
+    probes.check_marks(device)
     if not backend_of(device).is_host:
         _correct_kernels()
 
 
 @functools.cache
 def _correct_kernels() -> None:
-    for op in _torch_kernels.overloads(lambda name: name.startswith(kinds.MULTI_TENSOR_PREFIXES)):
+    for op in dispatcher.overloads(lambda name: name.startswith(kinds.MULTI_TENSOR_PREFIXES)):
         if op_info(op).base_name != op_info(op).name:  # it works in place
-            _torch_kernels.intercept(op, functools.partial(_unmark_written, op_info(op)))
-    for op in _torch_kernels.overloads(lambda name: name.rstrip("_") in kinds.NOTICE_THE_MARK):
-        _torch_kernels.intercept(op, functools.partial(_hide_marks, op_info(op)))
+            dispatcher.intercept(op, functools.partial(_unmark_written, op_info(op)))
+    for op in dispatcher.overloads(lambda name: name.rstrip("_") in kinds.NOTICE_THE_MARK):
+        dispatcher.intercept(op, functools.partial(_hide_marks, op_info(op)))
 
 
 def _marked_among(arg: Any) -> list[Tensor]:

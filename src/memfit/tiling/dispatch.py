@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import is_batched
+from memfit._torch.subclasses import is_batched
 from memfit.layout import Layout
 from memfit.ops import WRITES, kinds
 from memfit.ops.cuts import family_of, keeps_bits

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import is_batched
+from memfit._torch.subclasses import is_batched
 from memfit.tape import writes
 from memfit.tiling.expressions import Cut, Expression, Leaf, Reshape, walk
 from memfit.tiling.tensor import Deferred

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import below_autograd
+from memfit._torch.subclasses import below_autograd
 from memfit.layout import Layout
 from memfit.tiling.expressions import Call, Expression, Leaf, Step, walk
 from memfit.tiling.steps import steps_for

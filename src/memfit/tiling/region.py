@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit._torch_subclass import below_autograd
+from memfit._torch.subclasses import below_autograd
 from memfit.ops.overloads import writing_overload
 from memfit.tape import marks
 from memfit.tiling import nodes, operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import below_autograd
+from memfit._torch.subclasses import below_autograd
 from memfit.layout import Layout
 from memfit.tape import marks
 

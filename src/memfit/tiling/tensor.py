@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit import _torch, _torch_kernels
-from memfit._torch_subclass import without_subclass_functions, wrapper
+from memfit import _torch
+from memfit._torch import dispatcher
+from memfit._torch.subclasses import without_subclass_functions, wrapper
 from memfit.tape.replay import returned_tensors
 from memfit.tiling.dispatch import dispatch
 from memfit.tiling.expressions import Call
@@ -144,7 +145,7 @@ class Deferred(Tensor):
 
 @functools.cache
 def _watch_set_data() -> None:
-    _torch_kernels.before_set_data(_give_real_storage)
+    dispatcher.before_set_data(_give_real_storage)
 
 
 @_torch.never_compiled

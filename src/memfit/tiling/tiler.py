@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
-from memfit._torch_subclass import is_batched
+from memfit._torch.subclasses import is_batched
 from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, kinds, op_info
 from memfit.tape import writes

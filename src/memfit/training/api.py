@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from memfit import _torch_probes
+from memfit._torch import probes
 from memfit.device import HOST, allocator
 from memfit.errors import MemfitError
 from memfit.optimizers import discovery, restore_step
 from memfit.plan.search import warm_up
 from memfit.reports import Report
+from memfit.runner.settings import PlanFunction, Settings
 from memfit.tape import marks
 from memfit.training import wrappers
-from memfit.training.settings import PlanFunction, Settings
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 Restored = TypeVar("Restored", bound=Callable[..., Any] | Optimizer)
@@ -93,7 +93,7 @@ def optimize(
         check_target(target, "optimize")
         if isinstance(target, torch.jit.ScriptModule):
             raise TypeError("A TorchScript module can't be optimized. Pass the eager module.")
-        _torch_probes.check_tensors()
+        probes.check_tensors()
         marks.prepare(HOST)
         warm_up()
         if isinstance(target, nn.Module):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from memfit import _torch
-from memfit.nested import tensors_in
+from memfit.runtime.forward import current_hooks
 from memfit.tape.records import Hint
-from memfit.training.runtime.forward import current_hooks
+from memfit.utils.nested import tensors_in
 
 Hinted = TypeVar("Hinted", bound=Tensor | nn.Module)
 

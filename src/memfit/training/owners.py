@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from memfit._torch_compile import skipped
+from memfit._torch.dynamo import skipped
 
 REDUCE = "__reduce_ex__"
 

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from memfit import _torch
-from memfit._torch_compile import inside_of, skipped
+from memfit._torch.dynamo import inside_of, skipped
+from memfit.compile.calls.entry import call_outside_the_graph, stays_inline
+from memfit.compile.calls.runner import CompilingRunner
 from memfit.errors import MemfitError, check_version
-from memfit.training.compiled.entry import call_outside_the_graph, stays_inline
-from memfit.training.compiled.runner import CompilingRunner
+from memfit.runner.settings import Settings
 from memfit.training.owners import REDUCE, Bound, CopyHook, Owner, rebind
-from memfit.training.settings import Settings
 
 PICKLE_VERSION = CALLABLE_PICKLE_VERSION = 1
 MARK = "__memfit__"

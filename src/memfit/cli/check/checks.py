@@ -18,7 +18,7 @@ from memfit.cli.check.results import FailedError, Figures, Finding, SkippedError
 from memfit.cli.check.steps import ANY_SLOWDOWN, require_memory_stats
 from memfit.device import backend_of
 from memfit.reports import Row
-from memfit.units import format_bytes
+from memfit.utils.units import format_bytes
 
 _DONE = {"recomputed": "replayed", "code": "encoded", "tiled": "tiled"}
 

@@ -16,7 +16,7 @@ from memfit.cli.check import environment
 from memfit.cli.check.checks import Checks
 from memfit.cli.check.results import Outcome, outcome_of
 from memfit.device import backend_of
-from memfit.text import format_table
+from memfit.utils.text import format_table
 
 
 def check(device: options.Device = None, as_json: options.AsJson = False) -> None:

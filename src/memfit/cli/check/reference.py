@@ -21,7 +21,7 @@ from memfit.cli.check.results import FailedError, SkippedError
 from memfit.cli.check.steps import STEPS, Trace, Training
 from memfit.cli.comparison import relative_difference, same_bits
 from memfit.ops import settings
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 Result = TypeVar("Result")
 

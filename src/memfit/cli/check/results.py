@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import memfit
-from memfit.text import first_line
+from memfit.utils.text import first_line
 
 Figures = dict[str, int | float | None]
 

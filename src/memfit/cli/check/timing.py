@@ -13,7 +13,7 @@ from memfit.cli.check.results import Finding
 from memfit.cli.check.steps import ANY_SLOWDOWN, Training, require_memory_stats
 from memfit.device import backend_of
 from memfit.device.peak import seconds, time_ratio
-from memfit.units import format_bytes
+from memfit.utils.units import format_bytes
 
 _ROUNDS = 5
 _LONG_ENOUGH = 0.05

@@ -27,8 +27,8 @@ from memfit.datasets.batches import InputFormat
 from memfit.datasets.splits import Ranges
 from memfit.device import HOST
 from memfit.errors import MemfitError, check_version
-from memfit.paths import UnwritableError
-from memfit.text import first_line
+from memfit.utils.paths import UnwritableError
+from memfit.utils.text import first_line
 
 VERSION = 1
 OWN_PREFIX = ".memfit-"

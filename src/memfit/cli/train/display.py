@@ -12,8 +12,8 @@ from rich.console import Console
 from memfit.cli.train.checkpoints import Progress
 from memfit.cli.train.learner import Learner
 from memfit.cli.train.recipe import Recipe
-from memfit.text import format_shape, printable
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape, printable
+from memfit.utils.units import format_bytes
 
 
 class Display:

@@ -21,7 +21,7 @@ from memfit.datasets import Dataset, Split
 from memfit.datasets.batches import SAMPLED, InputFormat, augmented, seed_for
 from memfit.device import HOST
 from memfit.errors import MemfitError
-from memfit.text import first_line, format_shape
+from memfit.utils.text import first_line, format_shape
 
 MOMENTUM, WEIGHT_DECAY = 0.9, 1e-4
 Batch = tuple[Tensor, Tensor]

@@ -17,7 +17,7 @@ from memfit.cli.usage import UsageError
 from memfit.device import available_bytes
 from memfit.errors import BudgetError, MemfitError
 from memfit.profiling.batch_size import largest_batch
-from memfit.units import format_bytes
+from memfit.utils.units import format_bytes
 
 COPIES = 2
 """Of the parameters, which are outside a budget: the momentum, and DDP's buckets."""

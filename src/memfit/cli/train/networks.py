@@ -14,8 +14,8 @@ from memfit.cli.train.recipe import Recipe
 from memfit.cli.usage import UsageError
 from memfit.datasets import Dataset
 from memfit.device import HOST, META, available_bytes
-from memfit.text import format_shape
-from memfit.units import format_bytes
+from memfit.utils.text import format_shape
+from memfit.utils.units import format_bytes
 
 OWN_SIDE, OTHER_SIDE = 32, 224
 

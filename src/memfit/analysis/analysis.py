@@ -1,0 +1,251 @@
+"""What is learnt from one call and holds for every call with the same tape. It has no tensors.
+
+accounting.py  what a tensor counts towards the budget
+graph.py       the autograd nodes, in the order in which the engine will run them
+costs.py       each distinct op, node and codec, measured alone on what operands.py provides
+gradients.py   the bytes of gradients at each node, from a dry run of the engine
+tiled_nodes.py that run's nodes with deferred values, and sweeps.py the cost of their tiles
+stages.py      which node needs which saved tensors
+problems.py    all that as a `plan.Problem`
+rescaling.py   that problem at other sizes, by the factors in proportions.py
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memfit import _torch
+from memfit.analysis import problems
+from memfit.analysis.accounting import Accounting
+from memfit.analysis.bench import Bench
+from memfit.analysis.costs import Costs
+from memfit.analysis.gradients import dry_run
+from memfit.analysis.graph import Graph
+from memfit.analysis.loads import Load
+from memfit.analysis.occupancy import ALONE, Occupancy
+from memfit.analysis.rescaling import Ledger, Scaling, Sizes
+from memfit.analysis.stages import (
+    DeferredInfo,
+    Stage,
+    joined,
+    needed_by,
+    nodes_of,
+    requests_after,
+    stages_of,
+)
+from memfit.analysis.sweeps import Tiled
+from memfit.analysis.tiled_nodes import operands_of
+from memfit.layout import Layout
+from memfit.ops.kinds import is_convolution
+from memfit.plan.tables import Array
+from memfit.runtime.execution_plan import is_like
+from memfit.runtime.fast_path.stops import stops_of
+from memfit.runtime.frame import CallFrame
+from memfit.runtime.handles import SavedTensor
+from memfit.tape.tape import Tape
+
+Shapes = Sequence[torch.Size]
+
+
+class SavedInfo(NamedTuple):
+    save: int
+    module: str
+    op: str
+    layout: Layout
+    value: int
+    shape_only: bool
+    must_save: str | None
+    plain_value: int
+    """What plain PyTorch holds for it, since `value` may be a substitute."""
+    load: Load
+    """That of its node."""
+    is_operand: bool = False
+    """Of a deferred value, which is what plain PyTorch saves there."""
+
+
+class TiledPlace(NamedTuple):
+    """An op or a node of the problem at which tiles are made."""
+
+    field: Literal["workspace", "running", "approach"]
+    """Where their bytes count. The first is an op's."""
+    position: int
+    tiled: tuple[Tiled, ...]
+    whole_bytes: int = 0
+    """Of the deferred values that are in use there."""
+
+
+class Analysis:
+    def __init__(
+        self,
+        frame: CallFrame,
+        graph: Graph,
+        ending: Hashable,
+        quick: bool,
+        inputs: Shapes,
+        occupancy: Occupancy = ALONE,
+    ) -> None:
+        """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
+        tape, self._inputs = frame.tape, inputs
+        self._is_own = np.array([not value.is_source for value in tape.values], np.bool_)
+        self.ops = tuple(tape.ops)
+        self.ending = ending
+        self.value_bytes = [value.nbytes for value in tape.values]
+        self.outline = outline_of(tape)
+        self.structure = structure_of(frame)
+        self._layouts = [saved.layout for saved in frame.saves]
+        self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
+
+        self.tiling = frame.tiling
+        self.stops = stops_of(frame)
+
+        counted = Accounting.for_call(frame)
+        self.device = counted.device
+        self.survivors = {b.value.index: counted.of(b) for b in frame.survivors}
+        self.roots = {_value_of(frame, each) for root in graph.roots for each in operands_of(root)}
+        """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
+
+        self.occupancy, fates = occupancy, dict(occupancy.fates)
+        loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
+        held = (frame.cache.whole.keys() | self.survivors.keys()) - self.roots
+        burden = sum(tape.values[value].nbytes for value in held)
+        burden += sum(code.nbytes for _, code in frame.cache.codes.values())
+        with Bench(quick, burden, self.device) as bench:
+            costs = Costs(frame, bench, counted)
+            each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+            stages = joined(each_node, frame, counted)
+            ledger = Ledger(frame, run, stages, counted, plainly=False)
+            nodes, self.groups = nodes_of(stages, counted, plainly=False)
+            added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
+            problem, sweeps = problems.costed_problem(frame, costs, nodes, loss, added)
+            self.problem, self.tiled_places = problem, _tiled_places(sweeps, stages)
+            if counted.is_worst_case:
+                costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
+                each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
+                stages = joined(each_node, frame, counted)
+                problem, _ = problems.costed_problem(frame, costs, nodes, loss, added)
+        self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
+        """Of each node, in the engine's order, with its sequence number."""
+        plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
+        self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
+        self._ledgers = ledger, Ledger(frame, run, stages, counted, plainly=True)
+        self.convolves = any(is_convolution(stage.name) for stage in stages)
+        self.requests = requests_after(stages, nodes)
+        self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
+        self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
+
+        described = (_describe(saved, stage) for stage in each_node for saved in stage.saves)
+        self.saved = sorted(described, key=lambda saved: saved.save)
+        self.deferred = sorted(info for stage in each_node for info in stage.deferred)
+
+    def seconds_lost_to_smallest_tiles(self) -> float:
+        scales = self.tiling.scales if self.tiling else ()
+        smallest = {kind.region for kind, scale in scales if scale == 1}
+        tiles = (tiled for place in self.tiled_places for tiled in place.tiled)
+        return sum(tiled.round_seconds for tiled in tiles if tiled.region in smallest)
+
+    def saved_in_plain_pytorch(self) -> list[SavedInfo | DeferredInfo]:
+        """In order, with each deferred value in place of its operands."""
+        found: list[SavedInfo | DeferredInfo] = [s for s in self.saved if not s.is_operand]
+        found += self.deferred
+        return sorted(found, key=lambda each: getattr(each, "after", each.save))
+
+    def can_serve(self, frame: CallFrame) -> bool:
+        """Whether a call differs from this one in sizes alone."""
+        return outline_of(frame.tape) == self.outline and structure_of(frame) == self.structure
+
+    def resembles(self, frame: CallFrame) -> bool:
+        """`can_serve` for a call whose ops have not been compared as they ran."""
+        if not self.can_serve(frame) or [v.nbytes for v in frame.tape.values] == self.value_bytes:
+            return False  # at equal sizes something else must have changed
+        return all(map(is_like, frame.tape.ops, self.ops))
+
+    def has_order_of(self, saves: Sequence[Layout]) -> bool:
+        """Kernels choose their algorithm, and so their workspace, by the order of dimensions."""
+        pairs = {(id(a), id(b)): (a, b) for a, b in zip(saves, self._layouts, strict=False)}
+        return all(_memory_order(a, b) == _memory_order(b, a) for a, b in pairs.values())
+
+    def own_bytes(self, values: Sequence[int]) -> Array:
+        """A call's raw bytes with 0 for the sources, since an input may lie in any storage."""
+        found: Array = np.array(values, np.int64) * self._is_own
+        return found
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        return Scaling(self.problem, self._ledgers[0], self._inputs)
+
+    @functools.cached_property
+    def plain_scaling(self) -> Scaling:
+        return Scaling(self.plain, self._ledgers[1], self._inputs)
+
+    def with_values(self, raw: Array, inputs: Shapes | None = None) -> Analysis:
+        """An estimate of the problems, for values of these bytes."""
+        scaling, other, inputs = self.scaling, copy.copy(self), inputs or self._inputs
+        other.problem, other.plain = (s.problem(raw, inputs) for s in (scaling, self.plain_scaling))
+        counted = scaling.counted(raw).tolist()
+        other.survivors = {value: counted[value] for value in self.survivors}
+        return other
+
+    def rescaled(self, sizes: Sizes, inputs: Shapes) -> Analysis:
+        """An estimate for a call that differs in sizes alone, to report on."""
+        other = self.with_values(self.own_bytes(sizes.values), inputs)
+        other.saved = [saved._replace(layout=sizes.saves[saved.save]) for saved in self.saved]
+        layouts = dict(enumerate(sizes.deferred_saves))
+        other.deferred = [d._replace(layout=layouts.get(d.save, d.layout)) for d in self.deferred]
+        return other
+
+
+def outline_of(tape: Tape) -> Hashable:
+    """Equal for tapes that differ in sizes alone, where one's plan is a start for the other."""
+    return len(tape.values), tuple((op.func, op.inputs, op.outputs) for op in tape.ops)
+
+
+def structure_of(frame: CallFrame) -> Hashable:
+    """With the outline, all that a schedule relies on. Equal ones can share their schedules."""
+    saves = list(frame.live_saves())
+    codecs = map(frame.codec_of, {saved.buffer: None for saved in saves})
+    return (
+        tuple([(op.replayable, op.written) for op in frame.tape.ops]),
+        tuple([value.must_save for value in frame.tape.values]),
+        frozenset(frame.cache.sources),
+        tuple([(saved.index, saved.buffer.value.index, saved.need) for saved in saves]),
+        tuple([codec and codec.exact for codec in codecs]),
+        frame.constraints(),
+    )
+
+
+def _memory_order(layout: Layout, other: Layout) -> list[tuple[int, bool]]:
+    """Of the dimensions that have a say in both."""
+    dims = [
+        dim for dim, pair in enumerate(zip(layout.size, other.size, strict=False)) if min(pair) > 1
+    ]
+    return [(dim, layout.stride[dim] == 0) for dim in sorted(dims, key=layout.stride.__getitem__)]
+
+
+def _describe(saved: SavedTensor, stage: Stage) -> SavedInfo:
+    value, plain = saved.buffer.value, (saved.instead_of or saved.buffer).value
+    where = saved.index, saved.module, stage.name, saved.layout
+    facts = value.index, saved.need == "shape", value.must_save, plain.index
+    return SavedInfo(*where, *facts, stage.load, saved.index in stage.operands)
+
+
+def _tiled_places(sweeps: dict[int, Tiled], stages: list[Stage]) -> list[TiledPlace]:
+    places, node = [TiledPlace("workspace", op, (tiled,)) for op, tiled in sweeps.items()], 0
+    for stage in stages:
+        is_node, load = bool(needed_by(stage, plainly=False)), stage.load
+        if load.tiled:
+            whole = load.whole_bytes + load.whole_saved_bytes
+            places.append(TiledPlace("running" if is_node else "approach", node, load.tiled, whole))
+        node += is_node
+    return places
+
+
+def _value_of(frame: CallFrame, tensor: Tensor) -> int | None:
+    buffer = frame.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+    return buffer.value.index if buffer else None

@@ -1,0 +1,89 @@
+"""The tensors that a kernel is measured on: the call's own where they will do, or else made up."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, MutableMapping
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from memfit.layout import Layout
+from memfit.ops.scratch import Contents, is_floating, scratch_storage
+from memfit.runtime.frame import CallFrame
+from memfit.tape.records import TensorRef
+
+
+class Operands:
+    def __init__(self, frame: CallFrame) -> None:
+        self._tape = frame.tape
+        self._real = frame.cache.sources | frame.cache.whole
+        for buffer, storage in frame.tape.living():
+            self._real[buffer.value.index] = storage
+        self._lenders = [
+            (saved.layout.dtype, self._real[saved.buffer.value.index])
+            for saved in (frame.live_saves() if frame.tiling and frame.tiling.exact else ())
+            if (handle := saved.handle()) and handle.by_value
+            if saved.buffer.value.index in self._real
+        ]
+        """The logits. A plan may have room for just one tensor so large, so they stand for any."""
+
+    def usable(
+        self, refs: list[TensorRef], contents: Contents, written: Collection[int]
+    ) -> dict[int, UntypedStorage]:
+        """The real data, where it is at hand and will do."""
+        real = {ref.value: self._real[ref.value] for ref in refs if ref.value in self._real}
+        for ref in refs:
+            # A recurrent kernel's backward writes to the bytes that its forward saved.
+            is_changed = ref.value in written or ref.layout.dtype == torch.uint8
+            is_short = ref.value in real and real[ref.value].nbytes() < _reach(ref)
+            if is_changed or is_short or contents.applies_to(ref.layout):
+                real.pop(ref.value, None)
+        return real
+
+    def storages(
+        self, refs: list[TensorRef], contents: Contents, written: Collection[int] = ()
+    ) -> tuple[dict[int, UntypedStorage], int]:
+        """Real data or else scratch for each value, and the bytes of the scratch."""
+        storages, scratch_bytes = self.usable(refs, contents, written), 0
+        # Where a value is read in two dtypes, noise would make wild indices.
+        for ref in sorted(refs, key=lambda ref: is_floating(ref.layout)):
+            if ref.value not in storages:
+                nbytes = max(_reach(other) for other in refs if other.value == ref.value)
+                is_written = ref.value in written or contents.applies_to(ref.layout)
+                may_borrow = contents.takes_any_float and not is_written
+                make = self._read_only if may_borrow else scratch_storage
+                storages[ref.value] = make(ref.layout, nbytes)
+                scratch_bytes += nbytes
+        for ref in refs:
+            contents.fill(ref.layout.view(storages[ref.value], ref.offset))
+        return storages, scratch_bytes
+
+    def shared_storages(
+        self, refs: list[TensorRef], shared: MutableMapping[int, UntypedStorage]
+    ) -> dict[int, UntypedStorage]:
+        """Real data, or else scratch, which is taken from `shared` and added to it."""
+        storages = self.usable(refs, Contents(), ())
+        for ref in refs:
+            if ref.value not in storages:
+                if (storage := shared.get(ref.value)) is None:
+                    nbytes = self._tape.values[ref.value].nbytes
+                    storage = shared[ref.value] = self._read_only(ref.layout, nbytes)
+                storages[ref.value] = storage
+        return storages
+
+    def gradient_like(self, layout: Layout) -> Tensor:
+        return layout.view(self._read_only(layout, layout.span))
+
+    def _read_only(self, layout: Layout, nbytes: int) -> UntypedStorage:
+        lent = self.lent(layout, nbytes)
+        return scratch_storage(layout, nbytes) if lent is None else lent
+
+    def lent(self, layout: Layout, nbytes: int) -> UntypedStorage | None:
+        for dtype, storage in self._lenders:
+            if (dtype, storage.device, storage.nbytes()) == (layout.dtype, layout.device, nbytes):
+                return storage if is_floating(layout) else None
+        return None
+
+
+def _reach(ref: TensorRef) -> int:
+    return ref.offset * ref.layout.dtype.itemsize + ref.layout.span

@@ -1,0 +1,159 @@
+"""Turning a call's tape into the planner's numbers: one problem with memfit, and one without.
+
+The second gives plain PyTorch's peak, so that a model which does not fit never has to run plainly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import accumulate
+
+from torch import Tensor
+
+from memfit import plan
+from memfit.analysis import overheads
+from memfit.analysis.accounting import Accounting
+from memfit.analysis.costs import Costs
+from memfit.analysis.sweeps import Tiled, tiled_op
+from memfit.runtime.frame import CallFrame
+from memfit.runtime.on_demand import uncosted_op
+from memfit.tape.records import Buffer
+from memfit.tiling.sweep import tile_bytes
+from memfit.tiling.tensor import Deferred
+
+LOSS_COPIES = 4
+"""Of an output, in single precision. A mean of squares takes four, and cross-entropy three."""
+
+
+def loss_bytes(roots: Iterable[Tensor], counted: Accounting) -> int:
+    """Room for a loss that is computed outside the call, when all that the plan keeps is there."""
+    sizes = [(_at_once(root) * max(root.element_size(), 4), root.device) for root in roots]
+    return LOSS_COPIES * sum(counted(*size) for size in sizes)
+
+
+def _at_once(root: Tensor) -> int:
+    """How many of its elements a loss reads at a time."""
+    if not (isinstance(root, Deferred) and (view := root.view_of_storage).is_deferred):
+        return root.numel()
+    tile = view.storage.region.scale * tile_bytes(view.layout) // root.element_size()
+    return min(tile, root.numel())
+
+
+def costed_problem(
+    frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...], loss: int, tiling_seconds: float
+) -> tuple[plan.Problem, dict[int, Tiled]]:
+    """The call's problem, with what outlives it not yet taken to be held, and its sweeps by op.
+
+    `tiling_seconds` are what tiles add to the backward pass.
+    """
+    before, after = _forward_bytes(frame, costs.counted)
+    checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
+    before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
+    records, recording = frame.tape.ops, overheads.recording_units(frame)
+    replays = costs.ops(records)
+    the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
+    first_runs = iter(costs.ops(the_long_way))
+    ops, unit, sweeps = [], costs.bench.view_seconds(), {}
+    for index, (op, again) in enumerate(zip(records, replays, strict=True)):
+        first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
+        cold = overheads.replay_factor(frame.tape, op) * again.seconds
+        if tiled := tiled_op(op, again, costs):
+            sweeps[index] = tiled
+        rounds = tiled.round_seconds if tiled else 0.0
+        ops.append(
+            plan.Op(
+                bare.inputs,
+                bare.outputs,
+                cold + again.added_by(unit * overheads.replay_units(frame.tape, op)),
+                again.workspace,
+                bare.overwrites,
+                before[index],
+                after[index] + first.workspace - again.workspace,
+                first.seconds - rounds,
+                first.added_by(unit * recording[index]) + rounds,
+            )
+        )
+    overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
+    problem = plan.Problem(
+        _values(frame, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
+    )
+    return replace(problem, refills=not frame.tape.is_sharded), sweeps
+
+
+def plain_problem(
+    frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...], counted: Accounting
+) -> plan.Problem:
+    """The same step without memfit: whatever is saved is kept, and nothing else is."""
+    saved = {value for node in nodes for value in node.needs}
+    values = tuple(
+        plan.Value(counted.of(value) if value.index in saved else 0, planned.released)
+        for value, planned in zip(frame.tape.values, problem.values, strict=True)
+    )
+    ops = tuple(
+        plan.Op((), (), op.seconds, op.workspace, (), op.before, op.after, op.first_run_seconds)
+        for op in problem.ops
+    )
+    return plan.Problem(values, ops, nodes, problem.returned)
+
+
+def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
+    """The problem when the caller holds these values, of these sizes, all through backward."""
+    values, ballast = list(problem.values), problem.ballast
+    must_save = set(held).difference(value for op in problem.ops for value in op.outputs)
+    for index, nbytes in held.items():
+        if values[index].survives or (index in must_save and values[index].nbytes):
+            values[index] = replace(values[index], held=True)
+        else:
+            ballast += nbytes
+    return replace(problem, values=tuple(values), ballast=ballast)
+
+
+def _checksum_bytes(frame: CallFrame) -> int:
+    """What the write guards hold on an accelerator, and take for a moment to compare."""
+    guards = [guard for each in frame.cache.guards.values() for guard in each.values()]
+    guards += [*frame.replay_inputs.guards_of_copies(), *frame.operand_guards]
+    sizes = [guard.nbytes for guard in guards]
+    return sum(sizes) + 3 * max(sizes, default=1024)
+
+
+def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:
+    if buffer in survivors:
+        return len(frame.tape.ops) + 1
+    # For what memfit holds whole in any case, the moment makes no difference to the sum.
+    return buffer.last_read + 1 if buffer.freed_at is None else buffer.freed_at
+
+
+def _forward_bytes(frame: CallFrame, counted: Accounting) -> tuple[list[int], list[int]]:
+    """What the model itself holds before and after each op, and last of all as it returns."""
+    survivors, count = set(frame.survivors), len(frame.tape.ops)
+    born, died = [0] * (count + 2), [0] * (count + 2)
+    for buffer in frame.tape.buffers:
+        if buffer.allocated_at is not None:
+            born[buffer.allocated_at] += counted.of(buffer)
+            died[_death(frame, buffer, survivors)] += counted.of(buffer)
+    after = list(accumulate(new - gone for new, gone in zip(born, died, strict=True)))[:-1]
+    return [total - new for total, new in zip(after, born, strict=False)], after
+
+
+def _values(frame: CallFrame, costs: Costs) -> tuple[plan.Value, ...]:
+    cache, survivors = frame.cache, set(frame.survivors)
+    last_in = {buffer.value.index: buffer for buffer in frame.tape.buffers}
+    values = []
+    for value in frame.tape.values:
+        buffer = last_in.get(value.index)
+        released = _death(frame, buffer, survivors) if buffer else value.overwritten_at or 0
+        is_whole = value.index in cache.whole
+        if value.must_save and not is_whole and value.index not in cache.codes:
+            values.append(plan.Value(0, released))
+            continue
+        codec = frame.codec_of(buffer) if buffer and not is_whole else None
+        copying = (
+            0.0 if buffer or value.must_save else costs.copy_seconds(value.nbytes, value.device)
+        )
+        code = costs.code(codec, value) if codec else None
+        survives = is_whole and not value.must_save
+        values.append(
+            plan.Value(costs.counted.of(value), released, copying, code, value.keepable, survives)
+        )
+    return tuple(values)

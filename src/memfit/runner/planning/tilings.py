@@ -1,0 +1,146 @@
+"""Choosing what to tile, and the size of the tiles.
+
+    a new kind of call    defers all that is wide, in the smallest tiles, so that any budget holds
+    the next one          tries what `proposal` expects to be faster: larger tiles, or none
+    all later ones        follow the better of those two
+
+Each choice changes the tape, so a proposal is only an estimate until a call has tried it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from torch import Tensor
+
+from memfit.analysis.analysis import Analysis
+from memfit.device import HOST, available_bytes, backend_of
+from memfit.layout import Layout
+from memfit.ops import kinds, op_info
+from memfit.ops.cuts import rule_for
+from memfit.plan import Plan, Problem
+from memfit.plan.search import adjust
+from memfit.plan.simulator import Simulator
+from memfit.runner.planning.planner import Decision, Planner
+from memfit.runner.settings import Settings
+from memfit.tiling.sweep import tile_bytes
+from memfit.tiling.tiler import LEAST_BYTES, Tiling, Widths
+
+WHOLE = 0
+"""In place of a scale: no tiles."""
+MOST_ON_HOST, MOST_ON_ACCELERATOR = 8, 128
+"""Larger tiles are no faster."""
+WHOLE_COPIES = 3
+"""Of its widest tensor, an op or a node without tiles is taken to hold at least so many."""
+HARMLESS = 16
+"""A product that fits so many times into a budget is left whole from the first call on."""
+WORTH = 0.01
+"""The share of time or memory that a change must be expected to save, and that "min" may lose."""
+
+
+def discovery(settings: Settings, parameters: Iterable[Tensor]) -> Tiling | None:
+    """For a call that has no plan."""
+    has_no_choice = settings.budget == 1.0 or (settings.planner and settings.exact)
+    if has_no_choice or not settings.recompute:
+        return None
+    if settings.exact or not (isinstance(settings.budget, int) or settings.budget == "auto"):
+        return Tiling(settings.exact, discovers_from=LEAST_BYTES)
+    weights = list(parameters)
+    trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
+    if not isinstance(settings.budget, int):
+        room = available_bytes(weights[0].device if weights else HOST) - 3 * trained
+    elif settings.memory:  # with two moments for the optimizer
+        room = settings.memory - sum(weight.nbytes for weight in weights) - 3 * trained
+    else:
+        room = settings.budget - trained
+    return Tiling(False, discovers_from=max(LEAST_BYTES, room // HARMLESS))
+
+
+def proposal(decision: Decision) -> Tiling | None:
+    """For the calls after one that has discovered. None if it is best as it is."""
+    analysis, planner = decision.analysis, decision.planner
+    if not (tiling := analysis.tiling) or planner.settings.planner or not decision.fits:
+        return None
+    own = {kind.region: scale for kind, scale in tiling.scales}
+    is_host = backend_of(analysis.device).is_host
+    most = MOST_ON_HOST if is_host else MOST_ON_ACCELERATOR
+    choices = [*(2**power for power in range(1, most.bit_length())), WHOLE]
+    best, least = own, _badness(decision, own, own)
+    first = least
+    for region in sorted(own, key=lambda region: -_round_seconds(analysis, region)):
+        for scale in choices:
+            if (badness := _badness(decision, own, scales := best | {region: scale})) < least:
+                best, least = scales, badness
+    if least > (1 - WORTH) * first:
+        return None
+    kept = [(kind, best[kind.region]) for kind, _ in tiling.scales if best[kind.region] != WHOLE]
+    return Tiling(tiling.exact, frozenset(kept))
+
+
+def least_if_inexact(planner: Planner) -> int | None:
+    """An estimate of the least budget with `exact=False`. None if no product is wide."""
+    analysis, widths, wide = planner.analysis, Widths(LEAST_BYTES), dict[int, Layout]()
+    for op in analysis.ops:
+        info, read = op_info(op.func), [ref.layout for ref in op.refs]
+        widest = max((math.prod(wide[v].size) for v in op.inputs if v in wide), default=0)
+        if info.name in kinds.MATRIX_PRODUCTS:
+            is_wide = not widest and len(read) >= 2 and widths.is_wide(*read[-2:])
+        else:
+            is_wide = bool(widest) and rule_for(info) is not None
+        for (_, value), layout in zip(op.created, op.layouts, strict=True):
+            if is_wide and math.prod(layout.size) >= widest / 2:
+                wide[value] = layout
+    if not wide:
+        return None
+    raw = analysis.own_bytes(analysis.value_bytes)
+    for value, layout in wide.items():
+        raw[value] = min(raw[value], tile_bytes(layout))
+    return Planner(analysis.with_values(raw), planner.settings, planner.dropped).minimum_bytes
+
+
+def _round_seconds(analysis: Analysis, region: str) -> float:
+    tiles = (tiled for place in analysis.tiled_places for tiled in place.tiled)
+    return sum(tiled.round_seconds for tiled in tiles if tiled.region == region)
+
+
+def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> float:
+    """The slowdown within a budget. With no budget, the peak within the slowdown."""
+    planner, limit = decision.planner, decision.planner.max_slowdown
+    simulator = Simulator(_with_scales(decision, own, scales))
+    budget = planner.budget_bytes
+    if planner.settings.budget == "min":
+        budget = int((1 + WORTH) * decision.peaks.first)
+    plan = adjust(simulator, budget or 0, limit, [decision.plan, Plan()])
+    choice = simulator.choice_of(plan)
+    peak = simulator.run(choice, first_call=True).peak
+    slowdown = simulator.slowdown(simulator.run(choice).seconds)
+    if budget is None:
+        return peak / max(planner.plain_bytes, 1) if slowdown <= limit else slowdown
+    return slowdown if peak <= budget else float("inf")
+
+
+def _with_scales(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> Problem:
+    planner, problem = decision.planner, decision.simulator.problem
+    has_room_for_all = planner.plain_bytes <= (planner.budget_bytes or 0)
+    ops, nodes, overhead = list(problem.ops), list(problem.nodes), problem.overhead_seconds
+    for field, position, tiles, whole_bytes in decision.analysis.tiled_places:
+        added = 0
+        for tiled in (tiled for tiled in tiles if tiled.region in own):
+            if (growth := scales[tiled.region] / own[tiled.region]) != WHOLE:
+                added = max(added, int((growth - 1) * tiled.workspace))
+                overhead -= tiled.round_seconds * (1 - 1 / growth)
+                continue
+            added = max(added, WHOLE_COPIES * tiled.whole_bytes, whole_bytes + tiled.whole_bytes)
+            overhead -= tiled.round_seconds + tiled.other_seconds
+            # Anywhere else, what is stored must be held for long, or recomputed after all.
+            is_stored = position == 0 or has_room_for_all
+            overhead -= tiled.repeated_seconds if is_stored else tiled.duplicate_seconds
+        if field == "workspace":
+            ops[position] = replace(op := ops[position], workspace=op.workspace + added)
+        elif field == "running":
+            nodes[position] = replace(node := nodes[position], running=node.running + added)
+        else:
+            nodes[position] = replace(node := nodes[position], approach=node.approach + added)
+    return replace(problem, ops=tuple(ops), nodes=tuple(nodes), overhead_seconds=overhead)

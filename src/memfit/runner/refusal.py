@@ -1,0 +1,209 @@
+"""What a `BudgetError` says: what sets the floor, and what would lower it by how much."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from memfit import _torch
+from memfit.analysis.occupancy import Occupancy
+from memfit.device import backend_of
+from memfit.errors import BudgetError
+from memfit.optimizers import known
+from memfit.optimizers.miniature import local
+from memfit.plan.timeline import FORWARD
+from memfit.runner.breakdown import Moment, moments
+from memfit.runner.census import Census, StepOptions
+from memfit.runner.planning.planner import Planner
+from memfit.runner.planning.tilings import least_if_inexact
+from memfit.utils.units import format_bytes
+
+WORTH = 0.03
+"""A remedy is named if it lowers the floor by this share."""
+SHOWN = 3
+"""How many modules the message names."""
+_GROW_WITH_THE_BATCH = ("activations", "activation_gradients")
+_LAYER_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
+"""A last index is left, since it tells the members of a `Sequential` block apart."""
+
+
+class Surroundings(NamedTuple):
+    """At the end of the forward pass, while the call can still be analyzed for another loop."""
+
+    census: Census
+    modules: Mapping[str, nn.Module]
+    occupancy_for: Callable[[Census], Occupancy]
+    planner_under: Callable[[Occupancy], Planner]
+
+
+class Remedy(NamedTuple):
+    words: str
+    nbytes: int
+    """The least budget, or the least memory, with it."""
+
+
+class _Floor(NamedTuple):
+    nbytes: int
+    parts: Counter[str]
+    modules: Counter[str]
+    is_in_step: bool = False
+    new_gradients: int = 0
+    """Those of the call, which `modules` leaves out."""
+
+
+def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None) -> BudgetError:
+    """`planner` has found no plan. The least that is named suits a caller who holds all outputs."""
+    settings, floor = planner.settings, _floor(holding_all)
+    least, memory = floor.nbytes, settings.memory
+    floor.modules.update(_new_gradients(floor.new_gradients, around.modules if around else {}))
+    if memory and around:
+        floor.modules.update(around.census.by_module(around.modules, floor.is_in_step))
+    if memory:
+        opening = (
+            f"No plan fits the step in a memory of {format_bytes(memory)}. The least that does is "
+            f"{format_bytes(least)} (memory={least})."
+        )
+    else:
+        opening = (
+            f"No plan fits a budget of {format_bytes(planner.budget_bytes or 0)}. The least that "
+            f"does is {format_bytes(least)} (budget={least}), and plain PyTorch needs "
+            f"{format_bytes(planner.plain_bytes)}."
+        )
+    useful = [r for r in _remedies(holding_all, floor, around) if r.nbytes <= (1 - WORTH) * least]
+    tries = "; ".join(f"{words} would need {format_bytes(nbytes)}" for words, nbytes in useful)
+    allow = "allow a higher max_slowdown" if settings.recompute else "allow recomputation"
+    other = (
+        "" if floor.is_in_step else f", or {'use another planner' if settings.planner else allow}"
+    )
+    sentences = [
+        opening,
+        f"Its peak, in {'the optimizer' if floor.is_in_step else 'the call'}, is {_kinds(floor)}.",
+        f"By module, most is in {_largest(floor.modules)}." if floor.modules.keys() - {""} else "",
+        f"Next to try: {tries}." if tries else "",
+        f"{'Or raise' if tries else 'Raise'} the {'memory' if memory else 'budget'}{other}.",
+    ]
+    modules = dict((+floor.modules).most_common())
+    return BudgetError(" ".join(filter(None, sentences)), least, floor.parts, modules)
+
+
+def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> Iterator[Remedy]:
+    """In the order in which to try them."""
+    settings, occupancy = planner.settings, planner.analysis.occupancy
+    if settings.exact and settings.recompute and (least := least_if_inexact(planner)):
+        in_call = occupancy.outside + occupancy.calls * least
+        yield Remedy("by an estimate, exact=False", max(in_call, occupancy.step_peak(0)))
+    if around and around.census.optimizers:
+        yield from _of_the_optimizer(planner, floor, around)
+    if not floor.is_in_step:
+        shrinking = sum(floor.parts[kind] for kind in _GROW_WITH_THE_BATCH)
+        halved = max(floor.nbytes - shrinking // 2, occupancy.step_peak(0))
+        yield Remedy("a smaller batch of half the size, by an estimate,", halved)
+
+
+def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> Iterator[Remedy]:
+    """Each comes on top of those before it, so it is named only if it gains on them."""
+    census = around.census
+    if any(map(known.coupling_of, census.optimizers)):
+        return
+    is_host = backend_of(planner.analysis.device).is_host
+    ladder = [("", StepOptions())] if floor.is_in_step else []
+    if floor.parts["gradients"] > WORTH * floor.nbytes or planner.settings.memory:
+        ladder.append((", in_backward=True", StepOptions(in_backward=True)))
+    if floor.parts["optimizer_state"] > WORTH * floor.nbytes:
+        place = '"a/folder"' if is_host else "True"
+        ladder.append((f", in_backward=True, offload={place}", StepOptions(True, True)))
+    best = floor.nbytes
+    for arguments, options in ladder:
+        occupancy = around.occupancy_for(replace(census, supposing=options))
+        is_same_call = occupancy.fates == planner.analysis.occupancy.fates
+        other = planner if is_same_call else around.planner_under(occupancy)
+        if (least := _least(other, occupancy)) <= (1 - WORTH) * best:
+            yield Remedy(_optimize_step(census, arguments, options), best := least)
+
+
+def _optimize_step(census: Census, arguments: str, options: StepOptions) -> str:
+    """The call, with the conditions for it that are not known to hold."""
+    conditions = ""
+    if not all(map(known.is_per_parameter, census.optimizers)):
+        arguments += ", per_parameter=True"
+        conditions += ", if it updates each parameter by itself"
+    is_in_eval_mode = census.module is not None and not census.module.training
+    if options.in_backward and (is_in_eval_mode or census.gradient_inputs):
+        conditions += ", after model.train() and with inputs that need no gradient"
+    call = f"memfit.optimize_step(optimizer{arguments})"
+    return f"{call}{conditions}," if conditions else call
+
+
+def _least(planner: Planner, occupancy: Occupancy) -> int:
+    in_call = occupancy.outside + occupancy.calls * planner.minimum_bytes
+    return max(in_call, occupancy.step_peak(planner.held_bytes))
+
+
+def _floor(planner: Planner) -> _Floor:
+    occupancy = planner.analysis.occupancy
+    least, parts = _least(planner, occupancy), Counter(occupancy.outside_parts)
+    is_in_step = bool(occupancy.outside) and least == occupancy.step_peak(planner.held_bytes)
+    if is_in_step:
+        parts.update({"activation_gradients": 0, **occupancy.stepping_parts})
+        modules, gradients = Counter[str](), 0
+    else:
+        peak = max(
+            moments(planner, planner.smallest), key=lambda moment: sum(moment.parts.values())
+        )
+        parts.update(peak.parts)
+        modules, gradients = _by_module(planner, peak), peak.parts["gradients"]
+    # Held outputs, other calls, and what a first call takes to recompute that which others keep.
+    parts["activations"] += least - parts.total()
+    return _Floor(least, parts, modules, is_in_step, gradients)
+
+
+def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
+    """A kept tensor counts for the module that has saved it, and the rest for the one that runs."""
+    analysis, plan, problem = planner.analysis, planner.smallest, planner.simulator.problem
+    savers = {saved.value: saved for saved in reversed(analysis.saved)}
+    if peak.level.kind == FORWARD:
+        op = peak.level.subject
+        held = {v for v in plan.kept if problem.values[v].released <= op}
+        later = (s for s in analysis.saved if problem.values[s.value].released > op)
+        running = next((saved.module for saved in later if problem.values[saved.value].nbytes), "")
+    else:
+        running = peak.saved.module if peak.saved else ""
+        first = analysis.node_of[peak.saved.save] if peak.saved else len(problem.nodes)
+        held = {v for node in problem.nodes[first:] for v in node.needs if v in plan.kept}
+    found, left = Counter[str](), peak.parts["activations"]
+    for value in held & savers.keys():
+        found[savers[value].module] += (nbytes := min(problem.values[value].nbytes, left))
+        left -= nbytes
+    found[running] += sum(peak.parts.values()) - peak.parts["gradients"] - found.total()
+    return found
+
+
+def _new_gradients(nbytes: int, modules: Mapping[str, nn.Module]) -> Counter[str]:
+    """Backward is taken to have reached the last modules first."""
+    found = Counter[str]()
+    for name, module in reversed([*modules.items()]):
+        own = sum(local(p).nbytes for p in _torch.weights_of(module) if p.requires_grad)
+        found[name] = min(own, nbytes)
+        nbytes -= found[name]
+    found[""] += nbytes
+    return found
+
+
+def _kinds(floor: _Floor) -> str:
+    shown = [part for part in floor.parts.most_common() if 200 * part[1] >= floor.nbytes]
+    return ", ".join(f"{kind.replace('_', ' ')} {format_bytes(nbytes)}" for kind, nbytes in shown)
+
+
+def _largest(modules: Counter[str]) -> str:
+    """Modules that differ in an index alone, as a transformer's layers do, are summed."""
+    groups: dict[str, list[str]] = {}
+    for name in +modules:
+        groups.setdefault(_LAYER_INDEX.sub("*", name), []).append(name)
+    sums = Counter({p if n[1:] else n[0]: sum(modules[x] for x in n) for p, n in groups.items()})
+    largest = sums.most_common(SHOWN)
+    return ", ".join(f"{name or 'the model itself'} ({format_bytes(n)})" for name, n in largest)

@@ -1,0 +1,38 @@
+"""What became of a call's saved tensors."""
+
+from __future__ import annotations
+
+from memfit.analysis.analysis import SavedInfo
+from memfit.analysis.stages import DeferredInfo
+from memfit.reports import Report, Row
+from memfit.runner.planning.planner import Decision
+
+
+def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
+    planned = decision.peaks.first if refilled else decision.peaks.steady
+    return Report(
+        decision.planner.plain_bytes,
+        decision.planner.plain_bytes if decision.is_idle and not refilled else planned,
+        minimum_bytes,
+        decision.slowdown,
+        plans_made,
+        tuple(_row(saved, decision) for saved in decision.analysis.saved_in_plain_pytorch()),
+    )
+
+
+def form_of(saved: SavedInfo, decision: Decision) -> str:
+    if saved.shape_only:
+        return "shape"
+    if saved.value in decision.plan.coded:
+        return "code"
+    if saved.must_save and decision.planner.settings.recompute:
+        return "pinned"
+    return "kept" if saved.value in decision.plan.kept else "recomputed"
+
+
+def _row(saved: SavedInfo | DeferredInfo, decision: Decision) -> Row:
+    if isinstance(saved, DeferredInfo):
+        return Row(saved.module, saved.op, tuple(saved.layout.size), saved.layout.nbytes, "tiled")
+    form = form_of(saved, decision)
+    reason = (saved.must_save or "") if form == "pinned" else ""
+    return Row(saved.module, saved.op, tuple(saved.layout.size), saved.layout.nbytes, form, reason)

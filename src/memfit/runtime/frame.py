@@ -1,0 +1,211 @@
+"""All that changes during one call and its backward pass.
+
+    RECORDING ◄───── FOLLOWING ──► RESIZED ──► (RECORDING)      the forward pass
+        └───────────────┴────┬────────┘
+                         UNPLANNED ──► SEALED ──► BACKWARD
+
+The handles that autograd holds own the frame, and nothing in the frame owns them. So it dies with
+the autograd graph, without the cycle collector. A call that bypasses memfit has no frame.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from torch import UntypedStorage
+
+from memfit import _torch
+from memfit.device.allocator import HeapWatch
+from memfit.layout import Layout
+from memfit.plan.simulator import Action
+from memfit.rules import Codec, exact_codec
+from memfit.runtime.activations import ActivationCache
+from memfit.runtime.execution_plan import ExecutionPlan
+from memfit.runtime.handles import Handle, SavedTensor
+from memfit.runtime.loans import Loan
+from memfit.runtime.replay_inputs import ReplayInputs
+from memfit.runtime.watch import SavedWatch
+from memfit.tape.records import Buffer, Hint, ValueRecord
+from memfit.tape.tape import Tape
+from memfit.tape.writes import WriteGuard
+from memfit.tiling.tiler import Tiling
+
+
+class State(enum.Enum):
+    RECORDING = enum.auto()
+    """The forward pass runs with no plan, and keeps only what can't be recomputed."""
+    FOLLOWING = enum.auto()
+    """It keeps what the plan says, and each op so far was the planned one."""
+    RESIZED = enum.auto()
+    """The same, but at other sizes than those that the plan was made for."""
+    UNPLANNED = enum.auto()
+    """It is over or has failed. A backward pass would recompute on demand."""
+    SEALED = enum.auto()
+    """A plan is known to fit, and is chosen when backward starts."""
+    BACKWARD = enum.auto()
+    """Backward has started, and follows that plan's schedule."""
+
+
+_FORWARD = State.RECORDING, State.FOLLOWING, State.RESIZED
+_COMES_FROM = {
+    State.RECORDING: (State.FOLLOWING, State.RESIZED),
+    State.RESIZED: (State.FOLLOWING, State.RESIZED),
+    State.UNPLANNED: _FORWARD,
+    State.SEALED: (State.UNPLANNED,),
+    State.BACKWARD: (State.SEALED,),
+}
+
+
+class CallFrame:
+    def __init__(self, rules: tuple[str, ...], plan: ExecutionPlan | None, heap: HeapWatch) -> None:
+        self.rules, self.plan, self.heap = rules, plan, heap
+        self.state = State.FOLLOWING if plan else State.RECORDING
+        self.tape = Tape()
+        self.cache = ActivationCache(self.tape)
+        self.saves: list[SavedTensor] = []
+        self.saves_on: dict[Buffer, list[SavedTensor]] = {}
+        self._buffers: dict[int, Buffer] = {}
+
+        self.tiling: Tiling | None = None
+        """What the forward pass is to defer, and after it what it has deferred."""
+        self.deferred_saves: list[Layout] = []
+        self.operand_guards: set[WriteGuard] = set()
+
+        self.fast_call: Any = None
+        """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
+        self.has_left_fast_path = self.has_stopped = False
+        self.lower_budget: Callable[[], None] | None = None
+        """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
+
+        # The forward pass
+        self.ops_followed = 0
+        self.replay_inputs = ReplayInputs(self.tape, self.cache)
+        self.watch = SavedWatch()
+        self.to_encode: dict[Buffer, UntypedStorage] = {}
+        """Held whole until the model lets go. Only then is it known who has saved each."""
+        self.to_encode_limit = 0
+        self.substitutes: list[tuple[SavedTensor, Buffer, ValueRecord, int]] = []
+        """Saved inputs for which their op's result would do, and where that result lies."""
+        self.always_kept: set[int] = set()
+        """Values that are kept under any plan: by a hint, or for a backward pass in the call."""
+        self.hints: list[tuple[int, Hint]] = []
+        self.spent: list[SavedTensor] = []
+        """What a backward pass in the call has been served, and is about to free."""
+        self.packs: list[tuple[int, SavedTensor | None, bool]] = []
+        """For each tensor that autograd saves: the ops before it, and its record and whether it
+        is its op's own result. For a `Passthrough`, None and `is_input`."""
+        self.has_inner_backward = self.is_irregular = False
+        """The second says that a write or a rebinding may have happened which no op shows."""
+        self.survivors: list[Buffer] = []
+        """What was made in the call and outlives it."""
+        self.outputs: dict[int, weakref.ref[UntypedStorage]] = {}
+        """Their storages, by value."""
+
+        # The backward pass
+        self.lock = threading.RLock()
+        self.choose_plan: Callable[[], ExecutionPlan] | None = None
+        self.schedule: list[tuple[int, list[Action]]] = []
+        """The nodes to come, the next one last, each with the actions that lead up to it."""
+        self.scheduled_pass: int | None = None
+        self.served: list[weakref.ref[Handle]] = []
+        """The last node's handles, if the graph is retained and so does not free them."""
+        self.loans: list[Loan] = []
+        """What the last node may have written to, and other nodes have saved too."""
+
+    @property
+    def in_forward(self) -> bool:
+        return self.state in _FORWARD
+
+    def move_to(self, state: State) -> None:
+        assert self.state in _COMES_FROM[state], f"{self.state} can't lead to {state}"
+        self.state = state
+
+    def seal(self, choose_plan: Callable[[], ExecutionPlan]) -> None:
+        self.choose_plan = choose_plan
+        self.move_to(State.SEALED)
+
+    def abandon_plan(self) -> None:
+        """Go on as if there had never been a plan."""
+        plan, self.plan = self.plan, None
+        if self.state in _COMES_FROM[State.RECORDING]:
+            self.move_to(State.RECORDING)
+        if plan is None:
+            return
+        tape, planned = self.tape, plan.simulator.problem.values
+        self.ops_followed = len(tape.ops)
+        self.watch.forget_plan()
+        # Holding a buffer has hidden when the model let go of it, so go by the plan's record.
+        for buffer, storage in tape.living():
+            if not _torch.has_tensors(storage) and buffer.value.index < len(planned):
+                released = min(planned[buffer.value.index].released, len(tape.ops))
+                tape.note_freed(buffer, max(released, buffer.last_read + 1))
+        for value in self.cache.at_hand() - self.always_kept - self.cache.guards.keys():
+            if not tape.values[value].must_save:
+                self.cache.drop(value)
+        self.to_encode = {b: storage for b, storage in self.to_encode.items() if b.value.must_save}
+
+    # What autograd has saved
+
+    def substitute(self, saved: SavedTensor, buffer: Buffer, offset: int) -> None:
+        self.saves_on[saved.buffer].remove(saved)
+        self.saves_on[buffer].append(saved)
+        saved.instead_of, saved.buffer, saved.offset = saved.buffer, buffer, offset
+
+    def set_aside(self, buffer: Buffer) -> bool:
+        """Before a write: move what was saved by value to a buffer that keeps the old value."""
+        saves = [s for s in self.saves_on.get(buffer, ()) if (h := s.handle()) and h.by_value]
+        if saves:
+            self.is_irregular, old = True, copy.copy(buffer)
+            self.saves_on[old], old.storage = saves, None
+            for saved in saves:
+                self.saves_on[buffer].remove(saved)
+                saved.buffer, saved.alias, saved.final_version = old, None, saved.version
+        return bool(saves)
+
+    def live_saves(self, buffer: Buffer | None = None) -> Iterator[SavedTensor]:
+        """The saved tensors that autograd still has, all of them or those on one buffer."""
+        saves = self.saves if buffer is None else self.saves_on.get(buffer, ())
+        return (saved for saved in saves if saved.handle() is not None)
+
+    def has_saves(self, buffer: Buffer) -> bool:
+        return buffer in self.saves_on and any(self.live_saves(buffer))
+
+    def is_needed(self, buffer: Buffer) -> bool:
+        """Whether backward reads any of a buffer's data."""
+        return any(saved.need != "shape" for saved in self.live_saves(buffer))
+
+    def is_needed_whole(self, buffer: Buffer) -> bool:
+        return any(saved.need == "whole" for saved in self.live_saves(buffer))
+
+    def codec_of(self, buffer: Buffer) -> Codec | None:
+        """A smaller form that serves everyone who has saved the buffer."""
+        needs = {saved.need for saved in self.live_saves(buffer)} - {"shape"}
+        if not needs or not buffer.nbytes:
+            return None
+        codec = exact_codec(self.tape, buffer.value, self.rules)
+        if codec is None and len(needs) == 1 and isinstance(need := needs.pop(), Codec):
+            codec = need
+        return codec if codec and codec.code_bytes(buffer.nbytes) < buffer.nbytes else None
+
+    def codec_for(self, value: int) -> Codec | None:
+        """`codec_of` by the value's index, once the forward pass is over."""
+        if not self._buffers:
+            self._buffers = {buffer.value.index: buffer for buffer in self.saves_on}
+        return self.codec_of(self._buffers[value]) if value in self._buffers else None
+
+    def ending(self) -> Hashable:
+        """With the ops, what tells this call from another that needs a different plan."""
+        saves = [
+            (s.index, s.buffer.value.index, s.layout, s.need) for s in self.saves if s.handle()
+        ]
+        return len(self.tape.values), tuple(saves), self.constraints()
+
+    def constraints(self) -> Hashable:
+        """What the model, and not the plan, has decided about its values."""
+        survivors = frozenset([buffer.value.index for buffer in self.survivors])
+        return survivors, frozenset(self.always_kept), tuple(self.hints), self.tiling

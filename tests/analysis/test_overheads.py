@@ -1,0 +1,44 @@
+"""Where memfit's own Python is counted, with made-up figures in place of the clock's."""
+
+import math
+
+import pytest
+import torch
+
+import memfit
+from memfit.analysis import overheads
+from memfit.analysis.bench import Bench
+from memfit.plan import Plan
+
+
+def ops_of(function):
+    problems = []
+    optimized = memfit.optimize(function, planner=lambda p: problems.append(p) or Plan())
+    optimized(torch.randn(8, 8, requires_grad=True)).backward()
+    problem = problems[0]
+    assert problem.overhead_seconds == sum(op.recording_seconds for op in problem.ops)
+    return problem.ops
+
+
+@pytest.fixture
+def long_products(monkeypatch):
+    """A launch takes 10 units, as does a replay's Python. Only a product's kernel is longer."""
+    measured = Bench.cost
+
+    def priced(bench, key, prepare, device):
+        slack = 990 if "mm" in str(key[0]) else 0
+        return measured(bench, key, prepare, device)._replace(seconds=10 + slack, slack=slack)
+
+    monkeypatch.setattr(Bench, "cost", priced)
+    monkeypatch.setattr(Bench, "view_seconds", lambda _: 1)
+    constants = {"PER_OP": 1, "PER_TENSOR": 0, "PER_SAVE": 100, "PER_REPLAY": 10, "COLD_FACTOR": 1}
+    constants |= {"PER_CALL": 0, "PER_GUARD": 0, "HASHED_BYTES": math.inf}
+    for name, units in constants.items():
+        monkeypatch.setattr(overheads, name, units)
+
+
+def test_python_hides_behind_long_kernels_and_counts_in_full_for_short_ones(long_products):
+    exp, product, sin, total = ops_of(lambda x: (x.exp() @ x).sin().sum())
+    assert (product.first_run_seconds, product.seconds, product.recording_seconds) == (1e3, 1e3, 0)
+    assert (sin.first_run_seconds, sin.seconds) == (10, 20)
+    assert [op.recording_seconds for op in (exp, sin, total)] == [101, 101, 1]

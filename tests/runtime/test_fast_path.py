@@ -1,0 +1,248 @@
+"""Generated code: it is used, it is short, and it can be left at any moment."""
+
+import contextlib
+import dataclasses
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import (
+    assert_identical,
+    backprop,
+    loss_of,
+    outside_view,
+    random_state,
+    rows,
+    snapshot,
+    step_peak,
+    tower,
+)
+from programs import OPS, STEPS, random_planner, run
+from torch import nn
+
+import memfit
+from memfit.device.backends import CpuBackend
+from memfit.plan import Plan
+from memfit.runtime.fast_path import turns
+from memfit.runtime.fast_path.restore import leave_fast_path
+from memfit.runtime.forward import current_hooks
+from memfit.tape import recorder
+
+
+def mixed():
+    return nn.Sequential(nn.BatchNorm1d(64), nn.ReLU(True), nn.Dropout(), nn.ReLU6(), nn.GELU())
+
+
+@pytest.mark.parametrize("options", [{"budget": "min"}, {"budget": 0.7}, {"recompute": False}])
+def test_planned_steps_record_nothing_at_any_size(options):
+    model, frames = memfit.optimize(tower(mixed, 3), **options), []
+    model[0].register_forward_hook(lambda *_: frames.append(current_hooks().frame))
+    for count in (1024, 1024, 1000, 900, 950):
+        backprop(model, torch.randn(count, 64))
+    del frames[2]  # under a share, the first new size shows how sizes follow the inputs
+    assert [bool(frame.tape.ops) for frame in frames] == [True, False, False, False]
+
+
+@pytest.mark.cpu_only("an accelerator takes a kernel for each weight's checksum")
+def test_a_planned_step_makes_few_python_calls_an_op():
+    model, x, calls = memfit.optimize(tower(depth=20), budget="min"), rows(), []
+    for _ in range(3):
+        backprop(model, x)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        backprop(model, x)
+    finally:
+        sys.setprofile(None)
+    own = [code for code in calls if code.co_filename.startswith(("<memfit", memfit.__path__[0]))]
+    ops = sum(code.co_name == "__torch_dispatch__" for code in calls)
+    # On the host a weight's bytes are compared, in the forward pass and before its replays.
+    comparing = ("writes.py", "fingerprint.py", "layout.py")
+    assert sum(not code.co_filename.endswith(comparing) for code in own) < 18 * ops
+    assert sum(code.co_name.endswith("fingerprint_of") for code in own) <= 3 * 82
+
+
+def outcomes(function, calls, backward=lambda last, middle: (last + middle).backward()):
+    torch.manual_seed(0)
+    history = []
+    for side, *args in calls:
+        x = torch.randn(side, side, requires_grad=True)
+        try:
+            results = function(*args, x)
+            backward(*results)
+            history.append([results, x.grad, random_state()])
+        except RuntimeError as error:
+            history.append("overwritten" if "modified by an inplace" in str(error) else str(error))
+    return snapshot(history)
+
+
+PROGRAMS = st.lists(STEPS, min_size=2, max_size=10)
+
+
+@settings(max_examples=80)
+@given(PROGRAMS, STEPS, st.integers(0, 9), st.booleans(), st.integers(0, 1000))
+def test_a_call_may_differ_from_its_template_at_any_op(program, step, place, is_planned, seed):
+    other = [*program[:place], step, *program[place + 1 :]]
+    calls = [(16, program), (16, program), (14, program), (16, other), (12, other), (16, program)]
+    options = {"planner": random_planner(seed)} if is_planned else {"budget": "min"}
+    assert_identical(outcomes(memfit.optimize(run, **options), calls), outcomes(run, calls))
+
+
+# None of these shows as an op.
+MISCHIEF = {
+    "write": lambda t, other, kept: outside_view(t).fill(0.5),
+    "rebind": lambda t, other, kept: setattr(t, "data", other.detach()),
+    "transpose": lambda t, other, kept: setattr(t, "data", t.data.t()),
+    "count a version": lambda t, other, kept: torch.autograd.graph.increment_version(t),
+    "keep": lambda t, other, kept: kept.append(t),
+    "keep an alias": lambda t, other, kept: kept.append(t.detach()),
+}
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.sampled_from([0, 1, 2, 3, 4, 8, 10, 12]), min_size=3, max_size=8),
+    st.sampled_from(sorted(MISCHIEF)),
+    st.integers(0, 7),
+    st.integers(0, 1),
+    st.integers(0, 1000),
+)
+def test_what_no_op_shows_may_begin_in_any_call(ops, name, place, which, seed):
+    def program(is_on, x):
+        a, b, kept = x * 1, x * 2, []
+        for index, op in enumerate(ops):
+            a, b = OPS[op](a, b), a
+            if is_on and index == place % len(ops):
+                MISCHIEF[name](*((a, b) if which else (b, a)), kept)
+        results = a.sin().sum(), b.cos().sum()
+        for tensor in kept:
+            outside_view(tensor).fill(0.25)
+        return results
+
+    calls = [(16, False), (16, False), (16, True), (16, False)]
+    optimized = memfit.optimize(program, planner=random_planner(seed))
+    assert_identical(outcomes(optimized, calls), outcomes(program, calls))
+
+
+@contextlib.contextmanager
+def leaving_at(turn):
+    advance, left = turns.advance, [turn]
+
+    def counted(*args):
+        left[0] -= 1
+        return left[0] >= 0 and advance(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(turns, "advance", counted)
+        yield
+
+
+@pytest.mark.parametrize("count", [1024, 1000])
+def test_leaving_changes_neither_the_numbers_nor_the_plan(count):
+    class Leaving(nn.Module):
+        is_on = False
+
+        def forward(self, x):
+            if self.is_on:
+                leave_fast_path(current_hooks().frame)
+            return x
+
+    def gradients():
+        torch.manual_seed(1)
+        return snapshot(torch.autograd.grad(loss_of(model(x)), list(model.parameters())))
+
+    parts = lambda: [each for part in mixed() for each in (part, Leaving())]  # noqa: E731
+    model, x = tower(lambda: nn.Sequential(*parts()), 2), torch.randn(count, 64)
+    expected = gradients()
+    memfit.optimize(model, budget="min")
+    step_peak(model, rows())
+    peak = step_peak(model, x)
+    for module in (each for each in model.modules() if isinstance(each, Leaving)):
+        module.is_on = True
+        assert_identical(gradients(), expected)
+        assert step_peak(model, x) <= 1.02 * peak
+        module.is_on = False
+        gradients()
+    for turn in range(12):
+        with leaving_at(turn):
+            assert_identical(gradients(), expected)
+    assert memfit.report(model).plans_made == 1
+
+
+def described(frame):
+    """All that the tape and the saved tensors say, apart from how they were recorded."""
+    own = {"generator", "record", "outline", "details", "rerun", "has_rules", "loses_mark"}
+    ops = [
+        {f.name: getattr(op, f.name) for f in dataclasses.fields(op) if f.name not in own}
+        for op in frame.tape.ops
+    ]
+    values = [dataclasses.astuple(value) for value in frame.tape.values]
+    buffers = [(b.nbytes, b.allocated_at, b.value.index) for b in frame.tape.buffers]
+    saves = [(s.buffer.value.index, s.layout, s.offset, s.need) for s in frame.live_saves()]
+    return ops, values, buffers, saves
+
+
+@settings(max_examples=40)
+@given(PROGRAMS, st.sampled_from([16, 14]))
+def test_all_three_recorders_write_the_same_tape(program, side):
+    def tape_of(sides, is_generated=True):
+        frames = []
+
+        def noting(x):
+            frames.append(current_hooks().frame)
+            return run(program, x)
+
+        optimized = memfit.optimize(noting, budget="min")
+        with pytest.MonkeyPatch.context() as patch:
+            if not is_generated:
+                patch.setattr(recorder, "record_for", lambda *_: None)
+            for each in sides:
+                results = optimized(torch.randn(each, each, requires_grad=True))
+                leave_fast_path(frames[-1])
+                found = described(frames[-1])
+                with contextlib.suppress(RuntimeError):
+                    sum(results).backward()
+        return found
+
+    in_full = tape_of([side], is_generated=False)
+    assert tape_of([side]) == in_full
+    ops, values, *rest = tape_of([16, side])
+    assert (ops, len(values), *rest) == (in_full[0], len(in_full[1]), *in_full[2:])
+
+
+def test_a_template_that_keeps_missing_is_replaced():
+    frames = []
+
+    def program(limit, x):
+        frames.append(current_hooks().frame)
+        return F.hardtanh(x.sin(), 0, limit).exp().sum()
+
+    optimized = memfit.optimize(program, planner=lambda problem: Plan())
+    for limit in [0.5] * 2 + [0.25] * 8:
+        optimized(limit, rows().requires_grad_()).backward()
+    assert [bool(frame.tape.ops) for frame in frames[1:3] + frames[-2:]] == [
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_weight_that_the_plan_does_not_read_is_guarded_for_a_second_pass(is_changed, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "has_dear_fingerprints", True)
+    model, x = tower(depth=3), rows()
+    loss_of(model(x)).backward()
+    expected, bias = snapshot(model[0].first.weight.grad), model[0].first.bias
+    memfit.optimize(model, planner=lambda p: Plan(frozenset(v for n in p.nodes for v in n.needs)))
+    for _ in range(3):
+        backprop(model, x)
+    loss = loss_of(model(x))
+    loss.backward(retain_graph=True)
+    outside_view(bias)[:] += is_changed
+    model.zero_grad()
+    with pytest.raises(memfit.MemfitError) if is_changed else contextlib.nullcontext():
+        loss.backward()
+        assert_identical(snapshot(model[0].first.weight.grad), expected)
