@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from launching import NO_SIMULATED_DEVICE, can_simulate
 
 from memfit.analysis.bench import Bench
+from memfit.runtime.native.extension import extension
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -35,6 +36,8 @@ def pytest_runtest_setup(item):
         pytest.skip(*mark.args)
     if item.config.getoption("device") == "cpu" and item.get_closest_marker("accelerator_only"):
         pytest.skip("it needs --device sim, or a real accelerator")
+    if item.get_closest_marker("needs_follower") and extension() is None:
+        pytest.skip("it needs the native follower")
     # The meter collects before each reading, and need not visit all that was imported or compiled.
     gc.collect()
     gc.freeze()

@@ -51,7 +51,7 @@ def frames_of(model):
 
     def note(*_):
         frame = current_hooks().frame
-        is_resized = frame.fast_call and frame.fast_call.is_resized
+        is_resized = frame.follower and frame.follower.native.is_resized
         found.append((weakref.ref(frame), State.RESIZED if is_resized else frame.state))
 
     model[0].register_forward_hook(note)

@@ -31,8 +31,8 @@ def long_products(monkeypatch):
 
     monkeypatch.setattr(Bench, "cost", priced)
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1)
-    constants = {"PER_OP": 1, "PER_TENSOR": 0, "PER_SAVE": 100, "PER_REPLAY": 10, "COLD_FACTOR": 1}
-    constants |= {"PER_CALL": 0, "PER_GUARD": 0, "HASHED_BYTES": math.inf}
+    prices = overheads.Prices(call=0, op=1, tensor=0, save=100, guard=0, replay=10)
+    constants = {"FOLLOWER": prices, "RECORDER": prices, "COLD_FACTOR": 1, "HASHED_BYTES": math.inf}
     for name, units in constants.items():
         monkeypatch.setattr(overheads, name, units)
 
@@ -41,4 +41,5 @@ def test_python_hides_behind_long_kernels_and_counts_in_full_for_short_ones(long
     exp, product, sin, total = ops_of(lambda x: (x.exp() @ x).sin().sum())
     assert (product.first_run_seconds, product.seconds, product.recording_seconds) == (1e3, 1e3, 0)
     assert (sin.first_run_seconds, sin.seconds) == (10, 20)
-    assert [op.recording_seconds for op in (exp, sin, total)] == [101, 101, 1]
+    # exp saves its result, which counts towards the product that follows.
+    assert [op.recording_seconds for op in (exp, sin, total)] == [1, 101, 1]

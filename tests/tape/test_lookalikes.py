@@ -8,7 +8,7 @@ from oracle import assert_identical, outside_view, snapshot, tower
 
 import memfit
 from memfit.plan import Plan
-from memfit.runtime.fast_path.template import Template
+from memfit.runner.following import TraceChoice
 
 SIDE = 16
 
@@ -17,10 +17,10 @@ def keep_nothing(problem):
     return Plan()
 
 
-@pytest.fixture(params=["fast path", "tape"])
+@pytest.fixture(params=["follower", "recorder"])
 def _either_way(request, monkeypatch):
-    if request.param == "tape":
-        monkeypatch.setattr(Template, "is_worth_trying", lambda _: False)
+    if request.param == "recorder":
+        monkeypatch.setattr(TraceChoice, "for_next_call", lambda *_: None)
 
 
 pytestmark = pytest.mark.usefixtures("_either_way")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -89,7 +88,6 @@ try:
             ]
         ),
     )
-    _INFERENCE_MODE_REFERENCES = sys.getrefcount(_C._InferenceMode)
     _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())
 except (AttributeError, ImportError) as error:
     raise UnsupportedTorchError(f"lacks a part that memfit needs ({error})") from error
@@ -135,6 +133,12 @@ class DispatchMode(TorchDispatchMode):
         if self.is_innermost():
             _C._pop_torch_dispatch_stack(None)
 
+    def enter_as_outermost(self) -> None:
+        """Beneath the modes that are on, which will end before it does."""
+        inner = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        for mode in (self, *reversed(inner)):
+            _C._push_on_torch_dispatch_stack(mode)
+
     def is_innermost(self) -> bool:
         depth = _C._len_torch_dispatch_stack()
         return bool(depth) and _C._get_dispatch_stack_at(depth - 1) is self
@@ -171,11 +175,6 @@ def set_copy_on_write(tensor: Tensor) -> bool:
     except RuntimeError:  # the memory is NumPy's, a file's or shared between processes
         return False
     return True
-
-
-def quickest_copy_on_write() -> Callable[[Tensor], object]:
-    """For use in the handler of a mode that is about to be switched on. It may raise."""
-    return _lazy_clone if dispatch_mode_is_set() else torch._lazy_clone
 
 
 def make_copy_on_write(tensor: Tensor) -> bool:
@@ -439,15 +438,6 @@ def synchronizing_group(module: torch.nn.Module) -> Any:
 
 def dispatch_mode_is_set() -> bool:
     return bool(_C._len_torch_dispatch_stack())
-
-
-def may_restore_dispatch_keys() -> bool:
-    """Whether a `torch.inference_mode` block may be open. Its end puts back the keys of its start.
-
-    `inference_mode(False)` shows in no state of the thread. But each of its guards refers to their
-    type.
-    """
-    return bool(sys.getrefcount(_C._InferenceMode) > _INFERENCE_MODE_REFERENCES)
 
 
 def saved_tensor_hooks_are_set() -> bool:

@@ -7,10 +7,12 @@ only factory functions have a kernel there. So one can be added without replacin
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from memfit import _torch
 
@@ -50,3 +52,32 @@ def before_set_data(handler: Callable[[Any, Any], None]) -> None:
         return kernel(*args, **kwargs)
 
     intercept(torch.ops.aten._has_compatible_shallow_copy_type.default, ask, "PythonTLSSnapshot")
+
+
+# The key on which the native follower listens
+
+
+_LISTENING_KEY = _C._dispatch_key_parse("Fake")
+
+
+def listening_key_is_free() -> bool:
+    return not _C._dispatch_has_backend_fallback(_LISTENING_KEY)
+
+
+def let_higher_order_ops_pass() -> None:
+    """Ops such as `cond` are dispatched in Python, and fail at a key that they don't know."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_LISTENING_KEY)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(_LISTENING_KEY)
+
+
+def leave_listening_key() -> None:
+    """For this thread, until whoever has switched it on ends."""
+    _C._dispatch_tls_set_dispatch_key_included(_LISTENING_KEY, False)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Unlike `_torch.without_dispatch_modes`, this leaves tensor subclasses their handlers."""
+    with _disable_current_modes(), _C._SetExcludeDispatchKeyGuard(_LISTENING_KEY, True):
+        yield

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from memfit import _torch
+from memfit._torch.dispatcher import without_modes
 from memfit.errors import UnsupportedTorchError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -191,11 +192,6 @@ start_swapping, stop_swapping = _swapping.start, _swapping.stop
 
 def pack_hook() -> object:
     return (hooks := _torch._top_hooks(True)) and hooks[0]
-
-
-def without_modes() -> Any:
-    """Unlike `_torch.without_dispatch_modes`, this leaves tensor subclasses working."""
-    return torch.utils._python_dispatch._disable_current_modes()
 
 
 # The graph that is being traced

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 if TYPE_CHECKING:
     from memfit.layout import Layout
@@ -17,8 +16,6 @@ _BATCHED = _C._dispatch_key_parse("Batched"), _C.DispatchKey.FuncTorchBatched
 
 below_autograd = _C._AutoDispatchBelowADInplaceOrView
 without_subclass_functions = _C.DisableTorchFunctionSubclass
-without_modes: Any = _disable_current_modes
-"""Unlike `_torch.without_dispatch_modes`, it leaves subclasses their handlers."""
 
 
 def wrapper(kind: type[Subclass], layout: Layout, offset: int) -> Subclass:

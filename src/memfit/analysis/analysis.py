@@ -46,9 +46,10 @@ from memfit.layout import Layout
 from memfit.ops.kinds import is_convolution
 from memfit.plan.tables import Array
 from memfit.runtime.execution_plan import is_like
-from memfit.runtime.fast_path.stops import stops_of
 from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import SavedTensor
+from memfit.runtime.trace import Trace
+from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
 
 Shapes = Sequence[torch.Size]
@@ -94,7 +95,7 @@ class Analysis:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
         tape, self._inputs = frame.tape, inputs
         self._is_own = np.array([not value.is_source for value in tape.values], np.bool_)
-        self.ops = tuple(tape.ops)
+        self.trace = Trace(frame)
         self.ending = ending
         self.value_bytes = [value.nbytes for value in tape.values]
         self.outline = outline_of(tape)
@@ -103,7 +104,6 @@ class Analysis:
         self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
 
         self.tiling = frame.tiling
-        self.stops = stops_of(frame)
 
         counted = Accounting.for_call(frame)
         self.device = counted.device
@@ -123,13 +123,13 @@ class Analysis:
             ledger = Ledger(frame, run, stages, counted, plainly=False)
             nodes, self.groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
-            problem, sweeps = problems.costed_problem(frame, costs, nodes, loss, added)
+            problem, sweeps = problems.costed_problem(frame, self.trace, costs, nodes, loss, added)
             self.problem, self.tiled_places = problem, _tiled_places(sweeps, stages)
             if counted.is_worst_case:
                 costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
                 each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
                 stages = joined(each_node, frame, counted)
-                problem, _ = problems.costed_problem(frame, costs, nodes, loss, added)
+                problem, _ = problems.costed_problem(frame, self.trace, costs, nodes, loss, added)
         self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
         """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
@@ -143,6 +143,10 @@ class Analysis:
         described = (_describe(saved, stage) for stage in each_node for saved in stage.saves)
         self.saved = sorted(described, key=lambda saved: saved.save)
         self.deferred = sorted(info for stage in each_node for info in stage.deferred)
+
+    @property
+    def ops(self) -> tuple[OpRecord, ...]:
+        return self.trace.steps
 
     def seconds_lost_to_smallest_tiles(self) -> float:
         scales = self.tiling.scales if self.tiling else ()

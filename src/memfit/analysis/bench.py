@@ -31,7 +31,7 @@ import torch
 
 from memfit import _torch
 from memfit._torch import profiler_events
-from memfit._torch.subclasses import without_modes
+from memfit._torch.dispatcher import without_modes
 from memfit.device import HOST, backend_of, host_memory
 from memfit.device.backends import is_out_of_memory
 from memfit.device.gauge import Gauge, PeakWindow

@@ -178,7 +178,7 @@ class Costs:
             *by_rows, weight = op.args
             args = *(ref._replace(layout=cut(ref.layout, count)) for ref in by_rows), weight
             layouts = (cut(op.layouts[0], count),)
-            own = replace(op, args=args, refs=args, layouts=layouts, rerun=None)
+            own = replace(op, args=args, refs=args, layouts=layouts)
             if not ((key := self._key_of(own)) and (cost := self._measured_op(own, key))):
                 return None
             found.append(cost)

@@ -18,6 +18,7 @@ from memfit.analysis.costs import Costs
 from memfit.analysis.sweeps import Tiled, tiled_op
 from memfit.runtime.frame import CallFrame
 from memfit.runtime.on_demand import uncosted_op
+from memfit.runtime.trace import Trace
 from memfit.tape.records import Buffer
 from memfit.tiling.sweep import tile_bytes
 from memfit.tiling.tensor import Deferred
@@ -41,7 +42,12 @@ def _at_once(root: Tensor) -> int:
 
 
 def costed_problem(
-    frame: CallFrame, costs: Costs, nodes: tuple[plan.Node, ...], loss: int, tiling_seconds: float
+    frame: CallFrame,
+    trace: Trace,
+    costs: Costs,
+    nodes: tuple[plan.Node, ...],
+    loss: int,
+    tiling_seconds: float,
 ) -> tuple[plan.Problem, dict[int, Tiled]]:
     """The call's problem, with what outlives it not yet taken to be held, and its sweeps by op.
 
@@ -50,14 +56,14 @@ def costed_problem(
     before, after = _forward_bytes(frame, costs.counted)
     checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
     before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
-    records, recording = frame.tape.ops, overheads.recording_units(frame)
+    records, recording = frame.tape.ops, overheads.recording_units(trace)
     replays = costs.ops(records)
     the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
     first_runs = iter(costs.ops(the_long_way))
     ops, unit, sweeps = [], costs.bench.view_seconds(), {}
     for index, (op, again) in enumerate(zip(records, replays, strict=True)):
         first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
-        cold = overheads.replay_factor(frame.tape, op) * again.seconds
+        cold = overheads.replay_factor(trace, op) * again.seconds
         if tiled := tiled_op(op, again, costs):
             sweeps[index] = tiled
         rounds = tiled.round_seconds if tiled else 0.0
@@ -65,7 +71,7 @@ def costed_problem(
             plan.Op(
                 bare.inputs,
                 bare.outputs,
-                cold + again.added_by(unit * overheads.replay_units(frame.tape, op)),
+                cold + again.added_by(unit * overheads.replay_units(trace, op)),
                 again.workspace,
                 bare.overwrites,
                 before[index],

@@ -51,8 +51,9 @@ class Sizes(NamedTuple):
 
     @staticmethod
     def of(frame: CallFrame) -> Sizes:
-        if frame.fast_call:
-            return Sizes(*frame.fast_call.sizes())._replace(deferred_saves=(*frame.deferred_saves,))
+        if follower := frame.follower:
+            saves = tuple(map(follower.layout_of, follower.trace.pack_of))
+            return Sizes(follower.native.all_nbytes(), saves, tuple(frame.deferred_saves))
         values = tuple([value.nbytes for value in frame.tape.values])
         saves = tuple([saved.layout for saved in frame.saves])
         return Sizes(values, saves, tuple(frame.deferred_saves))

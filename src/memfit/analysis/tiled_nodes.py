@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit._torch.subclasses import without_modes
+from memfit._torch.dispatcher import without_modes
 from memfit.analysis.bench import Cost
 from memfit.analysis.costs import Costs, expected_by, refs_of, run_node
 from memfit.analysis.sweeps import Tiled, measured_sweep

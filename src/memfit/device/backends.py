@@ -31,8 +31,6 @@ class Backend:
     is_asynchronous = True
     """Whether kernels are queued. Reading a result then makes the host wait, and a kernel that
     rejects its data can't raise: it fails an assertion, after which the device is lost."""
-    has_dear_fingerprints = True
-    """Whether each takes a kernel launch."""
     has_free_zeros = False
     """Whether zeros that are only ever read take no memory."""
     is_cache_bound = False
@@ -101,7 +99,6 @@ class MpsBackend(Backend):
 
 class CpuBackend(Backend):
     is_host, is_asynchronous, block_bytes, unsplit_bytes = True, False, 1, 0
-    has_dear_fingerprints = False
     is_cache_bound = convolves_with_onednn = batch_norm_runs_in_place = True
     gates_nan_unevenly = True
     # Linux backs every page that was only ever read with one and the same page of zeros.

@@ -40,14 +40,6 @@ def fingerprint_of(tensor: Tensor, layout: Layout, offset: int) -> Fingerprint:
         return _column_sums(storage, start, length)
 
 
-def dense_fingerprint_of(tensor: Tensor, offset: int) -> int:
-    """The same for a tensor on the host that has no gaps."""
-    if not (length := tensor.nbytes):
-        return 0
-    address = _torch.address_to_read(tensor) + (offset and offset * tensor.itemsize)
-    return xxhash.xxh3_64_intdigest(_char_array(length).from_address(address))
-
-
 @functools.lru_cache(maxsize=1024)
 def _char_array(length: int) -> Any:
     """ctypes would make the type anew each time."""

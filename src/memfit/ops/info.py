@@ -152,3 +152,10 @@ def _read_schema(func: Any) -> OpInfo:
         roles=roles,
         is_pointwise=torch.Tag.pointwise in func.tags or (is_aten and base in kinds.ACTIVATIONS),
     )
+
+
+def misleading_schemas() -> dict[str, bool]:
+    """The ops that are views although their schemas don't say so, or the other way round."""
+    not_views = ["lift_fresh", *(f"{name}_" for name in kinds.RESIZES)]
+    found = dict.fromkeys(kinds.UNDECLARED_VIEWS, True) | dict.fromkeys(not_views, False)
+    return {f"aten::{name}": is_view for name, is_view in found.items()}

@@ -21,10 +21,13 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from memfit.device import HOST
 from memfit.layout import Layout
 from memfit.ops.kinds import MASK_DTYPES
 
 Size = tuple[int, ...]
+UPLOADED_NOISE = 127
+"""Elements. They fit the allocator's smallest block."""
 _ACCEPTS_ZEROS = re.compile(
     r"(to_)?copy|clone|cat|stack|where|masked_fill|fill|zero|tri[lu]|repeat|roll|flip|constant_pad_nd"
     r"|sum|mean|a?m(ax|in)|arg(max|min)|any|all|sort|topk|cumsum|eq|ne|[lg][te]|(logical|bitwise)_\w+"
@@ -138,6 +141,9 @@ def scratch_storage(layout: Layout, nbytes: int) -> UntypedStorage:
         return torch.zeros(count, dtype=layout.dtype, device=layout.device).untyped_storage()
     scratch = torch.empty(count, dtype=layout.dtype, device=layout.device)
     noise = _noise()
+    if layout.device != HOST:
+        # A copy from the host would first be expanded to its full size there.
+        noise = noise[:UPLOADED_NOISE].to(layout.device)
     rows, rest = divmod(count, len(noise))
     scratch[rest:].view(rows, len(noise)).copy_(noise)
     scratch[:rest].copy_(noise[:rest])

@@ -11,6 +11,8 @@ from memfit import _torch
 from memfit.optimizers.readers import Use
 from memfit.plan.schedule import REPLAY
 from memfit.runtime.frame import CallFrame, State
+from memfit.runtime.native.follower import Follower
+from memfit.runtime.native.turns import Turns
 
 
 class ReplayReads:
@@ -28,39 +30,34 @@ class ReplayReads:
     def use_of(self, storage: UntypedStorage) -> Use:
         if (frame := self._frame()) is None:
             return Use(False, 0)
+        if frame.follower:
+            value, references = frame.follower.native.holds_of(storage)
+            return Use(bool(references) and _follower_reads(frame.follower, value), references)
         values = [value for value, source in frame.cache.sources.items() if source is storage]
-        held = frame.fast_call.tensors if frame.fast_call else ()
-        tensors = sum((value in held) + frame.cache.has_view(value) for value in values)
-        return Use(any(self._is_read_later(frame, value) for value in values), tensors)
+        views = sum(map(frame.cache.has_view, values))
+        return Use(any(self._is_read_later(frame, value) for value in values), views)
 
     def _is_read_later(self, frame: CallFrame, value: int) -> bool:
-        call = frame.fast_call
-        if frame.state is not State.BACKWARD or (call and call.turns is None):
-            return _has_readers(frame)
-        if (call.backward_pass if call else frame.scheduled_pass) != _torch.backward_pass_id():
+        # With no schedule yet, any tensor that autograd still has to ask for may need it.
+        if frame.state is not State.BACKWARD or frame.scheduled_pass is None:
+            return any(frame.live_saves())
+        steps = frame.schedule  # the next one is last
+        if frame.scheduled_pass != _torch.backward_pass_id():
             # Either an earlier pass has had it, or this is a pass within that one.
-            return bool(call.turns if call else frame.schedule) or (not call and _is_stale(frame))
-        steps: Any = call.turns if call else frame.schedule  # the next one is last
+            return bool(steps)
         if steps is not self._steps:
             self._steps, self._last_reads = steps, {}
-            for place, step in enumerate(steps):
-                for read in [each[0] for each in step.guarded] if call else _inputs(frame, step[1]):
+            for place, (_, actions) in enumerate(steps):
+                replayed = (frame.tape.ops[a.subject] for a in actions if a.kind == REPLAY)
+                for read in (read for op in replayed for read in op.inputs):
                     self._last_reads.setdefault(read, place)
         return self._last_reads.get(value, len(steps)) < len(steps)
 
 
-def _inputs(frame: CallFrame, actions: list[Any]) -> list[int]:
-    replayed = (frame.tape.ops[action.subject] for action in actions if action.kind == REPLAY)
-    return [value for op in replayed for value in op.inputs]
-
-
-def _has_readers(frame: CallFrame) -> bool:
-    """Before there is a schedule: whether autograd still has a tensor to ask for."""
-    if frame.fast_call:
-        return any(handle and handle() for handle in frame.fast_call.handles)
-    return any(frame.live_saves())
-
-
-def _is_stale(frame: CallFrame) -> bool:
-    """Whether it has just left the fast path, and has no schedule of its own yet."""
-    return frame.scheduled_pass is None and _has_readers(frame)
+def _follower_reads(follower: Follower, value: int) -> bool:
+    turns: Turns | None = follower.turns
+    if turns is None:
+        return bool(follower.native.has_handles())
+    if turns.backward_pass != _torch.backward_pass_id():
+        return not turns.are_over
+    return turns.will_read(value)

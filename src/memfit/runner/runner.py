@@ -48,19 +48,18 @@ from memfit.runner.report import report_of
 from memfit.runner.settings import Settings
 from memfit.runner.whole_step import Caller, WholeStep
 from memfit.runtime.execution_plan import ExecutionPlan
-from memfit.runtime.fast_path.call import FastCall
-from memfit.runtime.fast_path.restore import leave_fast_path
-from memfit.runtime.fast_path.template import template_after
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
 from memfit.runtime.frame import CallFrame, State
+from memfit.runtime.native.deoptimize import deoptimize
+from memfit.runtime.native.follower import Follower
 from memfit.runtime.watch import OutputWatch
 from memfit.utils.collector import without_collecting, without_full_passes
 from memfit.utils.nested import differentiable_outputs, tensors_in
 from memfit.utils.units import format_bytes
 
 IDLE_CALLS = 100
-"""A plan may have nothing to do, or stop early. One call in so many is taped in full even so, in
-case the model has changed."""
+"""A plan may have nothing to do. One call in so many is taped even so, in case the model has
+changed."""
 _called: ContextVar[set[Runner]] = ContextVar("called")
 
 
@@ -173,13 +172,13 @@ class Runner:
         if expected and entry and self.settings.adapts_to_the_device:
             frame.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(frame))
-        template = entry and frame.plan and entry.template
-        if template and frame.plan and template.rules == rules and template.is_worth_trying():
-            frame.fast_call = FastCall(template, frame.plan, frame, bool(self._calls % IDLE_CALLS))
+        if entry and frame.plan and (trace := entry.traces.for_next_call(rules)):
+            frame.follower = without_collecting(Follower, trace, frame.plan, frame)
+            frame.tape.is_sharded = trace.is_sharded
         record = partial(
             self._record, frame, call, module, caller, inputs, outlook._replace(plan=expected)
         )
-        return record() if frame.fast_call else without_full_passes(record)
+        return record() if frame.follower else without_full_passes(record)
 
     def _record(
         self,
@@ -200,9 +199,7 @@ class Runner:
                 outputs = differentiable_outputs(output)
                 for tensor in outputs:
                     _torch.free_iteratively(tensor.grad_fn)
-                # A backward pass has begun in the part that was not listened to.
-                is_too_late = frame.has_stopped and not frame.fast_call
-                if (outputs or frame.fast_call or any(frame.live_saves())) and not is_too_late:
+                if outputs or frame.follower or any(frame.live_saves()):
                     recording = Recording(frame, inputs, caller, names, outputs, nodes)
                     entry, resized = self._entry_for(recording, ended_in, entry, expected)
                     if outlook.on_trial_for not in (None, entry) and not entry.expected:
@@ -285,13 +282,13 @@ class Runner:
     ) -> tuple[CacheEntry, Resized | None]:
         """Tell what kind of call this was. With the entry of other sizes come the call's own."""
         frame, inputs = recording.frame, recording.inputs
-        if followed and ended_in is State.FOLLOWING and frame.fast_call:
+        if followed and ended_in is State.FOLLOWING and frame.follower:
             return followed, None
         if followed and plan and ended_in is State.RESIZED:
-            is_alike = frame.fast_call or followed.analysis.can_serve(frame)
+            is_alike = frame.follower or followed.analysis.can_serve(frame)
             if is_alike and (resized := self._plans.go_on(followed, plan, inputs, Sizes.of(frame))):
                 return followed, resized
-        leave_fast_path(frame)
+        deoptimize(frame, "its sizes need another plan")
         ops, ending = frame.tape.ops, recording.ending
         is_followed = (
             followed and ended_in is State.FOLLOWING and len(ops) == len(followed.analysis.ops)
@@ -332,13 +329,13 @@ class Runner:
     ) -> None:
         frame, census, doubted = recording.frame, None, None
         if not (fits := entry.is_on_trial or self._plans.can_fit(entry)) and self._would_refuse:
-            leave_fast_path(frame)
+            deoptimize(frame, "no plan fits")
             if census := self.whole_step.trusting_hooks(self._census(recording)):
                 occupancy = self.whole_step.occupancy(census)
                 doubted, entry, resized = entry, self._entry_under(recording, occupancy), None
                 fits = self._plans.can_fit(entry)
         if resized is None:
-            entry.template = template_after(frame, entry.template)
+            entry.traces.note(frame)
         inputs = recording.inputs._replace(occupancy=entry.inputs.occupancy)
         self._plans.expect(inputs, entry, resized)
 

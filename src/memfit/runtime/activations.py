@@ -110,6 +110,10 @@ class ActivationCache:
             if backend_of(storage.device).is_host:
                 stop_watching(storage)
 
+    def compare_on_device(self, guard: WriteGuard) -> None:
+        """For the rest of this pass, so that the host does not wait."""
+        self._intact.add(guard)
+
     def is_broken(self, guard: WriteGuard, tensor: Tensor) -> bool:
         return guard.is_broken(tensor, may_wait=guard not in self._intact)
 

@@ -26,12 +26,12 @@ from memfit.plan.ancestry import irreplaceable
 from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.runtime.activations import UncodableError
 from memfit.runtime.execution_plan import ExecutionPlan
-from memfit.runtime.fast_path import turns
-from memfit.runtime.fast_path.call import FastCall
-from memfit.runtime.fast_path.restore import leave_fast_path
 from memfit.runtime.frame import CallFrame, State
 from memfit.runtime.handles import Handle
 from memfit.runtime.loans import Loan
+from memfit.runtime.native.deoptimize import deoptimize
+from memfit.runtime.native.follower import Follower
+from memfit.runtime.native.turns import take_turn
 from memfit.runtime.on_demand import possible, recompute_on_demand
 from memfit.tape.replay import replaying
 from memfit.tape.writes import WriteGuard
@@ -50,7 +50,7 @@ class Recomputer:
         self.frame = frame
 
     def serve(self, handle: Handle) -> Tensor:
-        if self.frame.fast_call and (tensor := self._serve_quickly(handle)) is not None:
+        if self.frame.follower and (tensor := self._serve_natively(handle)) is not None:
             return tensor
         if handle.by_value and not self.frame.in_forward:
             tensor = self._tensor_for(handle)  # this makes up for the writes before the pass
@@ -72,35 +72,37 @@ class Recomputer:
             while self.frame.loans:
                 replaying(self.frame.loans.pop().end)
 
-    def _serve_quickly(self, handle: Handle) -> Tensor | None:
+    def _serve_natively(self, handle: Handle) -> Tensor | None:
         """None if the handle has a record of its own by now, to be served by as usual."""
         frame, saved = self.frame, handle.saved
         with frame.lock:
+            follower: Follower | None = frame.follower
             if frame.state not in (State.SEALED, State.BACKWARD):
-                leave_fast_path(frame)
-            elif (call := frame.fast_call) and saved.need == "shape":
-                pack = call.template.pack_of[saved.index]
-                if saved is call.template.packs[pack].saved:
-                    return replaying(stand_in, call.layout_of(pack))
-            elif call and handle.ready is None and handle.settled is None:
-                replaying(self._take_turn, call, handle)
+                deoptimize(frame, "a backward pass runs inside the call")
+            elif follower and saved.need == "shape":
+                pack = follower.trace.pack_of[saved.index]
+                if saved is follower.trace.packs[pack].saved:
+                    return replaying(stand_in, follower.layout_of(pack))
+            elif follower and handle.ready is None and handle.settled is None:
+                replaying(self._take_turn, handle)
         return handle.settled
 
-    def _take_turn(self, call: FastCall, handle: Handle) -> None:
+    def _take_turn(self, handle: Handle) -> None:
         frame = self.frame
         try:
             with _torch.profiler_range(REBUILDING):
                 plan = self._settle_plan()
-                node = plan.node_of.get(handle.saved.index) if plan else None
-                if plan and frame.fast_call and turns.advance(call, plan, node):
-                    return
+                if plan and frame.follower:
+                    node = plan.node_of.get(handle.saved.index)
+                    if surprise := take_turn(frame.follower, plan, node):
+                        deoptimize(frame, surprise)
         except BaseException as error:
-            leave_fast_path(frame)
+            deoptimize(frame, "a replay has failed")
             if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
                 raise
         else:
-            leave_fast_path(frame)
             return
+        # Outside the handler, whose traceback may hold tensors.
         frame.plan = self._lower_plan(frame.plan)
 
     def _settle_plan(self) -> ExecutionPlan | None:
@@ -110,7 +112,7 @@ class Recomputer:
             self._drop_changed_operands()
             chosen = frame.choose_plan()
             if frame.plan and chosen.limits and chosen.choices != frame.plan.choices:
-                leave_fast_path(frame)
+                deoptimize(frame, "backward has chosen another plan")
                 frame.abandon_plan()  # a budget has no room for what two plans keep
             frame.plan = chosen
             frame.move_to(State.BACKWARD)
@@ -158,7 +160,7 @@ class Recomputer:
             if not saves or value.must_save:
                 continue
             if frame.cache.if_changed(value.index) is not None:
-                leave_fast_path(frame)
+                deoptimize(frame, "an output has been written to")
                 frame.cache.drop(value.index)
                 del frame.cache.guards[value.index]
             for saved in saves:

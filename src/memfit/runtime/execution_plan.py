@@ -13,20 +13,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
 from memfit.tape.records import OpRecord
-
-
-class Stop(NamedTuple):
-    """A point in the forward pass: after this saved tensor, and so many ops."""
-
-    save: int
-    ops: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +45,6 @@ class ExecutionPlan:
     device: torch.device
     requests: tuple[tuple[int, ...], ...]
     """If memory is short: for each node, the blocks that autograd is about to allocate."""
-    stop: Stop | None
-    """From where on it holds just what plain PyTorch does, if there is no budget to guard."""
 
     def check_room(self, node: int) -> None:
         """Run out of memory now, if the node would. Once it runs, memfit can't step in."""

@@ -14,14 +14,13 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
-from memfit._torch.saved_hooks import call_with_hooks, is_innermost, remove_hooks
 from memfit.device import backend_of
 from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
@@ -29,11 +28,10 @@ from memfit.rules import needs_of, result_serves
 from memfit.runtime.backward import Recomputer
 from memfit.runtime.deferred_saves import DeferredSave
 from memfit.runtime.execution_plan import is_like
-from memfit.runtime.fast_path.call import FastCall
-from memfit.runtime.fast_path.recorder import FastRecorder
-from memfit.runtime.fast_path.restore import leave_fast_path
-from memfit.runtime.frame import CallFrame, State
-from memfit.runtime.handles import Handle, Passthrough, SavedTensor, is_result, unpack
+from memfit.runtime.frame import CallFrame, Pack, State
+from memfit.runtime.handles import Handle, Passthrough, SavedTensor
+from memfit.runtime.listening import Listening
+from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.substitutes import offer_substitute, take_substitutes
 from memfit.runtime.watch import Watched
 from memfit.tape import marks, writes
@@ -72,83 +70,67 @@ class ForwardHooks:
     def __init__(self, frame: CallFrame, module_name: Callable[[], str]) -> None:
         self.frame, self.tape, self.cache = frame, frame.tape, frame.cache
         self._module_name, self.recomputer = module_name, Recomputer(frame)
-        self._ended_in: State | None = None
-        """Once the forward pass has ended on the fast path."""
         self.hold_for_replay = frame.replay_inputs.hold
         self.hold_copy = frame.replay_inputs.hold_copy
-        self.expected_ops: Sequence[OpRecord] = frame.plan.ops if frame.plan else ()
-        self.dropped: Container[int] = frame.plan.dropped if frame.plan else ()
+        self._listening: Listening | None = None
 
     def run(self, function: Callable[[], Any], recompute: bool) -> tuple[Any, State]:
         """The function's result, and the state in which the forward pass ended."""
-        frame = self.frame
-        if frame.fast_call:
-            recorder: Recorder = FastRecorder(frame, self, recompute)
-        else:
-            recorder = Recorder(self.tape, self, recompute)
+        frame, follower = self.frame, self.frame.follower
+        recorder = Recorder(self.tape, self, recompute)
         # Autograd keeps the hook for as long as the graph, and the frame must go sooner.
-        pack = functools.partial(_pack, weakref.ref(self))
-        owns_hooks = functools.partial(is_innermost, pack)
-        tiling = frame.tiling if frame.tiling and frame.tiling.defers else None
-        frame.tiling, tiler = tiling, tiling and Tiler(recorder, tiling, owns_hooks)
-        mode: _torch.DispatchMode = tiler or recorder
-        self._switches = weakref.ref(mode), pack
+        listening = Listening(recorder, functools.partial(_pack, weakref.ref(self)))
+        if follower:
+            listening.follow(follower, self.recomputer)
+        tiler = self._tiler_for(listening)
 
         def recorded() -> Any:
-            with mode:
-                output = run_as_call(self, function)
-                if tiler:
-                    frame.tiling = tiler.finish()
-                return output
+            output = run_as_call(self, function)
+            if tiler:
+                frame.tiling, frame.first_tiled_step = tiler.finish(), tiler.first_step
+            return output
 
         try:
-            output = call_with_hooks(pack, unpack, recorded)
-        except BaseException:
-            mode.__exit__()  # an interrupt can strike between switching it on and the `with`
-            raise
+            self._listening = listening
+            output = listening.run(recorded)
         finally:
+            self._listening = None  # it holds the recorder, and that holds this object
             if tiler:
                 tiler.close()
-        if frame.fast_call and frame.in_forward:
-            frame.fast_call.stop = None
-            self._finish_quickly(frame.fast_call)
-        if self._ended_in:
-            return output, self._ended_in
-        leave_fast_path(frame)
-        ended_in = self.frame.state
-        self.frame.move_to(State.UNPLANNED)
-        recorder.announce_node()
-        replaying(self._finish)
-        self._unmark_unguarded()
+            if follower:
+                follower.unmark_weights()
+        frame.is_heard_natively = listening.is_native
+
+        if frame.follower:
+            replaying(frame.follower.finish)
+        if frame.follower and frame.follower.native.is_resized:
+            frame.move_to(State.RESIZED)
+        ended_in = frame.state
+        frame.move_to(State.UNPLANNED)
+        if not frame.follower:
+            recorder.announce_node()
+            replaying(self._finish)
+            self._unmark_unguarded()
         return output, ended_in
 
-    def _finish_quickly(self, call: FastCall) -> None:
-        with _torch.without_dispatch_modes():
-            if replaying(call.finish, self.frame):
-                self._ended_in = State.RESIZED if call.is_resized else State.FOLLOWING
-                self.frame.move_to(State.UNPLANNED)
-            else:
-                leave_fast_path(self.frame)
+    def _tiler_for(self, listening: Listening) -> Tiler | None:
+        tiling, follower = self.frame.tiling, self.frame.follower
+        if not (tiling and tiling.defers):
+            self.frame.tiling = None
+            return None
+        tiler = Tiler(listening, self.tape, tiling)
+        # Up to where the trace has deferred its first value, the tiler has nothing to do.
+        is_known = follower and not tiling.discovers_from
+        listening.put_in_front(tiler, follower.trace.first_tiled_step if is_known else 0)
+        return tiler
 
-    def stop_listening(self, call: FastCall, saved: Tensor) -> None:
-        """From the pack hook, at the plan's stop. Where that is not safe, it listens to the end."""
-        recorder, pack = self._switches[0](), self._switches[1]
-        if (
-            not (recorder and recorder.is_innermost() and is_result(saved))
-            or _torch.is_transforming()
-            or _torch.may_restore_dispatch_keys()
-        ):
-            call.stop = None
-            return
-        self._finish_quickly(call)
-        if self._ended_in:
-            self.frame.has_stopped = True
-            recorder.__exit__()
-            remove_hooks(pack)
+    def prepare_for_compiled_code(self) -> None:
+        deoptimize(self.frame, "compiled code runs")
+        if self._listening:
+            self._listening.become_a_mode()
 
     def abandon_plan(self) -> None:
-        self.expected_ops = self.dropped = ()
-        leave_fast_path(self.frame)
+        deoptimize(self.frame, "its plan is abandoned")
         self.frame.abandon_plan()
 
     def close(self) -> None:
@@ -164,7 +146,9 @@ class ForwardHooks:
 
     def pack(self, tensor: Tensor) -> Handle | Passthrough:
         frame = self.frame
-        leave_fast_path(frame)
+        if frame.follower and (packed := frame.follower.native.pack(tensor, self.recomputer)):
+            return packed  # type: ignore[no-any-return]
+        deoptimize(frame, "autograd saves another tensor")
         if type(tensor) is nn.Parameter or not _torch.is_ordinary(tensor):
             return self._pass_through(tensor, is_input=False)
         storage = tensor.untyped_storage()
@@ -197,7 +181,7 @@ class ForwardHooks:
         handle = Handle(saved, self.recomputer)
         saved.handle = weakref.ref(handle)
         frame.saves.append(saved)
-        frame.packs.append((len(self.tape.ops), saved, is_result(tensor)))
+        frame.packs.append(Pack(len(self.tape.ops), saved))
         if tensor.grad_fn is not None:
             _torch.free_iteratively(tensor.grad_fn)
         frame.saves_on.setdefault(buffer, []).append(saved)
@@ -211,23 +195,20 @@ class ForwardHooks:
     def pack_deferred(self, tensor: Deferred) -> DeferredSave:
         layouts = self.frame.deferred_saves
         layouts.append(tensor.view_of_storage.layout)
-        module = None if self.frame.fast_call else self._module_name()
-        save = DeferredSave(len(layouts) - 1, module, tensor, self._pack_operand)
+        module = None if self.frame.follower else self._module_name()
+        save = DeferredSave(len(layouts) - 1, module, tensor, self.pack)
         self.frame.operand_guards.update(guard for guard, _ in save.guards)
         return save
 
-    def _pack_operand(self, tensor: Tensor) -> Handle | Passthrough:
-        call: FastCall | None = self.frame.fast_call
-        return (call and call.pack(tensor, self.recomputer)) or self.pack(tensor)
-
     def _pass_through(self, tensor: Tensor, is_input: bool) -> Passthrough:
-        self.frame.packs.append((len(self.tape.ops), None, is_input))
-        return Passthrough(tensor, is_input)
+        packed = Passthrough(tensor, is_input)
+        self.frame.packs.append(Pack(len(self.tape.ops), None, is_input, packed.tensor is tensor))
+        return packed
 
     def hint(self, tensor: Tensor, hint: Hint) -> None:
         if not self.frame.in_forward:
             return
-        leave_fast_path(self.frame)
+        deoptimize(self.frame, "it has a hint")
         buffer = self.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
         if buffer is None or buffer.value.must_save:
             return
@@ -238,9 +219,16 @@ class ForwardHooks:
 
     # What the recorder reports
 
+    @property
+    def has_plan(self) -> bool:
+        return self.frame.plan is not None
+
+    def captured_arguments(self) -> Any:
+        return self._listening and self._listening.captured_arguments()
+
     def before_op(self, func: Any) -> None:
-        frame, index, ops = self.frame, len(self.tape.ops), self.expected_ops
-        if frame.plan and (index >= len(ops) or ops[index].func is not func):
+        frame, index = self.frame, len(self.tape.ops)
+        if frame.plan and (index >= len(frame.plan.ops) or frame.plan.ops[index].func is not func):
             self.abandon_plan()
         if index in frame.watch.due or frame.watch.polled:
             frame.watch.poll(index, self._on_release)
@@ -249,26 +237,21 @@ class ForwardHooks:
         if frame.spent:
             self._release_spent()
 
-    def after_op(self, op: OpRecord, is_alike: bool) -> None:
+    def after_op(self, op: OpRecord) -> None:
         frame, values = self.frame, self.tape.values
         if not (plan := frame.plan):
             return
         planned = plan.ops[len(self.tape.ops)]
-        if is_alike:
-            op.has_rules = planned.has_rules
-        elif not is_like(op, planned):
-            self.abandon_plan()
-            return
-        if frame.state is State.FOLLOWING and (op.call, op.layouts) != (
-            planned.call,
-            planned.layouts,
-        ):
+        if op.call != planned.call or op.result != planned.result:
+            if not is_like(op, planned):
+                self.abandon_plan()
+                return
             frame.move_to(State.RESIZED)
         for _, value in op.created if plan.limits is not None else ():
             if not plan.has_room_for(value, values[value].nbytes):
                 self.abandon_plan()
 
-    def make_room(self, error: Exception) -> bool:
+    def _make_room(self, error: Exception) -> bool:
         frame = self.frame
         if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
             return False
@@ -280,21 +263,20 @@ class ForwardHooks:
         try:
             return work(*args)
         except RuntimeError as error:
-            if not self.make_room(error):
+            if not self._make_room(error):
                 raise
         return work(*args)
 
-    def on_node(self, result: Tensor) -> bool:
-        node, saves_less = result.grad_fn, False
+    def on_node(self, result: Tensor) -> None:
+        node = result.grad_fn
         for slot, rule in needs_of(node, self.frame.rules):
             for packed in _torch.packed_in(node, slot):
                 if isinstance(packed, Handle) and packed.server is self.recomputer:
                     packed.saved.need = rule(node, packed.saved.layout)
                     if packed.saved.need != "whole":
-                        packed.saved.owner, saves_less = len(self.tape.ops) - 1, True
+                        packed.saved.owner = len(self.tape.ops) - 1
                     if result_serves(node, packed.saved.need):
                         offer_substitute(self.frame, packed.saved, result)
-        return saves_less
 
     def on_value(self, buffer: Buffer, storage: UntypedStorage) -> None:
         frame, value = self.frame, buffer.value
@@ -335,7 +317,7 @@ class ForwardHooks:
         self.cache.vacate(value.index, storage, copy=is_wanted and bool(is_kept))
 
     def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
-        old, self.frame.is_irregular = buffer.value, True
+        old = buffer.value
         if old.must_save:
             old.op = None
             return
@@ -441,9 +423,4 @@ def _pack(
         return Passthrough(tensor)
     if type(tensor) is Deferred:
         return hooks.pack_deferred(tensor)
-    call: FastCall | None = hooks.frame.fast_call
-    if call is None or (packed := call.pack(tensor, hooks.recomputer)) is None:
-        return hooks.pack(tensor)
-    if len(call.handles) == call.stops_after:
-        hooks.stop_listening(call, tensor)
-    return packed
+    return hooks.pack(tensor)

@@ -15,7 +15,7 @@ import enum
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import UntypedStorage
 
@@ -61,6 +61,16 @@ _COMES_FROM = {
 }
 
 
+class Pack(NamedTuple):
+    """One call of autograd's pack hook."""
+
+    steps_before: int
+    saved: SavedTensor | None
+    """None for a `Passthrough`, which the other two fields describe."""
+    is_input: bool = False
+    is_held_itself: bool = False
+
+
 class CallFrame:
     def __init__(self, rules: tuple[str, ...], plan: ExecutionPlan | None, heap: HeapWatch) -> None:
         self.rules, self.plan, self.heap = rules, plan, heap
@@ -76,9 +86,12 @@ class CallFrame:
         self.deferred_saves: list[Layout] = []
         self.operand_guards: set[WriteGuard] = set()
 
-        self.fast_call: Any = None
-        """A `FastCall`, while the call is on the fast path. The tape is empty until it leaves."""
-        self.has_left_fast_path = self.has_stopped = False
+        self.first_tiled_step = 0
+
+        self.follower: Any = None
+        """A `Follower`, while the native one has the call. The tape is empty until it leaves."""
+        self.was_deoptimized = False
+        self.is_heard_natively = False
         self.lower_budget: Callable[[], None] | None = None
         """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
 
@@ -96,11 +109,9 @@ class CallFrame:
         self.hints: list[tuple[int, Hint]] = []
         self.spent: list[SavedTensor] = []
         """What a backward pass in the call has been served, and is about to free."""
-        self.packs: list[tuple[int, SavedTensor | None, bool]] = []
-        """For each tensor that autograd saves: the ops before it, and its record and whether it
-        is its op's own result. For a `Passthrough`, None and `is_input`."""
-        self.has_inner_backward = self.is_irregular = False
-        """The second says that a write or a rebinding may have happened which no op shows."""
+        self.packs: list[Pack] = []
+        self.has_inner_backward = False
+        self.has_set_aside = False
         self.survivors: list[Buffer] = []
         """What was made in the call and outlives it."""
         self.outputs: dict[int, weakref.ref[UntypedStorage]] = {}
@@ -160,7 +171,8 @@ class CallFrame:
         """Before a write: move what was saved by value to a buffer that keeps the old value."""
         saves = [s for s in self.saves_on.get(buffer, ()) if (h := s.handle()) and h.by_value]
         if saves:
-            self.is_irregular, old = True, copy.copy(buffer)
+            self.has_set_aside = True
+            old = copy.copy(buffer)
             self.saves_on[old], old.storage = saves, None
             for saved in saves:
                 self.saves_on[buffer].remove(saved)

@@ -60,7 +60,7 @@ class ReplayInputs:
         if not (is_source or (value.index in self.cache.whole and read.storage.resizable())):
             return self._copy(read) if size * TINY <= result_bytes else None
         offset = int(read.tensor.storage_offset())
-        if not self.guard(value.index, read.tensor, read.layout, offset, read.loses_mark):
+        if not self.guard(value.index, read.tensor, read.layout, offset):
             return None
         if is_source:
             self.cache.keep(value.index, read.storage, is_source=True)
@@ -77,7 +77,7 @@ class ReplayInputs:
         return frozenset(self._held)
 
     def restore(self, held: frozenset[int], count: int) -> None:
-        """When a call leaves the fast path, on which it has made the first so many values."""
+        """When a call is deoptimized, after it has made the first `count` values."""
         cache, values = self.cache, self.tape.values
         self._copies = {value: each for value, each in self._copies.items() if each[0] < count}
         copies = {v for v in held if v < count and values[v].must_save == COPY}
@@ -95,18 +95,16 @@ class ReplayInputs:
         )
         return len(sizes) <= TINY and (is_vector or sum(sizes.values()) * TINY <= result_bytes)
 
-    def guard(
-        self, value: int, tensor: Tensor, layout: Layout, offset: int, loses_mark: bool
-    ) -> bool:
+    def guard(self, value: int, tensor: Tensor, layout: Layout, offset: int) -> bool:
         """False if it has changed since an earlier op read it."""
         guards = self.cache.guards.setdefault(value, {})
         if guard := guards.get((layout, offset)):
             return not guard.is_broken(tensor)
         if self.cache.is_first_of_its_kind and not guards:
             marks.forget_notes(tensor.untyped_storage())  # an older pointer may have outdated them
-        # Threads that share a weight must not both find it marked, and take it over at once.
+        # On the host a weight's mark spares each later read of this pass a fingerprint.
         must_not_wait = backend_of(layout.device).is_asynchronous
-        trusts_mark = must_not_wait or (not loses_mark and is_parameter_or_view(tensor))
+        trusts_mark = must_not_wait or is_parameter_or_view(tensor)
         guards[layout, offset] = WriteGuard(tensor, trusts_mark, layout)
         return True
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -23,23 +23,21 @@ class TensorArgument:
     value: ValueRecord
     layout: Layout
     role: Role
-    loses_mark: bool = False
-    """Whether the op's kernel takes writable pointers to what it only reads."""
 
 
 class Listener(Protocol):
-    expected_ops: Sequence[OpRecord]
-    """Those of the plan, for as long as the call follows one."""
-    dropped: Container[int]
-    """New values that it has no use for, unless they must be saved."""
+    @property
+    def has_plan(self) -> bool: ...
 
     def before_op(self, func: Any) -> None: ...
 
-    def after_op(self, op: OpRecord, is_alike: bool) -> None:
-        """Not for the expected record itself. `is_alike` says that only sizes or numbers differ."""
+    def captured_arguments(self) -> Any:
+        """For `OpRecord.arguments`."""
 
-    def on_node(self, result: Tensor) -> bool:
-        """The last op's result has got its autograd node. Returns whether that was of any use."""
+    def after_op(self, op: OpRecord) -> None: ...
+
+    def on_node(self, result: Tensor) -> None:
+        """The last op's result has got its autograd node."""
 
     def on_value(self, buffer: Buffer, storage: UntypedStorage) -> None:
         """An op has made a buffer, or written to it."""
@@ -51,9 +49,6 @@ class Listener(Protocol):
 
     def hold_for_replay(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
         """Hold on to an input that can't be recomputed, or decline. May answer with a copy."""
-
-    def make_room(self, error: Exception) -> bool:
-        """Whether it has freed memory, so that the work which raised this may be tried again."""
 
     def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
         """Do the work, and if memory runs out, perhaps free some and do it once more."""

@@ -39,7 +39,7 @@ Notes = dict[Any, Any]
 OVERWRITTEN = "overwritten"
 """The last note of a mark that has ended by a known write to all of its storage."""
 
-_NOTES, _LAZY_COPY = "_memfit_notes", "_memfit_lazy_copy"
+NOTES, _LAZY_COPY = "_memfit_notes", "_memfit_lazy_copy"
 _lock = threading.RLock()  # two threads that mark one storage at once would both take it over
 _watched: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
@@ -56,7 +56,7 @@ def mark(tensor: Tensor) -> bool:
         if is_marked(tensor):
             return True
         prepare(tensor.device)
-        vars(tensor.untyped_storage()).pop(_NOTES, None)
+        vars(tensor.untyped_storage()).pop(NOTES, None)
         return _torch.make_copy_on_write(tensor)
 
 
@@ -66,13 +66,13 @@ def watch(tensor: Tensor, storage: UntypedStorage) -> Notes | None:
     if not (storage.resizable() and (is_marked(tensor) or mark(tensor))):
         return None
     if (notes := notes_on(storage)) is None:
-        notes = vars(storage)[_NOTES] = {}
+        notes = vars(storage)[NOTES] = {}
         _watched.add(storage)
     return notes
 
 
 def notes_on(storage: UntypedStorage) -> Notes | None:
-    return vars(storage).get(_NOTES)
+    return vars(storage).get(NOTES)
 
 
 def forget_notes(storage: UntypedStorage) -> None:
@@ -95,7 +95,7 @@ def restore_marks(were_marked: Iterable[tuple[Tensor, bool]]) -> None:
 
 def unmark(storage: UntypedStorage) -> None:
     """Before a write. A marked storage can't be written first in a parallel loop, for one."""
-    vars(storage).pop(_NOTES, None)
+    vars(storage).pop(NOTES, None)
     storage.data_ptr()
 
 
@@ -108,7 +108,7 @@ def lazy_copy(tensor: Tensor) -> Tensor:
 
 def stop_watching(storage: UntypedStorage) -> None:
     """torch 2.14 can't write to a tensor that has grown while marked, so marks must not linger."""
-    vars(storage).pop(_NOTES, None)
+    vars(storage).pop(NOTES, None)
     copy = vars(storage).get(_LAZY_COPY)
     if copy is None or copy() is None:  # or else clearing the mark would copy the storage
         storage.data_ptr()

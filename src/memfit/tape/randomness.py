@@ -20,6 +20,14 @@ from memfit.ops import OpInfo
 _lock = threading.RLock()
 
 
+def generator_for(
+    info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
+) -> torch.Generator | None:
+    """The one that this call of the op draws from. None if the device shows none."""
+    own: torch.Generator | None = info.argument("generator", args, kwargs)
+    return own or backend_of(device).default_generator(device)
+
+
 def run_recorded(
     info: OpInfo,
     args: tuple[Any, ...],

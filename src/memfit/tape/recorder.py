@@ -20,7 +20,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from memfit import _torch
 from memfit.device import HOST, backend_of
@@ -31,9 +31,9 @@ from memfit.ops.replayable import repeats, waits
 from memfit.ops.shortcuts import Shortcut, shortcut_for
 from memfit.tape import marks, randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
-from memfit.tape.generated import MISS, record_for
+from memfit.tape.foreign import run_foreign
 from memfit.tape.listener import Listener, TensorArgument
-from memfit.tape.records import SCRATCH, SHAPE_ONLY, Buffer, OpRecord, TensorRef
+from memfit.tape.records import SCRATCH, SHAPE_ONLY, OpRecord, TensorRef
 from memfit.tape.replay import returned_tensors
 from memfit.tape.sharding import LEAVES_A_UNIT, Units
 from memfit.tape.tape import Tape
@@ -41,8 +41,6 @@ from memfit.tape.tape import Tape
 HIDDEN = "a compiled region or inference mode may write to it"
 SHARED = "a special kind of tensor may share it"
 DERIVED = "it is made from a pinned tensor that is not kept"
-_UNEXPECTED = OpRecord(None, None)
-_hide_their_writes: set[str] = set()
 _shared_ref = functools.lru_cache(maxsize=2**15)(TensorRef)
 
 
@@ -62,7 +60,7 @@ class Invocation:
 
 
 class Recorder(_torch.DispatchMode):
-    """Most ops are recorded by the code of `generated.py`, which calls the public methods here."""
+    """The reference: it takes any op. The native follower only repeats what this has decided."""
 
     def __init__(self, tape: Tape, listener: Listener, recompute: bool) -> None:
         super().__init__()
@@ -81,18 +79,9 @@ class Recorder(_torch.DispatchMode):
             self._note_thread()
         if self.last_result is not None:
             self.announce_node()
-        kwargs, planned, index = kwargs or {}, self.listener.expected_ops, len(self.tape.ops)
-        expected = planned[index] if index < len(planned) else _UNEXPECTED
-        record = expected.record if expected.func is func else None
-        if record and (result := record(self, args, kwargs, expected)) is not MISS:
-            return result
-        info = op_info(func)
-        if not info.is_view:
-            record = record_for(info, args, kwargs)
-            if record and (result := record(self, args, kwargs, expected)) is not MISS:
-                return result
-        elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-            return run_view(info, args, kwargs)
+        info, kwargs = op_info(func), kwargs or {}
+        if info.is_view and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+            return _run_view(info, args, kwargs)
         return self._dispatch(info, args, kwargs)
 
     def _note_thread(self) -> None:
@@ -108,7 +97,7 @@ class Recorder(_torch.DispatchMode):
         self.last_result = None
         if result is not None and _torch.base_of(result) is None and result.grad_fn is not None:
             _torch.free_iteratively(result.grad_fn)
-            self.tape.ops[-1].has_rules = self.listener.on_node(result)
+            self.listener.on_node(result)
 
     def _dispatch(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_hidden = hides_its_work()
@@ -119,7 +108,7 @@ class Recorder(_torch.DispatchMode):
             for leaving in self._units.leaving(args):
                 self.listener.require_saving(*leaving, LEAVES_A_UNIT)
         if info.is_view:
-            return run_view(info, args, kwargs)
+            return _run_view(info, args, kwargs)
         return self._record(info, args, kwargs, HIDDEN if is_hidden else None)
 
     def _record(
@@ -132,8 +121,7 @@ class Recorder(_torch.DispatchMode):
         self._start(invocation)
         can_rerun, generator = info.can_rerun and are_ordinary, None
         if can_rerun and draws(info, args, kwargs):
-            generator = info.argument("generator", args, kwargs)
-            generator = generator or backend_of(device).default_generator(device)
+            generator = randomness.generator_for(info, args, kwargs, device)
             can_rerun = generator is not None
         result = self._run(invocation, generator)
 
@@ -143,40 +131,20 @@ class Recorder(_torch.DispatchMode):
         self._end(invocation, returned_tensors(result), must_save, can_rerun)
         return result
 
-    def end_in_full(
+    def record_finished(
         self,
         info: OpInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         result: Any,
         generator: torch.Generator | None,
-        loses_mark: bool,
-    ) -> Any:
-        """For an op that generated code has run, and that did not end in the usual way."""
+    ) -> None:
+        """For an op that the follower has run, and whose result was not as the trace has it."""
         invocation = self._invocation(info, args, kwargs, checks_marks=False)
         invocation.op.generator = generator
-        for argument in invocation.arguments:
-            argument.loses_mark = loses_mark
-        self._end(
-            invocation, returned_tensors(result), _why_not_replayed(invocation), info.can_rerun
-        )
-        return result
-
-    def may_retry(
-        self,
-        error: Exception,
-        info: OpInfo,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        were_marked: Iterable[tuple[Tensor, bool]],
-    ) -> bool:
-        """After a kernel has failed in generated code. If not, the failure goes on the tape."""
-        marks.restore_marks(were_marked)
-        invocation = self._invocation(info, args, kwargs, checks_marks=False)
-        if not invocation.written and self.listener.make_room(error):
-            return True
-        self._end(invocation, [], f"{info.name} failed", can_rerun=False)
-        return False
+        can_rerun = info.can_rerun and invocation.are_ordinary
+        can_rerun &= generator is not None or not draws(info, args, kwargs)
+        self._end(invocation, returned_tensors(result), _why_not_replayed(invocation), can_rerun)
 
     def _invocation(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
@@ -223,53 +191,27 @@ class Recorder(_torch.DispatchMode):
                 self.listener.before_write(argument.buffer, argument.storage)
             marks.unmark(argument.storage)
 
-    def _run(self, invocation: Invocation, generator: torch.Generator | None = None) -> Any:
+    def _run(self, invocation: Invocation, generator: torch.Generator | None) -> Any:
         """Call the kernel. What it only reads comes out as marked as it went in."""
         op, info, arguments = invocation.op, invocation.info, invocation.arguments
-        marked = [a for a in arguments if marks.is_marked(a.tensor)]
-        doubts: dict[writes.WriteGuard, Buffer] = {}
-        if not info.is_aten:
-            marked, doubts = self._distrust(invocation, marked)
+        marked = [a.tensor for a in arguments if marks.is_marked(a.tensor)] if info.is_aten else []
         try:
-            if info.is_aten and not invocation.written:
-                result = self.listener.making_room(_call_kernel, invocation, generator)
-            else:
+            if not info.is_aten:
+                inputs = [(each.tensor, each.value.op is not None) for each in arguments]
+                run = functools.partial(_call_kernel, invocation, None)
+                return run_foreign(info.name, run, inputs, self.listener.has_plan)
+            if invocation.written:
                 result = _call_kernel(invocation, generator)
+            else:
+                result = self.listener.making_room(_call_kernel, invocation, generator)
         except Exception:  # the model may catch it and go on, with a tensor half written
             invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
             self._end(invocation, [], f"{info.name} failed", can_rerun=False)
             raise
-        if cleared := [a for a in marked if not marks.is_marked(a.tensor)]:
-            changed = {buffer for guard, buffer in doubts.items() if guard.is_broken()}
-            if changed:
-                _hide_their_writes.add(info.name)
-            for argument in cleared:
-                if argument.buffer not in changed:
-                    marks.restore_mark(argument.tensor)
-            for argument in arguments:
-                argument.loses_mark = True
+        for tensor in marked:
+            if not marks.is_marked(tensor):
+                marks.restore_mark(tensor)
         return result
-
-    def _distrust(
-        self, invocation: Invocation, marked: list[TensorArgument]
-    ) -> tuple[list[TensorArgument], dict[writes.WriteGuard, Buffer]]:
-        """An op from outside ATen may not tell of its writes, so its inputs are compared.
-
-        On an accelerator that takes a wait, so calls with a plan go by what earlier ones found.
-        Returns the arguments that may get their marks back, and guards that must hold for that.
-        """
-        trusted, doubts = [], {}
-        for argument in marked:
-            is_queued = backend_of(argument.layout.device).is_asynchronous
-            if is_queued and invocation.info.name in _hide_their_writes:
-                continue
-            if argument.value.op is not None and not (is_queued and self.listener.expected_ops):
-                doubts[writes.WriteGuard(argument.tensor, False)] = argument.buffer
-            if argument.value.op is not None or is_queued:
-                trusted.append(argument)
-        for argument in invocation.arguments:
-            marks.unmark(argument.storage)
-        return trusted, doubts
 
     def _end(
         self, invocation: Invocation, results: list[Tensor], must_save: str | None, can_rerun: bool
@@ -294,7 +236,7 @@ class Recorder(_torch.DispatchMode):
             must_save = must_save or argument.value.must_save
         must_save = must_save or self.must_save
 
-        fresh = self.fresh_among(results)
+        fresh = self._fresh_among(results)
         result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
         result_bytes += sum(argument.buffer.nbytes for argument in written)
         is_replayable = bool(fresh or written) and not must_save
@@ -302,19 +244,19 @@ class Recorder(_torch.DispatchMode):
         if lacking:
             must_save = lacking if lacking.startswith(DERIVED) else f"{DERIVED} ({lacking})"
         op.shortcut = None if must_save else shortcut_for(op.func, invocation.args)
-        op.note = op.shortcut and self.note_for(op.shortcut, results)
+        op.note = op.shortcut and self._note_for(op.shortcut, results)
 
         first = len(tape.values)
-        self.add_fresh(fresh.values(), origin, must_save)
+        self._add_fresh(fresh.values(), origin, must_save)
         for each in written:
-            self.add_written(each.tensor, each.storage, each.buffer, each.role, origin, must_save)
+            self._add_written(each, origin, must_save)
         op.created = tuple(zip(fresh, itertools.count(first)))
         op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
         op.refs = (*refs, op.note) if op.note else tuple(refs)
+        op.roles = tuple([argument.role for argument in invocation.arguments])
         op.inputs = tuple({ref.value: None for ref in op.refs if ref.value >= 0})
         op.replayable = is_replayable and not lacking
         op.returned = len(results)
-        op.loses_mark = any(argument.loses_mark for argument in invocation.arguments)
         op.layouts = tuple(map(Layout.of, fresh.values()))
         if can_rerun:
             remaining = iter(refs)
@@ -324,16 +266,17 @@ class Recorder(_torch.DispatchMode):
             op.settings = settings.current(info.switches.on_host if on_host else info.switches)
         if results and op.grad_enabled:
             self.last_result = weakref.ref(results[0])
-        self.listener.after_op(op, False)
+        op.arguments = self.listener.captured_arguments()
+        self.listener.after_op(op)
         tape.append(op)
 
-    def note_for(self, shortcut: Shortcut, results: list[Tensor]) -> TensorRef | None:
+    def _note_for(self, shortcut: Shortcut, results: list[Tensor]) -> TensorRef | None:
         if shortcut.note_of is None:
             return None
         note = shortcut.note_of(results)
         return TensorRef(self.listener.hold_copy(note.untyped_storage()).index, Layout.of(note), 0)
 
-    def fresh_among(self, results: list[Tensor]) -> dict[int, Tensor]:
+    def _fresh_among(self, results: list[Tensor]) -> dict[int, Tensor]:
         """By its position, the first tensor in each storage that the tape does not know."""
         found: dict[int, tuple[int, Tensor]] = {}
         for position, tensor in enumerate(results):
@@ -356,7 +299,9 @@ class Recorder(_torch.DispatchMode):
             refs.append(_shared_ref(value, argument.layout, int(argument.tensor.storage_offset())))
         return refs, lacking
 
-    def add_fresh(self, fresh: Iterable[Tensor], origin: int | None, must_save: str | None) -> None:
+    def _add_fresh(
+        self, fresh: Iterable[Tensor], origin: int | None, must_save: str | None
+    ) -> None:
         """Give new storages their values, and mark those that the tape can vouch for."""
         for tensor in fresh:
             storage = tensor.untyped_storage()
@@ -365,20 +310,15 @@ class Recorder(_torch.DispatchMode):
                 _torch.make_copy_on_write(tensor)
             self.listener.on_value(buffer, storage)
 
-    def add_written(
-        self,
-        tensor: Tensor,
-        storage: UntypedStorage,
-        buffer: Buffer,
-        role: Role,
-        origin: int | None,
-        must_save: str | None,
+    def _add_written(
+        self, argument: TensorArgument, origin: int | None, must_save: str | None
     ) -> None:
         """The same for a storage that an op has written to."""
+        tensor, storage, buffer = argument.tensor, argument.storage, argument.buffer
         if self._is_gathering:
             buffer.allocated_at = None
             self.tape.set_value(buffer, None, must_save).is_gathered = True
-        elif role is Role.TRACK:
+        elif argument.role is Role.TRACK:
             self.tape.set_value(buffer, None, "it is a running statistic")
         elif buffer.allocated_at is None or origin is None:
             self.tape.set_value(buffer, None, must_save)
@@ -401,7 +341,7 @@ def _why_not_replayed(invocation: Invocation) -> str | None:
     return None
 
 
-def run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """On a backend with a generic fallback, even a view asks for a writable pointer."""
     base = args[0]
     was_marked = type(base) is Tensor and base.layout is torch.strided and marks.is_marked(base)

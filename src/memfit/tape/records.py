@@ -17,6 +17,7 @@ import torch
 from torch import UntypedStorage
 
 from memfit.layout import Layout
+from memfit.ops import Role
 from memfit.ops.settings import Snapshot
 from memfit.ops.shortcuts import Shortcut
 
@@ -89,6 +90,8 @@ class OpRecord:
     kwargs: dict[str, Any] = field(default_factory=dict)
     refs: tuple[TensorRef, ...] = ()
     """Those in `args` and `kwargs`, and the note."""
+    roles: tuple[Role, ...] = ()
+    """What it does with each of those tensors."""
     inputs: tuple[int, ...] = ()
     created: tuple[tuple[int, int], ...] = ()
     """For each new storage, its position among the returned tensors and its value."""
@@ -107,16 +110,8 @@ class OpRecord:
     """What the shortcut needs of the first run. It is among `inputs`."""
     returned: int = 0
     """How many tensors it returned."""
-    loses_mark: bool = False
-    """Whether its kernel took writable pointers to what it only read."""
-    record: Any = None
-    """The generated function that made this, if one did. It sets the next two for its own use."""
-    outline: Any = None
-    details: Any = None
-    rerun: Any = None
-    """Its generated replay, which gives None if the settings have changed."""
-    has_rules: bool = True
-    """False once it is known that no saving rule has any use for the op's node."""
+    arguments: Any = None
+    """All but its tensors, in the form that the native follower reads, if that has heard it."""
 
     @property
     def result(self) -> Hashable:

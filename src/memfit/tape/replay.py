@@ -44,8 +44,6 @@ def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tens
     assert op.args is not None
     # Some kernels, the CPU's LSTM for one, give other bits or fewer results under no_grad.
     _torch.set_grad_enabled(op.grad_enabled)
-    if op.rerun and (tensors := op.rerun(op, tensor_for)):
-        return tensors  # type: ignore[no-any-return]
     if op.shortcut:
         given = op.args[: op.shortcut.arity]
         return op.shortcut.run(*_filled_in((op.note, *given) if op.note else given, tensor_for))

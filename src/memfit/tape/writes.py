@@ -27,7 +27,6 @@ from memfit.device import backend_of
 from memfit.device.fingerprint import (
     Fingerprint,
     checksum_bytes,
-    dense_fingerprint_of,
     fingerprint_of,
 )
 from memfit.layout import Layout
@@ -57,19 +56,28 @@ class WriteGuard:
     _is_in_doubt = False
 
     def __init__(
-        self, tensor: Tensor, trusts_mark: bool | None = None, layout: Layout | None = None
+        self,
+        tensor: Tensor,
+        trusts_mark: bool | None = None,
+        layout: Layout | None = None,
+        is_weight: bool = False,
     ) -> None:
-        """By default the mark is trusted on accelerators only."""
+        """By default the mark is trusted on accelerators only.
+
+        `is_weight` is for a plain tensor that stands for a parameter.
+        """
         storage = tensor.untyped_storage()
         self._storage = weakref.ref(storage)
         self._layout = layout or Layout.of(tensor)
         self._offset = int(tensor.storage_offset())
-        self.is_weight = is_parameter_or_view(tensor)
+        self.is_weight = is_weight or is_parameter_or_view(tensor)
         is_queued = backend_of(self._layout.device).is_asynchronous
         if trusts_mark is None:
             trusts_mark = is_queued
         self._renews_mark = trusts_mark and is_queued
         if is_queued:
+            # A stand-in dies at once, and only its counter of writes is of any use.
+            self._counter = _torch.version_counter_of(tensor) if is_weight else None
             self._owner = weakref.ref(_torch.owner_of(tensor))
             self._version = _torch.version_of(tensor)
         if trusts_mark and not self.is_weight:
@@ -84,23 +92,18 @@ class WriteGuard:
                 marks.restore_mark(tensor)
         self._fingerprint: Fingerprint | None = fingerprint
         # A frozen weight keeps its mark from step to step, so it needs only one checksum.
-        is_frozen = self.is_weight and not tensor.requires_grad
+        is_frozen = self.is_weight and not (is_weight or tensor.requires_grad)
         if notes is not None and is_queued and is_frozen and len(notes) < MOST_REMEMBERED:
             notes[place] = fingerprint
 
     @classmethod
-    def of_weight(cls, tensor: Tensor, place: tuple[Layout, int], notes: marks.Notes) -> WriteGuard:
-        """For a dense one that `watch` gave these notes for. If they have lapsed, it is broken."""
-        guard, storage = object.__new__(cls), tensor.untyped_storage()
-        guard._layout, guard._offset = place
-        guard._storage, guard._notes = weakref.ref(storage), notes
-        guard.is_weight, guard._renews_mark = True, False
-        if not guard.is_certain(tensor):
-            guard._fingerprint = None
-        elif backend_of(place[0].device).is_host:
-            guard._fingerprint = dense_fingerprint_of(tensor, place[1])
-        else:
-            return cls(tensor, True, place[0])
+    def with_hash(cls, tensor: Tensor, fingerprint: int | None, is_weight: bool) -> WriteGuard:
+        """One that the native follower has begun. Without a fingerprint it is broken."""
+        guard = object.__new__(cls)
+        guard._storage = weakref.ref(tensor.untyped_storage())
+        guard._layout, guard._offset = Layout.of(tensor), int(tensor.storage_offset())
+        guard._fingerprint, guard._notes = fingerprint, None
+        guard.is_weight, guard._renews_mark = is_weight, False
         return guard
 
     @property
@@ -153,7 +156,7 @@ class WriteGuard:
         return False
 
     def _has_counted_a_write(self) -> bool:
-        owner = self._owner()
+        owner = self._owner() if self._counter is None else self._counter
         return owner is not None and _torch.version_of(owner) != self._version
 
 

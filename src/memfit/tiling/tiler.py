@@ -13,7 +13,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, kinds, op_info
 from memfit.tape import writes
 from memfit.tape.call_stack import hides_its_work
-from memfit.tape.recorder import Recorder
 from memfit.tape.replay import returned_tensors
+from memfit.tape.tape import Tape
 from memfit.tiling import operands
 from memfit.tiling.dispatch import defer
 from memfit.tiling.expressions import Call
@@ -98,12 +98,25 @@ class Widths:
         return layout.nbytes >= max(self._least_bytes, 2 * tile_bytes(layout))
 
 
+class Behind(Protocol):
+    """Whoever gets the ops that the tiler leaves alone."""
+
+    def pass_on(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any: ...
+
+    def hearing(self, function: Callable[[], Any]) -> Any: ...
+
+    def show_views(self) -> None: ...
+
+    def owns_hooks(self) -> bool: ...
+
+
 class Tiler(_torch.DispatchMode):
-    def __init__(self, recorder: Recorder, tiling: Tiling, owns_hooks: Callable[[], bool]) -> None:
-        """`owns_hooks` says whether what autograd saves now comes to the recorder's call."""
+    def __init__(self, listening: Behind, tape: Tape, tiling: Tiling) -> None:
         super().__init__()
-        self._recorder, self._record = recorder, recorder.__torch_dispatch__
-        self._tiling, self._owns_hooks = tiling, owns_hooks
+        self._listening, self._record = listening, listening.pass_on
+        self._tape, self._tiling = tape, tiling
+        self.first_step = 0
+        """How many ops were on the tape when it first deferred a value."""
         self._scales, self._started = dict(tiling.scales), dict[Kind, int]()
         self._widths = Widths(tiling.discovers_from) if tiling.discovers_from else None
         self._regions: dict[tuple[str, torch.device], Region] = {}
@@ -145,7 +158,7 @@ class Tiler(_torch.DispatchMode):
         return self._start(call, kind) if is_new or kind in self._scales else None
 
     def _start_loss(self, call: Call) -> Tensor | None:
-        logits, tape = call.args[0], self._recorder.tape
+        logits, tape = call.args[0], self._tape
         if not (_torch.is_ordinary(logits) and logits.dim() == 2 and logits.is_floating_point()):
             return None
         kind = Kind("loss", 0, logits.size(1))
@@ -166,7 +179,7 @@ class Tiler(_torch.DispatchMode):
     def _start(self, call: Call, kind: Kind) -> Deferred | None:
         if not _torch.in_forward_mode() or _torch.in_backward() or _torch.is_transforming():
             return None
-        if self._recorder.tape.is_sharded or hides_its_work() or not self._owns_hooks():
+        if self._tape.is_sharded or hides_its_work() or not self._listening.owns_hooks():
             return None
         if any(map(is_batched, returned_tensors(call.args))):
             return None
@@ -176,6 +189,9 @@ class Tiler(_torch.DispatchMode):
         with _torch.without_torch_function():
             if (view := defer(call, region)) is None:
                 return None
+        if not self._started:
+            self.first_step = len(self._tape.ops)
+            self._listening.show_views()  # a node may have to be hooked before its result dies
         self._scales[kind] = self._started[kind] = scale
         return Deferred.of(view)
 
@@ -203,8 +219,11 @@ class Tiler(_torch.DispatchMode):
         places: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
         written = returned_tensors([arg for at, arg in places if info.roles.get(at) in WRITES])
         storages = {id(t.untyped_storage()) for t in written if _torch.is_ordinary(t)}
-        with self._recorder:
-            _replace(living, lambda t: copied(t) if id(t.untyped_storage()) in storages else t)
+
+        def spared(tensor: Tensor) -> Tensor:
+            return copied(tensor) if id(tensor.untyped_storage()) in storages else tensor
+
+        self._listening.hearing(lambda: _replace(living, spared))
 
     def finish(self) -> Tiling | None:
         """While the mode is still on, after the model has returned. Says what was deferred.

@@ -16,6 +16,7 @@ from memfit.optimizers import discovery, restore_step
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.runner.settings import PlanFunction, Settings
+from memfit.runtime.native.extension import extension
 from memfit.tape import marks
 from memfit.training import wrappers
 
@@ -96,6 +97,7 @@ def optimize(
         probes.check_tensors()
         marks.prepare(HOST)
         warm_up()
+        extension()
         if isinstance(target, nn.Module):
             wrappers.wrap_module(target, settings)
             return target

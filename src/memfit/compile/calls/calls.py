@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from memfit import _torch
-from memfit._torch import dynamo
+from memfit._torch import dispatcher, dynamo
 from memfit._torch.dynamo import Callback
 from memfit.compile.calls.plans import CallPlan
 from memfit.compile.graphs.graph import Graph, Symbols, is_worth_deferring
@@ -24,7 +24,6 @@ from memfit.plan.search import roughly
 from memfit.plan.simulator import Simulator
 from memfit.runner.runner import Runner
 from memfit.runner.settings import Settings
-from memfit.runtime.fast_path.restore import leave_fast_path
 from memfit.runtime.forward import current_hooks
 from memfit.tape.records import Buffer, ValueRecord
 from memfit.tape.tape import Tape
@@ -102,6 +101,8 @@ class Call(ABC):
         return lambda *args, **kwargs: settings.with_undo(partial(inside, args, kwargs))
 
     def _swap(self, callback: Callback) -> Callback:
+        if hooks := current_hooks():
+            hooks.prepare_for_compiled_code()
         backend = dynamo.backend_of(callback)
         if backend is None or isinstance(backend, DeferringBackend):
             return callback
@@ -137,10 +138,10 @@ class Observation(Call):
 
     def run_graph(self, graph: Graph, arguments: Sequence[Any]) -> Any:
         self.has_graphs, hooks = True, current_hooks()
-        if hooks is None or hooks.frame.has_stopped:
+        if hooks is None:
             self.is_complete = False
             return graph.run_op_by_op(*arguments)
-        leave_fast_path(hooks.frame)
+        hooks.prepare_for_compiled_code()
         tape, symbols = hooks.tape, graph.symbols_in(arguments)
         first_op, first_node = len(tape.ops), _torch.next_sequence_number()
         results = graph.run_op_by_op(*arguments)
@@ -184,5 +185,5 @@ class PlannedCall(Call):
         self.plans = [plan for plan in plans if plan.graphs[graph].code is code]
         if plans[0].eager_runner is None:
             return code(*arguments)
-        with dynamo.without_modes():  # it has its own part of the budget
+        with dispatcher.without_modes():  # it has its own part of the budget
             return code(*arguments)

@@ -25,13 +25,13 @@ from memfit.analysis.rescaling import Sizes
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.device import backend_of
 from memfit.plan import Plan
+from memfit.runner.following import TraceChoice
 from memfit.runner.planning import tilings
 from memfit.runner.planning.forecast import Bounds, Forecast
 from memfit.runner.planning.inputs import Inputs
 from memfit.runner.planning.planner import Decision, Planner
 from memfit.runner.planning.resizing import Fit, Resizer
 from memfit.runner.settings import Settings
-from memfit.runtime.fast_path.template import Template
 from memfit.tiling.tiler import Tiling
 from memfit.utils.collector import without_collecting
 
@@ -81,8 +81,7 @@ class CacheEntry:
             free = max(min(int(AUTO_SHARE * free), free - spare), LEAST_BYTES)
             if free < (self.holding_all.budget_bytes or 0):
                 self._lower_to(free, frozenset())
-        self.template: Template | None = None
-        """One of its calls, by which later ones can take the fast path."""
+        self.traces = TraceChoice(analysis.trace)
         self.has_proposed = False
         self.predecessor: CacheEntry | None = None
         """The entry that has discovered what to tile, if this one is what it proposed."""

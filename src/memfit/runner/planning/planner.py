@@ -22,7 +22,6 @@ from memfit.device import available_bytes, backend_of
 from memfit.plan import Plan, Problem
 from memfit.plan.search import adjust, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator
-from memfit.runner.planning import stopping
 from memfit.runner.settings import Settings
 from memfit.runtime.execution_plan import ExecutionPlan
 
@@ -62,13 +61,6 @@ class Planner:
         is_short |= bool(settings.memory) and self.plain_bytes > (self.free_bytes() or math.inf) / 2
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
         self.fills_the_device = is_short and not self.fills_the_host
-
-    @property
-    def may_stop(self) -> bool:
-        """A budget has to be guarded to the end of the call."""
-        settings = self.settings
-        is_free = settings.budget is None and settings.recompute and not settings.planner
-        return is_free and bool(self.analysis.stops)
 
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
@@ -118,11 +110,6 @@ class Planner:
         simulator, limit, budget = self.simulator, self.max_slowdown, self.budget_bytes
         if self.settings.planner:
             return self.decision(self.smallest, searched=True)
-        if self.may_stop and stopping.is_dear(simulator):
-            plan = stopping.best_with_a_stop(simulator, self.plain.problem, self.analysis.stops)
-            decision = self.decision(plan, searched=True)
-            if 1 - decision.peaks.steady / max(self.plain_bytes, 1) > (decision.slowdown - 1) / 4:
-                return decision  # or else it is not worth the time
         if hints and may_adjust:
             fitting = self._fitting if self.surely_fits else []
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
@@ -190,11 +177,7 @@ class Decision:
         saves_nothing = settings.budget == 1.0 or peaks.steady >= 0.99 * planner.plain_bytes
         self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
         """Whether plain PyTorch does as well, so that calls need no tape."""
-        problem, stop = self.simulator.problem, None
-        if planner.may_stop:
-            stop = stopping.stop_for(plan, problem, planner.plain.problem, self.analysis.stops)
-        spared = problem.overhead_seconds - stopping.listening_seconds(problem, stop)
-        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds - spared)
+        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
         analysis, limits = self.analysis, None
         if not settings.plans_suit_any_size:
             growth = headroom(planner.budget_bytes or 0, peaks.first)
@@ -210,7 +193,6 @@ class Decision:
             limits,
             analysis.device,
             analysis.requests if planner.fills_the_device else (),
-            stop,
         )
 
     @property

@@ -1,4 +1,4 @@
-"""Generated code: it is used, it is short, and it can be left at any moment."""
+"""The native follower: it is used, it runs little Python, and it can be left at any moment."""
 
 import contextlib
 import dataclasses
@@ -24,12 +24,12 @@ from programs import OPS, STEPS, random_planner, run
 from torch import nn
 
 import memfit
-from memfit.device.backends import CpuBackend
 from memfit.plan import Plan
-from memfit.runtime.fast_path import turns
-from memfit.runtime.fast_path.restore import leave_fast_path
+from memfit.runtime import backward
 from memfit.runtime.forward import current_hooks
-from memfit.tape import recorder
+from memfit.runtime.native.deoptimize import deoptimize
+
+pytestmark = pytest.mark.needs_follower
 
 
 def mixed():
@@ -46,22 +46,20 @@ def test_planned_steps_record_nothing_at_any_size(options):
     assert [bool(frame.tape.ops) for frame in frames] == [True, False, False, False]
 
 
-@pytest.mark.cpu_only("an accelerator takes a kernel for each weight's checksum")
-def test_a_planned_step_makes_few_python_calls_an_op():
-    model, x, calls = memfit.optimize(tower(depth=20), budget="min"), rows(), []
-    for _ in range(3):
-        backprop(model, x)
-    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
-    try:
-        backprop(model, x)
-    finally:
-        sys.setprofile(None)
-    own = [code for code in calls if code.co_filename.startswith(("<memfit", memfit.__path__[0]))]
-    ops = sum(code.co_name == "__torch_dispatch__" for code in calls)
-    # On the host a weight's bytes are compared, in the forward pass and before its replays.
-    comparing = ("writes.py", "fingerprint.py", "layout.py")
-    assert sum(not code.co_filename.endswith(comparing) for code in own) < 18 * ops
-    assert sum(code.co_name.endswith("fingerprint_of") for code in own) <= 3 * 82
+@pytest.mark.cpu_only("the simulated device's own kernels run Python")
+def test_a_planned_forward_pass_runs_no_python_for_an_op():
+    def python_calls(depth):
+        model, x, calls = memfit.optimize(tower(depth=depth), budget="min"), rows(), []
+        for _ in range(3):
+            backprop(model, x)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        try:
+            model(x)
+        finally:
+            sys.setprofile(None)
+        return sum(code.co_filename.startswith(memfit.__path__[0]) for code in calls)
+
+    assert python_calls(20) <= python_calls(5)
 
 
 def outcomes(function, calls, backward=lambda last, middle: (last + middle).backward()):
@@ -83,7 +81,7 @@ PROGRAMS = st.lists(STEPS, min_size=2, max_size=10)
 
 @settings(max_examples=80)
 @given(PROGRAMS, STEPS, st.integers(0, 9), st.booleans(), st.integers(0, 1000))
-def test_a_call_may_differ_from_its_template_at_any_op(program, step, place, is_planned, seed):
+def test_a_call_may_differ_from_its_trace_at_any_op(program, step, place, is_planned, seed):
     other = [*program[:place], step, *program[place + 1 :]]
     calls = [(16, program), (16, program), (14, program), (16, other), (12, other), (16, program)]
     options = {"planner": random_planner(seed)} if is_planned else {"budget": "min"}
@@ -128,14 +126,14 @@ def test_what_no_op_shows_may_begin_in_any_call(ops, name, place, which, seed):
 
 @contextlib.contextmanager
 def leaving_at(turn):
-    advance, left = turns.advance, [turn]
+    take_turn, left = backward.take_turn, [turn]
 
     def counted(*args):
         left[0] -= 1
-        return left[0] >= 0 and advance(*args)
+        return take_turn(*args) if left[0] >= 0 else "the test says so"
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(turns, "advance", counted)
+        patch.setattr(backward, "take_turn", counted)
         yield
 
 
@@ -146,7 +144,7 @@ def test_leaving_changes_neither_the_numbers_nor_the_plan(count):
 
         def forward(self, x):
             if self.is_on:
-                leave_fast_path(current_hooks().frame)
+                deoptimize(current_hooks().frame, "the test says so")
             return x
 
     def gradients():
@@ -173,7 +171,7 @@ def test_leaving_changes_neither_the_numbers_nor_the_plan(count):
 
 def described(frame):
     """All that the tape and the saved tensors say, apart from how they were recorded."""
-    own = {"generator", "record", "outline", "details", "rerun", "has_rules", "loses_mark"}
+    own = {"generator", "arguments"}
     ops = [
         {f.name: getattr(op, f.name) for f in dataclasses.fields(op) if f.name not in own}
         for op in frame.tape.ops
@@ -186,8 +184,8 @@ def described(frame):
 
 @settings(max_examples=40)
 @given(PROGRAMS, st.sampled_from([16, 14]))
-def test_all_three_recorders_write_the_same_tape(program, side):
-    def tape_of(sides, is_generated=True):
+def test_the_follower_and_the_recorder_reach_the_same_state(program, side):
+    def state_after(sides, is_native=True):
         frames = []
 
         def noting(x):
@@ -196,23 +194,23 @@ def test_all_three_recorders_write_the_same_tape(program, side):
 
         optimized = memfit.optimize(noting, budget="min")
         with pytest.MonkeyPatch.context() as patch:
-            if not is_generated:
-                patch.setattr(recorder, "record_for", lambda *_: None)
+            if not is_native:
+                patch.setattr("memfit.runtime.listening.extension", lambda: None)
             for each in sides:
                 results = optimized(torch.randn(each, each, requires_grad=True))
-                leave_fast_path(frames[-1])
+                deoptimize(frames[-1], "the test says so")
                 found = described(frames[-1])
                 with contextlib.suppress(RuntimeError):
                     sum(results).backward()
         return found
 
-    in_full = tape_of([side], is_generated=False)
-    assert tape_of([side]) == in_full
-    ops, values, *rest = tape_of([16, side])
-    assert (ops, len(values), *rest) == (in_full[0], len(in_full[1]), *in_full[2:])
+    reference = state_after([side], is_native=False)
+    assert state_after([side]) == reference
+    ops, values, *rest = state_after([16, side])
+    assert (ops, len(values), *rest) == (reference[0], len(reference[1]), *reference[2:])
 
 
-def test_a_template_that_keeps_missing_is_replaced():
+def test_a_trace_that_keeps_missing_is_replaced():
     frames = []
 
     def program(limit, x):
@@ -231,8 +229,7 @@ def test_a_template_that_keeps_missing_is_replaced():
 
 
 @pytest.mark.parametrize("is_changed", [False, True])
-def test_a_weight_that_the_plan_does_not_read_is_guarded_for_a_second_pass(is_changed, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "has_dear_fingerprints", True)
+def test_a_weight_that_the_plan_does_not_read_is_guarded_for_a_second_pass(is_changed):
     model, x = tower(depth=3), rows()
     loss_of(model(x)).backward()
     expected, bias = snapshot(model[0].first.weight.grad), model[0].first.bias

@@ -1,0 +1,302 @@
+// Hearing each op of a call, from a fallback on the dispatch key `Fake`.
+//
+// That key lies just above the kernels, and torch itself does not use it. So the listener sees the
+// ops that really run, after autograd, autocast, dispatch modes and tensor subclasses. Unlike a
+// dispatch mode, it does not make torch's composite ops take other routes.
+//
+// An op goes one of three ways:
+//
+//     a view                       straight to its kernel: it shows in the next op's operands
+//     an op that the trace has     through the follower, with no Python unless the step needs it
+//     any other                    to the Python recorder
+//
+// The Python handlers are dispatch modes. One is pushed for just that op, so that torch converts
+// the arguments as it does for any mode.
+#pragma once
+
+#include <ATen/ThreadLocalPythonObjects.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include "forward.h"
+
+namespace memfit {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using Mode = std::shared_ptr<c10::impl::PyObject_TorchDispatchMode>;
+
+constexpr DispatchKey kKey = DispatchKey::Fake;
+constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
+
+// An op on its way through the dispatcher.
+struct Dispatch {
+  const c10::OperatorHandle& op;
+  DispatchKeySet keys;
+  Stack& stack;
+
+  Values arguments() const {
+    return top_of(stack, op.schema().arguments().size());
+  }
+
+  void run_kernel() const {
+    op.redispatchBoxed(keys & kBelowKey, &stack);
+  }
+
+  void run_in(const Mode& mode) const {
+    using Modes = c10::impl::TorchDispatchModeTLS;
+    Modes::push_non_infra_mode_onto_stack(mode);
+    auto pop = c10::make_scope_exit([] { Modes::pop_stack(); });
+    DispatchKeySet python({DispatchKey::Python, DispatchKey::PythonTLSSnapshot});
+    op.redispatchBoxed((keys & kBelowKey) | python, &stack);
+  }
+};
+
+// Sets a variable until the end of the scope.
+template <typename Variable>
+auto scoped(Variable& variable, Variable value) {
+  Variable before = std::exchange(variable, std::move(value));
+  return c10::make_scope_exit([&variable, before] { variable = before; });
+}
+
+class Listener : public std::enable_shared_from_this<Listener> {
+ public:
+  // The ops whose schemas mislead as to whether they are views. Set as the module is loaded.
+  static inline std::unordered_map<std::string, bool> is_view_by_name;
+
+  Listener(py::object recorder, py::object python_pack)
+      : recorder_(as_mode(recorder)), python_pack_(std::move(python_pack)) {}
+
+  // `delegate` runs the steps that need Python, and `server` is what handles ask in backward.
+  void follow(std::shared_ptr<Call> call, py::object delegate, py::object server) {
+    call_ = std::move(call);
+    delegate_ = as_mode(delegate);
+    server_ = std::move(server);
+  }
+
+  // A mode that sees each op before the recorder or the follower, from this step of the trace on.
+  void put_in_front(py::object mode, size_t first_step) {
+    front_ = as_mode(mode);
+    front_from_ = first_step;
+  }
+
+  // Calls `function`, and hears its ops. Autograd's threads inherit both the key and the listener.
+  py::object run(py::function function) {
+    auto before = Objects::contains(name()) ? Objects::get(name()) : nullptr;
+    Objects::set(name(), std::make_shared<Attachment>(shared_from_this()));
+    auto restore = c10::make_scope_exit([&] { Objects::set(name(), before); });
+    c10::impl::IncludeDispatchKeyGuard hearing(kKey);
+    return function();
+  }
+
+  // For the mode in front: runs one op so that it reaches the recorder or the follower.
+  py::object pass_on(py::function run_op) {
+    auto past_front = scoped(is_past_front_, true);
+    return hearing(run_op);
+  }
+
+  // For a mode's handler, whose own ops are not heard otherwise.
+  py::object hearing(py::function function) {
+    c10::impl::ForceDispatchKeyGuard restore_keys;
+    c10::impl::tls_set_dispatch_key_excluded(kKey, false);
+    return function();
+  }
+
+  // From now on it hears nothing, and holds nothing.
+  void close() {
+    is_closed_ = true;
+    recorder_ = delegate_ = front_ = nullptr;
+    call_ = nullptr;
+    server_ = py::none();
+  }
+
+  py::object pack_hook(py::handle object) {
+    bool is_subclass = THPVariable_Unpack(object.ptr()).key_set().has(DispatchKey::Python);
+    if (is_following() && !is_subclass) {
+      py::object packed = pack(*call_, object, server_);
+      if (!packed.is_none()) {
+        return packed;
+      }
+    }
+    return python_pack_(object);
+  }
+
+  // For the delegate, once it has run the kernel of the step that it was given.
+  Surprise finish_step(const std::vector<Tensor>& results) {
+    return confirm_results(*call_, *delegated_operands_, Tensors(results.begin(), results.end()));
+  }
+
+  static void fallback(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    Dispatch dispatch{op, keys, *stack};
+    // Whoever hides an op from dispatch modes means to hide it from us too.
+    bool is_hidden = c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Python);
+    auto* attachment = is_hidden || !Objects::contains(name())
+        ? nullptr
+        : static_cast<Attachment*>(Objects::get(name()).get());
+    if (attachment == nullptr || attachment->listener->is_closed_) {
+      return dispatch.run_kernel();
+    }
+    c10::impl::ExcludeDispatchKeyGuard not_the_kernels_own_ops(kKey);
+    attachment->listener->hear(dispatch);
+  }
+
+  // Those of the op that the recorder is being given.
+  std::shared_ptr<Arguments> arguments;
+  // Whether the mode in front has to see views too.
+  bool front_sees_views = false;
+
+ private:
+  using Objects = at::impl::ThreadLocalPythonObjects;
+
+  // torch passes these objects on to other threads. A plain `thread_local` would stay behind.
+  struct Attachment : c10::SafePyObject {
+    explicit Attachment(std::shared_ptr<Listener> listener)
+        : SafePyObject(Py_NewRef(Py_None), getPyInterpreter()), listener(std::move(listener)) {}
+    std::shared_ptr<Listener> listener;
+  };
+
+  static const std::string& name() {
+    static const std::string name = "memfit";
+    return name;
+  }
+
+  static Mode as_mode(py::object mode) {
+    using Object = c10::impl::PyObject_TorchDispatchMode;
+    return std::make_shared<Object>(mode.release().ptr(), getPyInterpreter());
+  }
+
+  bool is_following() const {
+    return call_ && call_->is_active;
+  }
+
+  void hear(const Dispatch& dispatch) {
+    bool is_for_front = front_ && !std::exchange(is_past_front_, false) &&
+        (!is_following() || call_->steps_done >= front_from_);
+    bool is_view = touches_no_data(dispatch.op) && !c10::InferenceMode::is_enabled();
+    if (is_view && !(is_for_front && front_sees_views)) {
+      run_view(dispatch);
+    } else if (is_for_front) {
+      record(dispatch, front_);
+    } else if (is_following()) {
+      follow_step(dispatch);
+    } else {
+      record(dispatch, recorder_);
+    }
+  }
+
+  // `OpInfo.is_view` is the reference.
+  static bool touches_no_data(const c10::OperatorHandle& op) {
+    const std::string& name = op.operator_name().name;
+    if (auto known = is_view_by_name.find(name); known != is_view_by_name.end()) {
+      return known->second;
+    }
+    bool aliases = false, writes = false;
+    for (const c10::Argument& argument : op.schema().arguments()) {
+      if (const c10::AliasInfo* alias = argument.alias_info()) {
+        aliases = true;
+        writes |= alias->isWrite();
+      }
+    }
+    return aliases && name.starts_with("aten::") && (!writes || op.hasTag(at::Tag::inplace_view));
+  }
+
+  // On a backend with a generic fallback, even a view asks for a writable pointer.
+  static void run_view(const Dispatch& dispatch) {
+    KeepingMarks marks;
+    const IValue& base = dispatch.arguments().front();
+    if (base.isTensor() && base.toTensor().has_storage()) {
+      marks.keep(base.toTensor());
+    }
+    dispatch.run_kernel();
+  }
+
+  void record(const Dispatch& dispatch, Mode mode) {
+    auto captured = std::make_shared<Arguments>(dispatch.op, dispatch.arguments());
+    auto showing = scoped(arguments, std::move(captured));
+    dispatch.run_in(mode);
+  }
+
+  void deoptimize(Surprise surprise) {
+    py::gil_scoped_acquire gil;
+    call_->ask("deoptimize", surprise);
+  }
+
+  void follow_step(const Dispatch& dispatch) {
+    Surprise surprise = has_failed_ ? "an op has failed" : nullptr;
+    if (!surprise && call_->thread != std::this_thread::get_id()) {
+      surprise = "an op runs on another thread";
+    }
+    if (!surprise) {
+      // It stays set if anything throws. The model may catch the error and go on.
+      has_failed_ = true;
+      surprise = try_step(dispatch);
+      has_failed_ = false;
+    }
+    if (surprise) {
+      deoptimize(surprise);
+      record(dispatch, recorder_);
+    }
+  }
+
+  // After a surprise the op has had no effect, and its arguments are on the stack.
+  Surprise try_step(const Dispatch& dispatch) {
+    Call& call = *call_;
+    Tensors operands;
+    if (Surprise surprise = confirm_operands(call, dispatch.op, dispatch.arguments(), operands)) {
+      return surprise;
+    }
+    const size_t index = call.steps_done;
+    const Step& step = call.trace->steps[index];
+    if (Surprise surprise = hold_operands(call, step, operands)) {
+      return surprise;
+    }
+
+    std::optional<KeepingMarks> marks;
+    if (step.is_aten) {
+      marks.emplace();
+      for (const Tensor& tensor : operands) {
+        marks->keep(tensor);
+      }
+    }
+    if (step.runs_in_python || (step.resizes_in_python && call.own_steps[index])) {
+      auto delegated = scoped<const Tensors*>(delegated_operands_, &operands);
+      record(dispatch, delegate_);
+      return nullptr;
+    }
+
+    size_t bottom = dispatch.stack.size() - dispatch.arguments().size();
+    Surprise surprise = nullptr;
+    try {
+      dispatch.run_kernel();
+      Tensors results;
+      gather_tensors(Values(dispatch.stack).slice(bottom), results);
+      surprise = confirm_results(call, operands, results);
+      if (!surprise) {
+        return nullptr;
+      }
+    } catch (const c10::Error&) {
+      if (step.writes) {
+        throw;
+      }
+      surprise = "an op has failed"; // the recorder may find room for it
+    }
+    if (step.writes) {
+      // It can't run twice. Its tensors have lost their marks, so the recorder will save them.
+      deoptimize(surprise);
+      return nullptr;
+    }
+    dispatch.stack.resize(bottom);
+    call.arguments_of(index).push(dispatch.stack, operands);
+    return surprise;
+  }
+
+  Mode recorder_, delegate_, front_;
+  size_t front_from_ = 0;
+  std::shared_ptr<Call> call_;
+  py::object python_pack_, server_;
+  const Tensors* delegated_operands_ = nullptr;
+  bool is_past_front_ = false, has_failed_ = false, is_closed_ = false;
+};
+
+} // namespace memfit

@@ -1,0 +1,105 @@
+"""What all calls of one kind share: the steps of the forward pass, and what was found about them.
+
+A trace is made once, from the state of the call that was analyzed. It holds no tensor and never
+changes, so calls on several threads may follow it at once. Plans, analyses and the native follower
+all refer to this one object.
+
+A buffer goes by the index of its first value here, which is `ValueRecord.first`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from memfit.device import backend_of
+from memfit.runtime.frame import CallFrame, Pack
+from memfit.tape.marks import storage_is_marked
+from memfit.tape.records import OpRecord
+from memfit.tape.tape import COPY
+
+
+class Trace:
+    def __init__(self, frame: CallFrame) -> None:
+        """The call's forward pass has just ended."""
+        tape, cache = frame.tape, frame.cache
+        self.steps = tuple(tape.ops)
+        self.values = tuple(tape.values)
+        self.buffers = tuple(tape.buffers)
+        self.survivors = tuple(frame.survivors)
+        self.rules = frame.rules
+        self.streams = frozenset(tape.streams)
+        self.is_sharded = tape.is_sharded
+        self.first_tiled_step = frame.first_tiled_step
+
+        # What autograd has saved
+        self.packs = tuple(map(_without_tensors, frame.packs))
+        self.pack_of = tuple(index for index, pack in enumerate(self.packs) if pack.saved)
+        """For each saved tensor, its place among the packs."""
+        self.unused_packs = tuple(
+            index
+            for index, pack in enumerate(frame.packs)
+            if pack.saved and not pack.saved.handle()
+        )
+        """Those that autograd has dropped again before the call ended."""
+        self.needed = frozenset(b.value.index for b in frame.saves_on if frame.is_needed(b))
+        self.codecs = {buffer.value.index: frame.codec_of(buffer) for buffer in frame.saves_on}
+        self.encoded = frozenset(cache.codes)
+
+        # What replays read and can't recompute
+        self.replay_inputs = frame.replay_inputs.values()
+        self.sources = frozenset(cache.sources)
+        self.guarded = {value: frozenset(guards) for value, guards in cache.guards.items()}
+        """The places that have a guard, by value."""
+        self.weights = frozenset(
+            value
+            for value in self.sources
+            if all(guard.is_weight for guard in cache.guards.get(value, {}).values())
+        )
+        self.unmarked = frozenset(
+            value
+            for value, storage in cache.sources.items()
+            if backend_of(storage.device).is_asynchronous and not storage_is_marked(storage)
+        )
+        """The sources to which the forward pass itself has taken a pointer."""
+
+        self.obstacle = _obstacle_in(frame)
+        """Why the native follower can't follow it, if so."""
+        self.lowered: Any = None
+        """The follower's tables, which it makes when it first needs them."""
+
+
+def _without_tensors(pack: Pack) -> Pack:
+    if pack.saved is None or pack.saved.alias is None:
+        return pack
+    return pack._replace(saved=replace(pack.saved, alias=None))
+
+
+def _obstacle_in(frame: CallFrame) -> str | None:
+    tape, saves = frame.tape, frame.saves
+    held = {v for v in frame.replay_inputs.values() if tape.values[v].must_save != COPY}
+    handles = (handle for saved in saves if (handle := saved.handle()))
+    if not frame.is_heard_natively:
+        return "it was recorded by a dispatch mode"
+    if frame.hints:
+        return "it has hints"
+    if frame.has_inner_backward:
+        return "it has a backward pass inside"
+    if len(tape.streams) > 1:
+        return "it uses several streams"
+    if not all(map(_can_be_confirmed, tape.ops)):
+        return "it has a conjugate or negative view"
+    if any(value.nbytes != tape.values[value.first].nbytes for value in tape.values):
+        return "it resizes a tensor"
+    if any(tape.values[v].overwritten_at is not None for v in held | frame.cache.sources.keys()):
+        return "it overwrites a weight or an input that it has read"
+    if frame.has_set_aside or any(saved.final_version != saved.version for saved in saves):
+        return "it overwrites a saved tensor"
+    if any(handle.override() is not None for handle in handles):
+        return "it rebinds a saved tensor"
+    return None
+
+
+def _can_be_confirmed(step: OpRecord) -> bool:
+    layouts = [*step.layouts, *(ref.layout for ref in step.refs)]
+    return not any(layout.conjugate or layout.negative for layout in layouts)
