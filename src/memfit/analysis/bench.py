@@ -45,7 +45,7 @@ LONG_SECONDS = 0.002
 """A kernel is timed again until its runs add up to this, five times at most."""
 FAULTS_PER_SECOND = 20_000
 """So many page faults take about a twentieth of a run's time. One with more is timed again."""
-FEWEST_QUEUED, MOST_QUEUED = 2, 16
+FEWEST_QUEUED, MOST_QUEUED = 2, 6
 """The runs before one wait, on an accelerator."""
 
 _cache: OrderedDict[Hashable, _Measured] = OrderedDict()
@@ -232,9 +232,20 @@ def _later_runs(prepare: Callable[[], Kernel], device: torch.device) -> float:
 def _on_accelerator(prepare: Callable[[], Kernel], device: torch.device) -> Cost:
     kernel = prepare()
     busy_seconds(kernel.run, device)
-    cost = _first_run(lambda: kernel, device).cost
-    count = min(max(int(2 * LONG_SECONDS / max(cost.seconds, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
-    launch, running = _queued_runs(kernel.run, count, device)
+    launches = []
+
+    def run() -> Any:
+        start = time.perf_counter()
+        result = kernel.run()
+        launches.append(time.perf_counter() - start)
+        return result
+
+    cost = _timed(kernel._replace(run=run), device).cost
+    launch, running = launches[0], cost.seconds
+    # A short kernel would be lost in the time that a wait takes, so several share one wait.
+    if running < LONG_SECONDS:
+        count = min(max(int(LONG_SECONDS / max(running, 1e-9)), FEWEST_QUEUED), MOST_QUEUED)
+        launch, running = _queued_runs(kernel.run, count, device)
     return cost._replace(seconds=max(launch, running), slack=max(running - launch, 0.0))
 
 

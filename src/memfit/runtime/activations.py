@@ -99,6 +99,8 @@ class ActivationCache:
             for guard in guards.values():
                 if is_source and self.is_first_of_its_kind:
                     guard.distrust_mark()
+                elif self.tape.is_sharded and is_source and guard.is_weight:
+                    self._intact.add(guard)  # FSDP frees it and gathers it again, in every step
                 elif guard.is_certain(tensor):
                     self._intact.add(guard)
                     if is_source and not guard.is_weight:

@@ -5,6 +5,7 @@ memfit must not hold what plain PyTorch would free, so it depends on the input:
     a weight or an input of the call    held, since that is free, and guarded against writes
     a running statistic                 copied, since the next forward pass will change it
     a tensor that autograd has saved    held and guarded
+    what leaves a unit of FSDP          the same
     anything else                       copied if it is tiny; else the op's result must be saved
 """
 
@@ -20,6 +21,7 @@ from memfit.runtime.activations import ActivationCache
 from memfit.tape import marks
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import ValueRecord
+from memfit.tape.sharding import LEAVES_A_UNIT
 from memfit.tape.tape import COPY, Tape
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
 
@@ -56,6 +58,9 @@ class ReplayInputs:
         is_source = value.is_untouched or (value.is_gathered and is_weight)
         if is_source and not is_weight and self._is_small(read, result_bytes):
             return self._copy(read)
+        if value.must_save == LEAVES_A_UNIT:
+            # It is all that a replay of the next unit can start from, as for a checkpoint.
+            self.cache.keep(value.index, read.storage)
         # What NumPy has an array on is too likely to change again.
         if not (is_source or (value.index in self.cache.whole and read.storage.resizable())):
             return self._copy(read) if size * TINY <= result_bytes else None

@@ -147,8 +147,9 @@ def _unmark_written(info: OpInfo, kernel: Callable[..., Any], args: Any, kwargs:
         if info.roles.get(place) in WRITES:
             for tensor in _marked_among(arg):
                 storage = tensor.untyped_storage()
-                if (notes := notes_on(storage)) is not None and tensor.nbytes == storage.nbytes():
-                    notes[OVERWRITTEN] = True
+                if tensor.nbytes == storage.nbytes():
+                    vars(storage).setdefault(NOTES, {})[OVERWRITTEN] = True
+                storage.data_ptr()  # first, so that the native follower's guards see that note
                 unmark(storage)
     return kernel(*args, **kwargs)
 

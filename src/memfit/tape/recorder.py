@@ -223,6 +223,12 @@ class Recorder(_torch.DispatchMode):
             self._require_saving_all(invocation.arguments)
         if not can_rerun:
             must_save = must_save or f"{info.name} is not known to repeat"
+        if op.stream is not None and op.stream not in tape.streams:
+            # FSDP keeps its own streams in order, also in backward.
+            if tape.is_sharded and called_from(_torch.FSDP_CODE):
+                must_save = must_save or "FSDP makes it"
+            else:
+                tape.streams.add(op.stream)
         for argument in written:
             if argument.buffer.nbytes != argument.storage.nbytes():
                 argument.buffer.nbytes = argument.storage.nbytes()

@@ -35,6 +35,7 @@ class Tape:
         self.is_sharded = False
         """Whether FSDP has gathered weights in this call."""
         self.streams: set[Stream] = set()
+        """Those that the model's ops have run on."""
         self.nodes_by_thread: dict[int, range] = {}
         """The sequence numbers of the nodes that were made on other threads than the call's."""
         self.by_address: dict[int, Buffer] = {}
@@ -50,8 +51,6 @@ class Tape:
             )
         if self.dead:
             self.note_deaths()
-        if op.stream is not None:
-            self.streams.add(op.stream)
         self.ops.append(op)
 
     def find(self, storage: UntypedStorage) -> Buffer | None:

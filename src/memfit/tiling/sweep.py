@@ -37,17 +37,25 @@ from memfit.tiling.grids import Grid, steps_with_grids
 
 TILE_BYTES, FEWEST_TILES = 2**20, 32
 """At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
+QUEUED_TILE_BYTES, FEWEST_QUEUED_TILES = 2**25, 16
+"""The same on an accelerator, where each of a smaller tile's kernels takes less than its launch."""
 LARGE_TILE = 2**23
-"""Above this a tile of a product has half as many rows, since its bits may change in any case."""
+"""Where `ALIGNMENT` rows take more, a product's tile has half as many. Its bits change anyway."""
 
 
 def tile_bytes(layout: Layout) -> int:
     """At a scale of 1."""
+    if backend_of(layout.device).is_asynchronous:
+        usual = min(QUEUED_TILE_BYTES, layout.nbytes // FEWEST_QUEUED_TILES)
+    else:
+        usual = min(TILE_BYTES, layout.nbytes // FEWEST_TILES)
+    return max(_aligned_rows_bytes(layout), usual)
+
+
+def _aligned_rows_bytes(layout: Layout) -> int:
     rows = [(step, size) for step, size in zip(layout.stride, layout.size, strict=True) if step]
     width = min((row for row in rows if row[1] > 1), default=(1, 1))[1]
-    return max(
-        ALIGNMENT * width * layout.dtype.itemsize, min(TILE_BYTES, layout.nbytes // FEWEST_TILES)
-    )
+    return ALIGNMENT * width * layout.dtype.itemsize
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -166,7 +174,7 @@ class _Tiles:
 def _share(layout: Layout, scale: int, is_inexact: bool) -> float:
     """The part of such a tensor that one tile is."""
     tile = tile_bytes(layout)
-    if tile > LARGE_TILE and is_inexact:
+    if is_inexact and tile == _aligned_rows_bytes(layout) > LARGE_TILE:
         tile //= 2
     return min(scale * tile / layout.nbytes, 1.0)
 

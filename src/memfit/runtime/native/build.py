@@ -25,7 +25,7 @@ from memfit.errors import MemfitError
 NAME = "memfit_follower"
 SOURCES = Path(__file__).with_name("csrc")
 # With per-operator headers, ATen leaves out the thousands of ops that the follower never calls.
-FLAGS = ["-std=c++20", "-O1", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden"]
+FLAGS = ["-std=c++20", "-O1", "-g0", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden"]
 _BUILD = """
 import sys, ninja, os
 os.environ["PATH"] += os.pathsep + ninja.BIN_DIR

@@ -37,6 +37,7 @@ def deoptimize(frame: CallFrame, reason: str) -> None:
 
 def _restore(frame: CallFrame, follower: Follower, done: int) -> None:
     tape = frame.tape
+    tape.streams.update(follower.trace.streams)
     for index in range(done):
         tape.append(follower.record_of(index))
     made = (v for v in follower.trace.values if v.made_at < done or follower.has_ended)

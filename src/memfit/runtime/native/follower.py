@@ -73,7 +73,10 @@ class Follower:
     def guard_before_pointer(self, value: int, tensor: Tensor) -> None:
         """For a weight whose mark is about to end. This may come at any time, on any thread."""
         with _torch.without_dispatch_modes(), _torch.without_torch_function():
-            guard = WriteGuard(tensor, trusts_mark=False, is_weight=True)
+            if marks.OVERWRITTEN in (marks.notes_on(tensor.untyped_storage()) or ()):
+                guard = WriteGuard.with_hash(tensor, None, is_weight=True)
+            else:
+                guard = WriteGuard(tensor, trusts_mark=False, is_weight=True)
             self._cache.keep(value, tensor.untyped_storage(), is_source=True)
             self._cache.guard(value, guard, (Layout.of(tensor), int(tensor.storage_offset())))
         if _torch.in_backward():
@@ -178,7 +181,7 @@ class Follower:
         self.native.hold(index, None)
         if index not in cache.guards:
             marks.unmark(storage)
-        if is_saved and (index in trace.needed or index in trace.replay_inputs):
+        if (is_saved and index in trace.needed) or index in trace.replay_inputs:
             cache.keep(index, storage)
             if not value.must_save:
                 cache.guard(index, WriteGuard(flat(storage, torch.uint8), trusts_mark=True))

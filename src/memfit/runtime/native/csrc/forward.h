@@ -143,9 +143,7 @@ inline std::shared_ptr<Guard> new_guard(Call& call, const GuardedRead& read, con
 // False if it has changed since an earlier op read it.
 inline bool guard_for_replay(Call& call, const Operand& operand, const Tensor& tensor) {
   const GuardedRead& read = call.trace->guards[operand.guard];
-  if (call.trace->values[read.value].is_source) {
-    call.held[read.value] = tensor.storage();
-  }
+  call.held[read.value] = tensor.storage();
   std::shared_ptr<Guard>& guard = call.guards[operand.guard];
   if (!guard && (guard = new_guard(call, read, tensor))) {
     return true;
