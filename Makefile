@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+INCLUDES := import sysconfig, torch; \
+	print('-isystem', torch.__path__[0] + '/include', '-isystem', sysconfig.get_path('include'))
 
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,6 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -DAT_PER_OPERATOR_HEADERS \
+		-DTORCH_EXTENSION_NAME=follower $$($(BIN)/python -c "$(INCLUDES)") \
+		src/memfit/runtime/native/csrc/module.cpp
 
 test: lint
 	$(PYTEST)

@@ -32,7 +32,7 @@ from memfit.plan.schedule import REPLAY
 from memfit.plan.simulator import Simulator
 from memfit.plan.timeline import levels
 from memfit.runtime.forward import current_hooks, inside_a_call
-from memfit.runtime.frame import State
+from memfit.runtime.state import Phase
 
 SOURCE = Path(memfit.__file__).parent
 TREES = {
@@ -50,9 +50,9 @@ def frames_of(model):
     found = []
 
     def note(*_):
-        frame = current_hooks().frame
+        frame = current_hooks().state
         is_resized = frame.follower and frame.follower.native.is_resized
-        found.append((weakref.ref(frame), State.RESIZED if is_resized else frame.state))
+        found.append((weakref.ref(frame), Phase.RESIZED if is_resized else frame.phase))
 
     model[0].register_forward_hook(note)
     return found
@@ -77,7 +77,7 @@ def test_1_values_come_from_the_calls_own_tape():
 
 def test_1_a_plan_is_immutable():
     model, plans = memfit.optimize(tower(depth=2), budget="min"), []
-    model[0].register_forward_hook(lambda *_: plans.append(current_hooks().frame.plan))
+    model[0].register_forward_hook(lambda *_: plans.append(current_hooks().state.plan))
     for _ in range(3):
         model(rows()).sum().backward()
     assert plans[1] is plans[2]
@@ -246,9 +246,9 @@ def test_a_call_goes_through_its_states_in_order():
     frames = frames_of(model)
     for count in (ROWS, ROWS, ROWS - 8):
         loss = model(torch.randn(count, WIDTH)).sum()
-        assert frames[-1][0]().state is State.SEALED
+        assert frames[-1][0]().state is Phase.SEALED
         loss.backward(retain_graph=True)
-        assert frames[-1][0]().state is State.BACKWARD
-    assert [state for _, state in frames] == [State.RECORDING, State.FOLLOWING, State.RESIZED]
+        assert frames[-1][0]().state is Phase.BACKWARD
+    assert [state for _, state in frames] == [Phase.RECORDING, Phase.FOLLOWING, Phase.RESIZED]
     with pytest.raises(AssertionError):
-        frames[-1][0]().move_to(State.SEALED)
+        frames[-1][0]().move_to(Phase.SEALED)

@@ -10,6 +10,7 @@ ACCELERATOR_TESTS = sorted(ROOT.glob("tests/device/test_accelerator*.py"))
 ALWAYS = [
     *(str(path.relative_to(ROOT)) for path in ACCELERATOR_TESTS),
     HAZARDS,
+    "tests/runtime/test_follower.py -k (pointer)or(alone)or(leaving)",
     "tests/tape",
     "tests/training/test_whole_step.py -k (the_device_has)or(no_gaps)",
     "tests/tiling -k (mean)or(shifted)or(wide_mlps)or(written_over)",

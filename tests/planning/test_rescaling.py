@@ -38,11 +38,11 @@ def test_a_rescaled_problem_bounds_the_measured_one_closely(rows):
     )
     raw, shapes = first.own_bytes(second.value_bytes), [torch.Size([rows, 64])]
     slack = 0 if rows == 100 else 2**19
-    for scaling, problem, sign in [
-        (first.scaling, second.problem, 1),
-        (first.plain_scaling, second.plain, -1),
+    for ledger, problem, sign in [
+        (first.ledger, second.problem, 1),
+        (first.plain_ledger, second.plain, -1),
     ]:
-        estimate, truth = scaling.tables(raw, shapes), tabulate(problem)
+        estimate, truth = ledger.tables_at(raw, shapes), tabulate(problem)
         assert (estimate.values["bytes"] == truth.values["bytes"]).all()
         assert (estimate.ops["before"] == truth.ops["before"]).all()
         pairs = [(estimate.ops[name], truth.ops[name]) for name in ("during", "workspace")]

@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import (
+    IN_PLACE,
     assert_identical,
     backprop,
     loss_of,
     outside_view,
     random_state,
     rows,
+    same_as_plain,
     snapshot,
     step_peak,
     tower,
@@ -39,7 +41,7 @@ def mixed():
 @pytest.mark.parametrize("options", [{"budget": "min"}, {"budget": 0.7}, {"recompute": False}])
 def test_planned_steps_record_nothing_at_any_size(options):
     model, frames = memfit.optimize(tower(mixed, 3), **options), []
-    model[0].register_forward_hook(lambda *_: frames.append(current_hooks().frame))
+    model[0].register_forward_hook(lambda *_: frames.append(current_hooks().state))
     for count in (1024, 1024, 1000, 900, 950):
         backprop(model, torch.randn(count, 64))
     del frames[2]  # under a share, the first new size shows how sizes follow the inputs
@@ -144,7 +146,7 @@ def test_leaving_changes_neither_the_numbers_nor_the_plan(count):
 
         def forward(self, x):
             if self.is_on:
-                deoptimize(current_hooks().frame, "the test says so")
+                deoptimize(current_hooks().state, "the test says so")
             return x
 
     def gradients():
@@ -189,7 +191,7 @@ def test_the_follower_and_the_recorder_reach_the_same_state(program, side):
         frames = []
 
         def noting(x):
-            frames.append(current_hooks().frame)
+            frames.append(current_hooks().state)
             return run(program, x)
 
         optimized = memfit.optimize(noting, budget="min")
@@ -214,7 +216,7 @@ def test_a_trace_that_keeps_missing_is_replaced():
     frames = []
 
     def program(limit, x):
-        frames.append(current_hooks().frame)
+        frames.append(current_hooks().state)
         return F.hardtanh(x.sin(), 0, limit).exp().sum()
 
     optimized = memfit.optimize(program, planner=lambda problem: Plan())
@@ -243,3 +245,93 @@ def test_a_weight_that_the_plan_does_not_read_is_guarded_for_a_second_pass(is_ch
     with pytest.raises(memfit.MemfitError) if is_changed else contextlib.nullcontext():
         loss.backward()
         assert_identical(snapshot(model[0].first.weight.grad), expected)
+
+
+@torch.library.custom_op("memfit_tests::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halved.register_autograd(lambda ctx, gradient: gradient / 2)
+
+
+class ThroughPointer(torch.autograd.Function):
+    """As a Triton kernel does, it reads and writes where no op shows it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        y = torch.empty_like(x)
+        outside_view(y)[:] = outside_view(x) * 2
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return F.gelu(self.function(x.tanh()))
+
+
+PYTHON_STEPS = {
+    "a custom op": halved,
+    "a raw kernel": ThroughPointer.apply,
+    "dropout": F.dropout,
+    "a constant": lambda x: x * torch.tensor(0.5),
+    "out=": lambda x: x * torch.sin(x.detach(), out=torch.empty_like(x)),
+}
+
+
+@pytest.mark.parametrize("name", PYTHON_STEPS)
+def test_a_step_that_needs_python_goes_there_alone(name, caplog):
+    with caplog.at_level("DEBUG", logger="memfit"):
+        same_as_plain("min", lambda: tower(lambda: Applying(PYTHON_STEPS[name])), saves=())
+    assert [r.levelname for r in caplog.records if r.name == "memfit"] == ["INFO"]
+
+
+def test_the_log_says_why_a_call_has_left_the_follower(caplog):
+    optimized = memfit.optimize(lambda x, op: op(x.exp()).cos().sum(), budget="min")
+    with caplog.at_level("DEBUG", logger="memfit"):
+        for op in (torch.sin, torch.sin, torch.tanh):
+            optimized(rows().requires_grad_(), op).backward()
+    first, left, second = (r.getMessage() for r in caplog.records if r.name == "memfit")
+    assert "a new kind of call" in first
+    assert "a new kind of call" in second
+    assert left == "A call left the follower at step 1 (aten.sin.default): another op runs."
+
+
+@pytest.mark.cpu_only("it is the CPU's kernels that round differently under a dispatch mode")
+def test_composite_ops_take_the_routes_that_they_take_in_plain_pytorch():
+    def program(x, matrix):
+        product = x.sin()[None] @ matrix[None].expand(1, -1, -1)
+        return product.cos().sum() * torch.linalg.svdvals(matrix).sum()
+
+    x, matrix = rows().requires_grad_(), torch.randn(64, 64)
+    optimized = memfit.optimize(program, budget="min")
+    for _ in range(3):
+        actual, expected = (torch.autograd.grad(f(x, matrix), x) for f in (optimized, program))
+        assert torch.equal(actual[0], expected[0])
+
+
+@pytest.mark.parametrize("when", ["before backward", "in backward"])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_pointer_to_a_weight_in_a_followed_call(writes, when):
+    model, x = tower(), rows()
+    weight = model[0].first.weight
+    (expected,) = torch.autograd.grad(loss_of(model(x)), weight)
+    memfit.optimize(model, planner=lambda problem: Plan())
+    for _ in range(3):
+        backprop(model, x)
+
+    def touch(_=None):
+        outside_view(model[0].first.bias)[:] += writes
+
+    output = model(x)
+    touch() if when == "before backward" else output.register_hook(touch)
+    with pytest.raises(RuntimeError, match=IN_PLACE) if writes else contextlib.nullcontext():
+        assert torch.equal(torch.autograd.grad(loss_of(output), weight)[0], expected)

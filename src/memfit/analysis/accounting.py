@@ -16,7 +16,7 @@ from memfit.device import HOST, allocated_bytes, backend_of
 from memfit.device.backends import most_allocated_bytes
 from memfit.layout import Layout
 from memfit.plan.tables import Array
-from memfit.runtime.frame import CallFrame
+from memfit.runtime.state import CallState
 from memfit.tape.records import Buffer, ValueRecord
 
 
@@ -26,9 +26,9 @@ class Accounting(NamedTuple):
     is_worst_case: bool
 
     @staticmethod
-    def for_call(frame: CallFrame) -> Accounting:
-        made = [buffer for buffer in frame.tape.buffers if buffer.allocated_at is not None]
-        off_host = [saved.buffer for saved in frame.saves if saved.buffer.device != HOST]
+    def for_call(state: CallState) -> Accounting:
+        made = [buffer for buffer in state.tape.buffers if buffer.allocated_at is not None]
+        off_host = [saved.buffer for saved in state.saves if saved.buffer.device != HOST]
         largest = max(off_host or made, key=lambda buffer: buffer.nbytes, default=None)
         device = largest.device if largest else HOST
         return Accounting(device, backend_of(device).unsplit_bytes > 0)

@@ -7,13 +7,12 @@ gradients.py   the bytes of gradients at each node, from a dry run of the engine
 tiled_nodes.py that run's nodes with deferred values, and sweeps.py the cost of their tiles
 stages.py      which node needs which saved tensors
 problems.py    all that as a `plan.Problem`
-rescaling.py   that problem at other sizes, by the factors in proportions.py
+ledger.py      that problem at other sizes, by the factors in proportions.py
 """
 
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
@@ -28,9 +27,9 @@ from memfit.analysis.bench import Bench
 from memfit.analysis.costs import Costs
 from memfit.analysis.gradients import dry_run
 from memfit.analysis.graph import Graph
-from memfit.analysis.loads import Load
+from memfit.analysis.ledger import Ledger, Sizes
+from memfit.analysis.loads import DryRun, Load
 from memfit.analysis.occupancy import ALONE, Occupancy
-from memfit.analysis.rescaling import Ledger, Scaling, Sizes
 from memfit.analysis.stages import (
     DeferredInfo,
     Stage,
@@ -44,10 +43,11 @@ from memfit.analysis.sweeps import Tiled
 from memfit.analysis.tiled_nodes import operands_of
 from memfit.layout import Layout
 from memfit.ops.kinds import is_convolution
+from memfit.plan import Problem
 from memfit.plan.tables import Array
 from memfit.runtime.execution_plan import is_like
-from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import SavedTensor
+from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
 from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
@@ -82,10 +82,22 @@ class TiledPlace(NamedTuple):
     """Of the deferred values that are in use there."""
 
 
+class _Measured(NamedTuple):
+    """A call under one way of counting bytes."""
+
+    run: DryRun
+    each_node: list[Stage]
+    stages: list[Stage]
+    """With those joined that hand on a deferred gradient."""
+    groups: tuple[tuple[int, ...], ...]
+    problem: Problem
+    sweeps: dict[int, Tiled]
+
+
 class Analysis:
     def __init__(
         self,
-        frame: CallFrame,
+        state: CallState,
         graph: Graph,
         ending: Hashable,
         quick: bool,
@@ -93,56 +105,66 @@ class Analysis:
         occupancy: Occupancy = ALONE,
     ) -> None:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
-        tape, self._inputs = frame.tape, inputs
+        tape = state.tape
         self._is_own = np.array([not value.is_source for value in tape.values], np.bool_)
-        self.trace = Trace(frame)
+        self.trace = Trace(state)
         self.ending = ending
         self.value_bytes = [value.nbytes for value in tape.values]
         self.outline = outline_of(tape)
-        self.structure = structure_of(frame)
-        self._layouts = [saved.layout for saved in frame.saves]
-        self.save_outlines = tuple((saved.module, saved.released_at) for saved in frame.saves)
+        self.structure = structure_of(state)
 
-        self.tiling = frame.tiling
+        self.tiling = state.tiling
 
-        counted = Accounting.for_call(frame)
+        counted = Accounting.for_call(state)
         self.device = counted.device
-        self.survivors = {b.value.index: counted.of(b) for b in frame.survivors}
-        self.roots = {_value_of(frame, each) for root in graph.roots for each in operands_of(root)}
+        self.survivors = {b.value.index: counted.of(b) for b in state.survivors}
+        self.roots = {_value_of(state, each) for root in graph.roots for each in operands_of(root)}
         """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
 
-        self.occupancy, fates = occupancy, dict(occupancy.fates)
+        self.occupancy = occupancy
         loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
-        held = (frame.cache.whole.keys() | self.survivors.keys()) - self.roots
-        burden = sum(tape.values[value].nbytes for value in held)
-        burden += sum(code.nbytes for _, code in frame.cache.codes.values())
-        with Bench(quick, burden, self.device) as bench:
-            costs = Costs(frame, bench, counted)
-            each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
-            stages = joined(each_node, frame, counted)
-            ledger = Ledger(frame, run, stages, counted, plainly=False)
-            nodes, self.groups = nodes_of(stages, counted, plainly=False)
+
+        def measure(counted: Accounting) -> _Measured:
+            costs = Costs(state, bench, counted)
+            run = dry_run(graph, costs, dict(occupancy.gradient_uses))
+            each_node = stages_of(state, graph, run.loads)
+            stages = joined(each_node, state, counted)
+            nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
-            problem, sweeps = problems.costed_problem(frame, self.trace, costs, nodes, loss, added)
-            self.problem, self.tiled_places = problem, _tiled_places(sweeps, stages)
-            if counted.is_worst_case:
-                costs = Costs(frame, bench, counted := counted._replace(is_worst_case=False))
-                each_node = stages_of(frame, graph, (run := dry_run(graph, costs, fates)).loads)
-                stages = joined(each_node, frame, counted)
-                problem, _ = problems.costed_problem(frame, self.trace, costs, nodes, loss, added)
+            problem, sweeps = problems.costed_problem(state, self.trace, costs, nodes, loss, added)
+            return _Measured(run, each_node, stages, groups, problem, sweeps)
+
+        # Plain PyTorch is counted at its best, so that a share of its peak holds in any case.
+        at_best = counted._replace(is_worst_case=False)
+        with Bench(quick, self._held_bytes(state), self.device) as bench:
+            ours = measure(counted)
+            plain = measure(at_best) if counted.is_worst_case else ours
+
+        self.problem, self.groups = ours.problem, ours.groups
+        self.tiled_places = _tiled_places(ours.sweeps, ours.stages)
+        self.ledger = Ledger(
+            ours.problem, state, ours.run, ours.stages, counted, inputs, plainly=False
+        )
+        run, each_node, stages = plain.run, plain.each_node, plain.stages
         self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
         """Of each node, in the engine's order, with its sequence number."""
-        plain_nodes, self.plain_groups = nodes_of(stages, counted, plainly=True)
-        self.plain = problems.plain_problem(frame, problem, plain_nodes, counted)
-        self._ledgers = ledger, Ledger(frame, run, stages, counted, plainly=True)
+        plain_nodes, self.plain_groups = nodes_of(stages, at_best, plainly=True)
+        self.plain = problems.plain_problem(state, plain.problem, plain_nodes, at_best)
+        self.plain_ledger = Ledger(self.plain, state, run, stages, at_best, inputs, plainly=True)
         self.convolves = any(is_convolution(stage.name) for stage in stages)
-        self.requests = requests_after(stages, nodes)
+        self.requests = requests_after(stages, self.problem.nodes)
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
         described = (_describe(saved, stage) for stage in each_node for saved in stage.saves)
         self.saved = sorted(described, key=lambda saved: saved.save)
         self.deferred = sorted(info for stage in each_node for info in stage.deferred)
+
+    def _held_bytes(self, state: CallState) -> int:
+        """What the call holds while it is measured, and may not hold in backward."""
+        whole = (state.cache.whole.keys() | self.survivors.keys()) - self.roots
+        stored = (each.way.stored_bytes(each.nbytes) for each in state.cache.stored.values())
+        return sum(state.tape.values[value].nbytes for value in whole) + sum(stored)
 
     @property
     def ops(self) -> tuple[OpRecord, ...]:
@@ -160,19 +182,20 @@ class Analysis:
         found += self.deferred
         return sorted(found, key=lambda each: getattr(each, "after", each.save))
 
-    def can_serve(self, frame: CallFrame) -> bool:
+    def can_serve(self, state: CallState) -> bool:
         """Whether a call differs from this one in sizes alone."""
-        return outline_of(frame.tape) == self.outline and structure_of(frame) == self.structure
+        return outline_of(state.tape) == self.outline and structure_of(state) == self.structure
 
-    def resembles(self, frame: CallFrame) -> bool:
+    def resembles(self, state: CallState) -> bool:
         """`can_serve` for a call whose ops have not been compared as they ran."""
-        if not self.can_serve(frame) or [v.nbytes for v in frame.tape.values] == self.value_bytes:
+        if not self.can_serve(state) or [v.nbytes for v in state.tape.values] == self.value_bytes:
             return False  # at equal sizes something else must have changed
-        return all(map(is_like, frame.tape.ops, self.ops))
+        return all(map(is_like, state.tape.ops, self.ops))
 
     def has_order_of(self, saves: Sequence[Layout]) -> bool:
         """Kernels choose their algorithm, and so their workspace, by the order of dimensions."""
-        pairs = {(id(a), id(b)): (a, b) for a, b in zip(saves, self._layouts, strict=False)}
+        measured = (saved.layout for saved in self.trace.saves)
+        pairs = {(id(a), id(b)): (a, b) for a, b in zip(saves, measured, strict=False)}
         return all(_memory_order(a, b) == _memory_order(b, a) for a, b in pairs.values())
 
     def own_bytes(self, values: Sequence[int]) -> Array:
@@ -180,19 +203,12 @@ class Analysis:
         found: Array = np.array(values, np.int64) * self._is_own
         return found
 
-    @functools.cached_property
-    def scaling(self) -> Scaling:
-        return Scaling(self.problem, self._ledgers[0], self._inputs)
-
-    @functools.cached_property
-    def plain_scaling(self) -> Scaling:
-        return Scaling(self.plain, self._ledgers[1], self._inputs)
-
     def with_values(self, raw: Array, inputs: Shapes | None = None) -> Analysis:
         """An estimate of the problems, for values of these bytes."""
-        scaling, other, inputs = self.scaling, copy.copy(self), inputs or self._inputs
-        other.problem, other.plain = (s.problem(raw, inputs) for s in (scaling, self.plain_scaling))
-        counted = scaling.counted(raw).tolist()
+        other, inputs = copy.copy(self), inputs or self.ledger.inputs
+        other.problem = self.ledger.problem_at(raw, inputs)
+        other.plain = self.plain_ledger.problem_at(raw, inputs)
+        counted = self.ledger.counted_bytes(raw).tolist()
         other.survivors = {value: counted[value] for value in self.survivors}
         return other
 
@@ -210,17 +226,17 @@ def outline_of(tape: Tape) -> Hashable:
     return len(tape.values), tuple((op.func, op.inputs, op.outputs) for op in tape.ops)
 
 
-def structure_of(frame: CallFrame) -> Hashable:
+def structure_of(state: CallState) -> Hashable:
     """With the outline, all that a schedule relies on. Equal ones can share their schedules."""
-    saves = list(frame.live_saves())
-    codecs = map(frame.codec_of, {saved.buffer: None for saved in saves})
+    saves = list(state.live_saves())
+    ways = map(state.way_to_store, {saved.buffer: None for saved in saves})
     return (
-        tuple([(op.replayable, op.written) for op in frame.tape.ops]),
-        tuple([value.must_save for value in frame.tape.values]),
-        frozenset(frame.cache.sources),
+        tuple([(op.replayable, op.written) for op in state.tape.ops]),
+        tuple([value.must_save for value in state.tape.values]),
+        frozenset(state.cache.sources),
         tuple([(saved.index, saved.buffer.value.index, saved.need) for saved in saves]),
-        tuple([codec and codec.exact for codec in codecs]),
-        frame.constraints(),
+        tuple([way and way.exact for way in ways]),
+        state.constraints(),
     )
 
 
@@ -250,6 +266,6 @@ def _tiled_places(sweeps: dict[int, Tiled], stages: list[Stage]) -> list[TiledPl
     return places
 
 
-def _value_of(frame: CallFrame, tensor: Tensor) -> int | None:
-    buffer = frame.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
+def _value_of(state: CallState, tensor: Tensor) -> int | None:
+    buffer = state.tape.find(tensor.untyped_storage()) if _torch.is_ordinary(tensor) else None
     return buffer.value.index if buffer else None

@@ -23,7 +23,7 @@ from memfit.analysis.bench import Bench, Cost, Kernel
 from memfit.analysis.graph import op_name
 from memfit.analysis.operands import Operands
 from memfit.device import backend_of
-from memfit.layout import Layout, flat, zeros
+from memfit.layout import Layout, zeros
 from memfit.ops import op_info
 from memfit.ops.kinds import MASK_DTYPES
 from memfit.ops.scratch import (
@@ -33,9 +33,9 @@ from memfit.ops.scratch import (
     scratch_storage,
 )
 from memfit.plan import Code
-from memfit.rules import Codec
-from memfit.runtime.frame import CallFrame
+from memfit.rules import Storage
 from memfit.runtime.handles import Handle, Passthrough
+from memfit.runtime.state import CallState
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.tape.replay import replay
 
@@ -71,9 +71,9 @@ class _NodeKey(NamedTuple):
 
 
 class Costs:
-    def __init__(self, frame: CallFrame, bench: Bench, counted: Accounting) -> None:
-        self.frame, self.bench, self.counted = frame, bench, counted
-        self.operands = Operands(frame)
+    def __init__(self, state: CallState, bench: Bench, counted: Accounting) -> None:
+        self.state, self.bench, self.counted = state, bench, counted
+        self.operands = Operands(state)
         self._known: dict[Hashable, Any] = {}
         self._met: set[Hashable] = set()
 
@@ -112,7 +112,7 @@ class Costs:
 
     def _key_of(self, op: OpRecord) -> tuple[Hashable, ...] | None:
         """None for an op that must not run."""
-        values = self.frame.tape.values
+        values = self.state.tape.values
         if op.args is None or any(values[new].is_source for _, new in op.written):
             return None
         # An op with no result at all is a check, which scratch tensors would fail.
@@ -122,7 +122,7 @@ class Costs:
         return op.func, op.grad_enabled, op.settings, arguments, op.shortcut, op.layouts
 
     def _device_of(self, op: OpRecord) -> torch.device:
-        values = self.frame.tape.values
+        values = self.state.tape.values
         return values[op.outputs[0]].device if op.outputs else _read_by(op)[0].layout.device
 
     def _estimated_op(self, op: OpRecord) -> Cost:
@@ -131,7 +131,7 @@ class Costs:
         if not (may_run or op.outputs):
             return Cost(0.0, 0)
         device, read = self._device_of(op), [ref.layout for ref in _read_by(op)]
-        nbytes = sum(self.frame.tape.values[value].nbytes for value in op.outputs)
+        nbytes = sum(self.state.tape.values[value].nbytes for value in op.outputs)
         largest = max([nbytes, *(layout.nbytes for layout in read)])
         workspace = 2 * self.counted(largest, device) + self._index_bytes(read) if may_run else 0
         return self._copies(2, nbytes, device)._replace(workspace=workspace)
@@ -186,28 +186,28 @@ class Costs:
         seconds = found[1].seconds * rows / (2 * part)
         return Cost(seconds, found[0].workspace + growth, slack=found[1].slack * rows / (2 * part))
 
-    def code(self, codec: Codec, value: ValueRecord) -> Code | None:
-        key = codec, value.nbytes, value.device
-        return self._remembered(key, self._code, *key)
+    def storing(self, way: Storage, value: ValueRecord) -> Code | None:
+        key = way, value.nbytes, value.device
+        return self._remembered(key, self._storing, *key)
 
-    def _code(self, codec: Codec, nbytes: int, device: torch.device) -> Code | None:
-        size = codec.code_bytes(nbytes)
+    def _storing(self, way: Storage, nbytes: int, device: torch.device) -> Code | None:
+        size = way.stored_bytes(nbytes)
 
-        def decoder() -> Kernel:
-            code = flat(zeros(size, device), torch.uint8)
-            return Kernel(lambda: codec.decode(code, nbytes), size)
+        def getter() -> Kernel:
+            payload = way.sample(nbytes, device)
+            return Kernel(lambda: way.get(payload, nbytes), size)
 
-        def encoder() -> Kernel:
-            data = decoder().run()
-            return Kernel(lambda: codec.encode(data), nbytes)
+        def putter() -> Kernel:
+            data = getter().run()
+            return Kernel(lambda: way.put(data), nbytes)
 
-        decoding = self.bench.cost(("decode", codec, nbytes, device), decoder, device)
-        encoding = self.bench.cost(("encode", codec, nbytes, device), encoder, device)
-        if encoding is None or decoding is None:
+        getting = self.bench.cost(("get", way, nbytes, device), getter, device)
+        putting = self.bench.cost(("put", way, nbytes, device), putter, device)
+        if putting is None or getting is None:
             return None
-        workspace = self.counted(max(encoding.workspace, decoding.workspace), device)
+        workspace = self.counted(max(putting.workspace, getting.workspace), device)
         size = self.counted(size, device)
-        return Code(size, codec.exact, encoding.seconds, decoding.seconds, workspace)
+        return Code(size, way.exact, putting.seconds, getting.seconds, workspace)
 
     def node(self, node: Any, incoming: Sequence[Layout | None]) -> Effect:
         expected = expected_by(node)

@@ -20,7 +20,7 @@ from memfit.analysis.bench import Cost
 from memfit.analysis.costs import Costs
 from memfit.analysis.graph import Graph, is_accumulator
 from memfit.analysis.loads import Block, DryRun, Load
-from memfit.analysis.occupancy import Fate
+from memfit.analysis.occupancy import GradientUse
 from memfit.analysis.sweeps import Tiled
 from memfit.analysis.tiled_nodes import (
     Returned,
@@ -58,8 +58,8 @@ class _Result(NamedTuple):
     overwrites: int | None = None
 
 
-def dry_run(graph: Graph, costs: Costs, fates: Mapping[int, Fate]) -> DryRun:
-    engine = _Engine(costs, fates)
+def dry_run(graph: Graph, costs: Costs, gradient_uses: Mapping[int, GradientUse]) -> DryRun:
+    engine = _Engine(costs, gradient_uses)
     engine.find_deferred_saves(graph.order)
     for root in graph.roots:
         if isinstance(root, Deferred):
@@ -74,8 +74,8 @@ def dry_run(graph: Graph, costs: Costs, fates: Mapping[int, Fate]) -> DryRun:
 
 
 class _Engine:
-    def __init__(self, costs: Costs, fates: Mapping[int, Fate]) -> None:
-        self.costs, self.fates = costs, fates
+    def __init__(self, costs: Costs, gradient_uses: Mapping[int, GradientUse]) -> None:
+        self.costs, self.gradient_uses = costs, gradient_uses
         self.live = self.peak = self.place = 0
         self.settled: Counter[int] = Counter()
         self.seconds = 0.0
@@ -95,7 +95,7 @@ class _Engine:
 
     def find_deferred_saves(self, order: list[Any]) -> None:
         seen: set[Expression] = set()
-        for node in reversed(order if self.costs.frame.deferred_saves else ()):
+        for node in reversed(order if self.costs.state.deferred_saves else ()):
             own = {save.expression for save in deferred_saves_in(node)}
             self.saved_until[node] = sum(each.layout.nbytes for each in own - seen if each.operands)
             seen |= own
@@ -167,11 +167,11 @@ class _Engine:
         is_whole = math.prod(gradient.block.size) == math.prod(gradient.layout.size)
         is_dense = math.prod(gradient.layout.size) == leaf.numel()
         gradient.block.is_for_parameter = isinstance(leaf, nn.Parameter) and is_whole and is_dense
-        tape = self.costs.frame.tape
+        tape = self.costs.state.tape
         buffer = tape.is_sharded and _torch.is_ordinary(leaf) and tape.find(leaf.untyped_storage())
         if buffer and buffer.value.is_gathered:
             self.unreduced.append(gradient)
-        elif id(leaf) in self.fates and self.fates[id(leaf)].is_freed:
+        elif id(leaf) in self.gradient_uses and self.gradient_uses[id(leaf)].is_freed:
             self.release(gradient)
             return
         self.settled[gradient.block.made_by] += gradient.block.nbytes
@@ -186,7 +186,7 @@ class _Engine:
                 self.accumulate(inbox[0], node.variable)
             end = len(self.changes)
             marks = start, end, end, end
-            update = fate.workspace if (fate := self.fates.get(id(node.variable))) else 0
+            update = use.workspace if (use := self.gradient_uses.get(id(node.variable))) else 0
             requests = *self.requests, update
             return Load(waiting, self.peak + update, self.live, 0.0, update, 0, requests, marks)
 
@@ -248,7 +248,7 @@ class _Engine:
         made, peak = self.live - before, outcome.peak
         in_place = outcome.overwritten_bytes * (overwrites is None)
         if overwrites is not None:
-            peak += self.costs.frame.tape.values[overwrites].nbytes
+            peak += self.costs.state.tape.values[overwrites].nbytes
         del outcome  # its memory is needed to measure the sweeps
         cost, tiled = self.tiles.sweeps(node)
         temporaries = self.costs.counted(max(peak - made, 0), self.costs.counted.device)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Fate(NamedTuple):
+class GradientUse(NamedTuple):
     """What becomes of a parameter's gradient once it is complete."""
 
     is_freed: bool
@@ -18,9 +18,9 @@ class Fate(NamedTuple):
 
 @dataclass(frozen=True)
 class Occupancy:
-    """All but `fates` and `coming` is for `memory=`."""
+    """All but `gradient_uses` and `coming` is for `memory=`."""
 
-    fates: tuple[tuple[int, Fate], ...] = ()
+    gradient_uses: tuple[tuple[int, GradientUse], ...] = ()
     """By the parameter's id. Any other gradient just stays in `.grad`."""
     outside: int = 0
     """The bytes beside the call, rounded up so that they stay the same from step to step."""

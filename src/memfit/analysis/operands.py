@@ -9,19 +9,19 @@ from torch import Tensor, UntypedStorage
 
 from memfit.layout import Layout
 from memfit.ops.scratch import Contents, is_floating, scratch_storage
-from memfit.runtime.frame import CallFrame
+from memfit.runtime.state import CallState
 from memfit.tape.records import TensorRef
 
 
 class Operands:
-    def __init__(self, frame: CallFrame) -> None:
-        self._tape = frame.tape
-        self._real = frame.cache.sources | frame.cache.whole
-        for buffer, storage in frame.tape.living():
+    def __init__(self, state: CallState) -> None:
+        self._tape = state.tape
+        self._real = state.cache.sources | state.cache.whole
+        for buffer, storage in state.tape.living():
             self._real[buffer.value.index] = storage
         self._lenders = [
             (saved.layout.dtype, self._real[saved.buffer.value.index])
-            for saved in (frame.live_saves() if frame.tiling and frame.tiling.exact else ())
+            for saved in (state.live_saves() if state.tiling and state.tiling.exact else ())
             if (handle := saved.handle()) and handle.by_value
             if saved.buffer.value.index in self._real
         ]

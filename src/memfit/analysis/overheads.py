@@ -22,10 +22,10 @@ class Prices(NamedTuple):
     save: float
     guard: float
     replay: float
-    """Beyond the replay from Python that is measured. So it is negative for a native one."""
+    """Beside the kernel and the call of it, which are measured."""
 
 
-FOLLOWER = Prices(call=150, op=0.5, tensor=0.1, save=0.8, guard=0.5, replay=-1.0)
+FOLLOWER = Prices(call=150, op=0.5, tensor=0.1, save=0.8, guard=0.5, replay=0.0)
 RECORDER = Prices(call=600, op=20, tensor=4, save=10, guard=20, replay=4)
 PYTHON_STEP = 12
 """A step that the follower hands to Python."""
@@ -35,6 +35,9 @@ COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
 COLD_REPLAY = 1.15
 """A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't."""
+QUEUED_REPLAY = 1.2
+"""On an accelerator a plain step takes less than its kernels do alone, since one's launch overlaps
+with another's work. A replay has to be dearer by as much, or a plan would miss `max_slowdown`."""
 
 
 def recording_units(trace: Trace) -> list[float]:
@@ -68,7 +71,9 @@ def replay_units(trace: Trace, op: OpRecord) -> float:
 
 
 def replay_factor(trace: Trace, op: OpRecord) -> float:
-    return 1 + (COLD_REPLAY - 1) * (_coldness_after(trace, op) > 1)
+    if op.stream is not None:
+        return QUEUED_REPLAY
+    return COLD_REPLAY if _coldness_after(trace, op) > 1 else 1.0
 
 
 def _coldness_after(trace: Trace, op: OpRecord) -> float:

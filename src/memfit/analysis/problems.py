@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import accumulate
 
+import numpy as np
 from torch import Tensor
 
 from memfit import plan
@@ -16,8 +16,9 @@ from memfit.analysis import overheads
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.costs import Costs
 from memfit.analysis.sweeps import Tiled, tiled_op
-from memfit.runtime.frame import CallFrame
+from memfit.plan.tables import Array
 from memfit.runtime.on_demand import uncosted_op
+from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
 from memfit.tape.records import Buffer
 from memfit.tiling.sweep import tile_bytes
@@ -42,7 +43,7 @@ def _at_once(root: Tensor) -> int:
 
 
 def costed_problem(
-    frame: CallFrame,
+    state: CallState,
     trace: Trace,
     costs: Costs,
     nodes: tuple[plan.Node, ...],
@@ -53,16 +54,16 @@ def costed_problem(
 
     `tiling_seconds` are what tiles add to the backward pass.
     """
-    before, after = _forward_bytes(frame, costs.counted)
-    checksums = _checksum_bytes(frame) if costs.counted.is_worst_case else 0
+    before, after = _forward_bytes(state, costs.counted)
+    checksums = _checksum_bytes(state) if costs.counted.is_worst_case else 0
     before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
-    records, recording = frame.tape.ops, overheads.recording_units(trace)
+    records, recording = state.tape.ops, overheads.recording_units(trace)
     replays = costs.ops(records)
     the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
     first_runs = iter(costs.ops(the_long_way))
     ops, unit, sweeps = [], costs.bench.view_seconds(), {}
     for index, (op, again) in enumerate(zip(records, replays, strict=True)):
-        first, bare = next(first_runs) if op.shortcut else again, uncosted_op(frame, op)
+        first, bare = next(first_runs) if op.shortcut else again, uncosted_op(state, op)
         cold = overheads.replay_factor(trace, op) * again.seconds
         if tiled := tiled_op(op, again, costs):
             sweeps[index] = tiled
@@ -82,19 +83,19 @@ def costed_problem(
         )
     overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
     problem = plan.Problem(
-        _values(frame, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
+        _values(state, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
     )
-    return replace(problem, refills=not frame.tape.is_sharded), sweeps
+    return replace(problem, refills=not state.tape.is_sharded), sweeps
 
 
 def plain_problem(
-    frame: CallFrame, problem: plan.Problem, nodes: tuple[plan.Node, ...], counted: Accounting
+    state: CallState, problem: plan.Problem, nodes: tuple[plan.Node, ...], counted: Accounting
 ) -> plan.Problem:
     """The same step without memfit: whatever is saved is kept, and nothing else is."""
     saved = {value for node in nodes for value in node.needs}
     values = tuple(
         plan.Value(counted.of(value) if value.index in saved else 0, planned.released)
-        for value, planned in zip(frame.tape.values, problem.values, strict=True)
+        for value, planned in zip(state.tape.values, problem.values, strict=True)
     )
     ops = tuple(
         plan.Op((), (), op.seconds, op.workspace, (), op.before, op.after, op.first_run_seconds)
@@ -115,49 +116,59 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
     return replace(problem, values=tuple(values), ballast=ballast)
 
 
-def _checksum_bytes(frame: CallFrame) -> int:
+def _checksum_bytes(state: CallState) -> int:
     """What the write guards hold on an accelerator, and take for a moment to compare."""
-    guards = [guard for each in frame.cache.guards.values() for guard in each.values()]
-    guards += [*frame.replay_inputs.guards_of_copies(), *frame.operand_guards]
+    guards = [guard for each in state.cache.guards.values() for guard in each.values()]
+    guards += [*state.replay_inputs.guards_of_copies(), *state.operand_guards]
     sizes = [guard.nbytes for guard in guards]
     return sum(sizes) + 3 * max(sizes, default=1024)
 
 
-def _death(frame: CallFrame, buffer: Buffer, survivors: set[Buffer]) -> int:
+def _death(state: CallState, buffer: Buffer, survivors: set[Buffer]) -> int:
     if buffer in survivors:
-        return len(frame.tape.ops) + 1
+        return len(state.tape.ops) + 1
     # For what memfit holds whole in any case, the moment makes no difference to the sum.
     return buffer.last_read + 1 if buffer.freed_at is None else buffer.freed_at
 
 
-def _forward_bytes(frame: CallFrame, counted: Accounting) -> tuple[list[int], list[int]]:
-    """What the model itself holds before and after each op, and last of all as it returns."""
-    survivors, count = set(frame.survivors), len(frame.tape.ops)
-    born, died = [0] * (count + 2), [0] * (count + 2)
-    for buffer in frame.tape.buffers:
-        if buffer.allocated_at is not None:
-            born[buffer.allocated_at] += counted.of(buffer)
-            died[_death(frame, buffer, survivors)] += counted.of(buffer)
-    after = list(accumulate(new - gone for new, gone in zip(born, died, strict=True)))[:-1]
-    return [total - new for total, new in zip(after, born, strict=False)], after
+def forward_levels(sizes: Array, born: Array, died: Array, ops: int) -> tuple[Array, Array]:
+    """What the model itself holds before and after each op, and last of all as it returns.
+
+    Each buffer has its size, the op that makes it, and the first op that runs without it.
+    """
+    made, freed = (
+        np.bincount(at, sizes, ops + 2)[: ops + 1].astype(np.int64) for at in (born, died)
+    )
+    after = np.cumsum(made - freed)
+    return after - made, after
 
 
-def _values(frame: CallFrame, costs: Costs) -> tuple[plan.Value, ...]:
-    cache, survivors = frame.cache, set(frame.survivors)
-    last_in = {buffer.value.index: buffer for buffer in frame.tape.buffers}
+def _forward_bytes(state: CallState, counted: Accounting) -> tuple[list[int], list[int]]:
+    survivors = set(state.survivors)
+    buffers = [buffer for buffer in state.tape.buffers if buffer.allocated_at is not None]
+    sizes = np.array([counted.of(buffer) for buffer in buffers], np.int64)
+    born = np.array([buffer.allocated_at for buffer in buffers], np.intp)
+    died = np.array([_death(state, buffer, survivors) for buffer in buffers], np.intp)
+    before, after = forward_levels(sizes, born, died, len(state.tape.ops))
+    return before.tolist(), after.tolist()
+
+
+def _values(state: CallState, costs: Costs) -> tuple[plan.Value, ...]:
+    cache, survivors = state.cache, set(state.survivors)
+    last_in = {buffer.value.index: buffer for buffer in state.tape.buffers}
     values = []
-    for value in frame.tape.values:
+    for value in state.tape.values:
         buffer = last_in.get(value.index)
-        released = _death(frame, buffer, survivors) if buffer else value.overwritten_at or 0
+        released = _death(state, buffer, survivors) if buffer else value.overwritten_at or 0
         is_whole = value.index in cache.whole
-        if value.must_save and not is_whole and value.index not in cache.codes:
+        if value.must_save and not is_whole and value.index not in cache.stored:
             values.append(plan.Value(0, released))
             continue
-        codec = frame.codec_of(buffer) if buffer and not is_whole else None
+        way = state.way_to_store(buffer) if buffer and not is_whole else None
         copying = (
             0.0 if buffer or value.must_save else costs.copy_seconds(value.nbytes, value.device)
         )
-        code = costs.code(codec, value) if codec else None
+        code = costs.storing(way, value) if way else None
         survives = is_whole and not value.must_save
         values.append(
             plan.Value(costs.counted.of(value), released, copying, code, value.keepable, survives)

@@ -21,9 +21,9 @@ from memfit.analysis.tiled_nodes import deferred_saves_in
 from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.plan import Node
-from memfit.runtime.deferred_saves import DeferredSave
-from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import Handle, Passthrough, SavedTensor, parts_in
+from memfit.runtime.state import CallState
+from memfit.tiling.saves import DeferredSave
 
 
 class Stage(NamedTuple):
@@ -50,9 +50,9 @@ class DeferredInfo(NamedTuple):
     """The index of a saved tensor beside it."""
 
 
-def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
+def stages_of(state: CallState, graph: Graph, loads: list[Load]) -> list[Stage]:
     """A stage for each node of the graph, and for saved tensors that no node of it shows."""
-    unclaimed = set(frame.live_saves())
+    unclaimed = set(state.live_saves())
     stages: list[Stage] = []
     opaque: dict[int, Stage] = {}
     for node, load in zip(graph.order, loads, strict=True):
@@ -64,7 +64,7 @@ def stages_of(frame: CallFrame, graph: Graph, loads: list[Load]) -> list[Stage]:
         nbytes = sum(tensor.nbytes for tensor in outside if _torch.is_ordinary(tensor))
         nbytes += max((tiled.workspace for tiled in load.tiled), default=0)
         operands = {h.saved.index for h in packed if isinstance(h, Handle) and h.by_value}
-        deferred = deferred_saves_in(node) if frame.deferred_saves else ()
+        deferred = deferred_saves_in(node) if state.deferred_saves else ()
         described = tuple(_describe(save, name) for save in deferred)
         may_write = _torch.is_custom(node)
         stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described, may_write))
@@ -101,7 +101,7 @@ def _describe(save: DeferredSave, op: str) -> DeferredInfo:
     return DeferredInfo(save.index, module, op, save.layout, after)
 
 
-def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> list[Stage]:
+def joined(stages: Iterable[Stage], state: CallState, counted: Accounting) -> list[Stage]:
     """Those that hand on a deferred gradient are one to the planner, since it holds their saves."""
     found: list[Stage] = []
     for stage in stages:
@@ -111,7 +111,7 @@ def joined(stages: Iterable[Stage], frame: CallFrame, counted: Accounting) -> li
         first, load = found[-1], stage.load
         before = max(first.load.running, first.load.after)
         # Only the last one gains from overwriting.
-        taken = 0 if load.overwrites is None else counted.of(frame.tape.values[load.overwrites])
+        taken = 0 if load.overwrites is None else counted.of(state.tape.values[load.overwrites])
         running = max(before + taken, load.running)
         plainly = max(first.load.running + first.load.spared, load.running + load.spared)
         load = load._replace(

@@ -19,11 +19,11 @@ from memfit.analysis.bench import Cost
 from memfit.analysis.costs import Costs, expected_by, refs_of, run_node
 from memfit.analysis.sweeps import Tiled, measured_sweep
 from memfit.layout import Layout
-from memfit.runtime.deferred_saves import DeferredSave
 from memfit.runtime.handles import Handle, Passthrough, parts_in
 from memfit.tiling.expressions import Expression, Leaf, Step, walk
 from memfit.tiling.nodes import TiledNode, private_alias, settle, tiled_node
 from memfit.tiling.region import Region, can_overwrite
+from memfit.tiling.saves import DeferredSave
 from memfit.tiling.snapshots import can_be_shared, copied
 from memfit.tiling.sweep import Sweep, allocate, finished
 from memfit.tiling.tensor import Deferred

@@ -175,8 +175,8 @@ class _Prober:
             predicted = peak_of(predicted_timeline(analysis, decision)).bytes
             predicted = max(predicted, decision.peaks.first if decision else 0)
             probe.needed = math.ceil(predicted * self._correction)
-            if own and decision and own.settings.budget not in (None, "min"):
-                is_share, inner = isinstance(own.settings.budget, float), planner.budget_bytes or 0
+            if own and decision and decision.planner.budget_bytes is not None:
+                is_share, inner = bool(own.settings.limit.share), planner.budget_bytes or 0
                 probe.refused = own.settings.strict and not decision.fits
                 if not is_share and inner <= probe.limit:  # plans fill it, whatever the size
                     ceiling = inner if own.settings.strict else probe.limit
@@ -209,7 +209,7 @@ class _Prober:
         census = Census(sandbox.device, leaves, nn.ModuleList(modules), inputs)
         if self._limit is None:
             probe.outside = census.coming()  # the rest is there already
-        elif analysis.planner and analysis.planner.settings.memory:
+        elif analysis.planner and analysis.planner.settings.limit.step_bytes:
             probe.outside = analysis.planner.analysis.occupancy.outside
         else:
             probe.outside = with_slack(census.outside())

@@ -111,10 +111,10 @@ def graph(
 
 
 def _attributes(node: GraphNode, label: str | None, colour: str) -> dict[str, Any]:
-    fate = f"\n{format_bytes(node.bytes)} {node.form}" if node.form else ""
+    use = f"\n{format_bytes(node.bytes)} {node.form}" if node.form else ""
     is_gone = node.form in ("recomputed", "shape", "code")
     return {
-        "label": f"{node.op}\n{format_shape(node.shape)}{fate}" if label is None else label,
+        "label": f"{node.op}\n{format_shape(node.shape)}{use}" if label is None else label,
         "fillcolor": colour,
         "style": "filled" + ",rounded" * (node.op in ("input", "output")) + ",dashed" * is_gone,
         "penwidth": 2.5 if node.form and not is_gone else 1,

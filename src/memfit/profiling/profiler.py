@@ -66,7 +66,11 @@ def profile(
         optimizer = innermost(optimizer)
     with Sandbox(step) as sandbox:
         # What `memory` leaves for the call is found out as the step is analyzed.
-        settings = step.runner.settings if step.runner and step.runner.settings.memory else DEFAULTS
+        settings = (
+            step.runner.settings
+            if step.runner and step.runner.settings.limit.step_bytes
+            else DEFAULTS
+        )
         settings = replace(settings, exact=not step.runner or step.runner.settings.exact)
         analysis = whole = StepAnalysis(sandbox, settings, tiles=False)
         if whole.may_be_tiled(settings.exact):

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from typing import ClassVar
+from abc import abstractmethod
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from memfit.device import backend_of
+from memfit.rules.storage import Storage
 
 
-class Codec(ABC):
-    """Turns a whole storage into fewer bytes, and back. Codecs that do the same compare equal."""
-
-    exact: ClassVar[bool]
-    """Whether decoding gives the same bits, and not just ones that backward treats the same."""
+class Codec(Storage):
+    """Turns a whole storage into fewer bytes, and back."""
 
     @abstractmethod
     def code_bytes(self, nbytes: int) -> int: ...
@@ -26,6 +23,19 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, code: Tensor, nbytes: int) -> UntypedStorage: ...
+
+    def stored_bytes(self, nbytes: int) -> int:
+        return self.code_bytes(nbytes)
+
+    def put(self, data: UntypedStorage) -> Tensor | None:
+        return self.encode(data)
+
+    def get(self, payload: Tensor, nbytes: int) -> UntypedStorage:
+        return self.decode(payload, nbytes)
+
+    def sample(self, nbytes: int, device: torch.device) -> Tensor:
+        """Every codec decodes zeros."""
+        return torch.zeros(self.code_bytes(nbytes), dtype=torch.uint8, device=device)
 
 
 def chunk_length(count: int, device: torch.device) -> int:

@@ -24,6 +24,7 @@ from memfit.ops import kinds, op_info
 from memfit.rules.bits import Limits
 from memfit.rules.codec import Codec
 from memfit.rules.masks import DropoutMask, Gate
+from memfit.rules.storage import Storage
 from memfit.rules.windows import WindowPositions
 from memfit.tape.records import OpRecord, ValueRecord
 from memfit.tape.tape import Tape
@@ -128,7 +129,7 @@ def exact_codec(tape: Tape, value: ValueRecord, rules: Collection[str]) -> Codec
     return None
 
 
-def resized_codec(codec: Codec, maker: Callable[[], OpRecord]) -> Codec | None:
+def resized_codec(codec: Storage, maker: Callable[[], OpRecord]) -> Storage | None:
     """For the same value at other sizes. `maker` gives the op that has made it."""
     return _window_positions(maker()) if isinstance(codec, WindowPositions) else codec
 

@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from memfit import _torch
-from memfit.analysis.occupancy import Fate
+from memfit.analysis.occupancy import GradientUse
 from memfit.device import allocated_bytes, backend_of
 from memfit.device.backends import lasting_bytes
 from memfit.optimizers import discovery
@@ -120,12 +120,12 @@ class Census:
     # Gradients
 
     @cached_property
-    def _updates(self) -> dict[int, Fate]:
+    def _updates(self) -> dict[int, GradientUse]:
         """Of the gradients that a hook uses."""
-        fates = {key: self._update_of(p) for key, p in self._parameters.items() if p.requires_grad}
-        return {key: fate for key, fate in fates.items() if fate}
+        uses = {key: self._update_of(p) for key, p in self._parameters.items() if p.requires_grad}
+        return {key: use for key, use in uses.items() if use}
 
-    def _update_of(self, parameter: Tensor) -> Fate | None:
+    def _update_of(self, parameter: Tensor) -> GradientUse | None:
         hooks, owner = _torch.accumulation_hooks(parameter), self._owner_of.get(id(parameter))
         steppers = [hook.stepper() for hook in hooks.values() if isinstance(hook, UpdateHook)]
         is_updated = bool(self.supposing and self.supposing.in_backward)
@@ -140,10 +140,12 @@ class Census:
             again = nbytes if isinstance(parameter.grad, FreedGradient) else 0
             if self.reserves and not (owner.offloads or owner.optimizer.state.get(parameter)):
                 again += doubled_bytes(owner.footprint, parameter)
-            return Fate(True, owner.footprint.chunk_bytes([parameter], owner.offloads) + again)
+            return GradientUse(
+                True, owner.footprint.chunk_bytes([parameter], owner.offloads) + again
+            )
         if len(hooks) > len(steppers) or id(parameter) in self.hooks_that_free:
             workspace = owner.footprint.step_bytes([parameter]) if owner else nbytes
-            return Fate(id(parameter) in self.hooks_that_free, workspace)
+            return GradientUse(id(parameter) in self.hooks_that_free, workspace)
         return None
 
     @cached_property
@@ -162,11 +164,13 @@ class Census:
         is_most = 2 * there > sum(map(self._bytes_of, kept))
         return self.may_accumulate and (is_most or self.calls > 1)
 
-    def fates(self) -> tuple[tuple[int, Fate], ...]:
-        fates = dict(self._updates)
+    def gradient_uses(self) -> tuple[tuple[int, GradientUse], ...]:
+        gradient_uses = dict(self._updates)
         for p in self._here(self.leaves) if self._is_accumulating else ():
-            fates[id(p)] = Fate(True, fates[id(p)].workspace if id(p) in fates else 0)
-        return tuple([(id(p), fates[id(p)]) for p in self.leaves if id(p) in fates])
+            gradient_uses[id(p)] = GradientUse(
+                True, gradient_uses[id(p)].workspace if id(p) in gradient_uses else 0
+            )
+        return tuple([(id(p), gradient_uses[id(p)]) for p in self.leaves if id(p) in gradient_uses])
 
     def _gradient_bytes(self, parameter: Tensor) -> int:
         gradient = parameter.grad if parameter.is_leaf else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from memfit.runtime.frame import CallFrame
+from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
 from memfit.utils.log import logger
 
@@ -33,13 +33,13 @@ class TraceChoice:
             return None
         return None if self._trace.obstacle or self._trace.rules != rules else self._trace
 
-    def note(self, frame: CallFrame) -> None:
+    def note(self, state: CallState) -> None:
         """A call of this kind has ended its forward pass."""
-        if frame.follower:
+        if state.follower:
             self._misses = 0
-        elif frame.was_deoptimized:
+        elif state.was_deoptimized:
             self._misses += 1
             if self._misses >= MISSES:
                 self._rest = min(2 ** (self._misses - MISSES + 1), LONGEST_REST)
-        elif self._misses >= MISSES or self._trace.rules != frame.rules:
-            self._trace = Trace(frame)
+        elif self._misses >= MISSES or self._trace.rules != state.rules:
+            self._trace = Trace(state)

@@ -59,7 +59,7 @@ class _Floor(NamedTuple):
 def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None) -> BudgetError:
     """`planner` has found no plan. The least that is named suits a caller who holds all outputs."""
     settings, floor = planner.settings, _floor(holding_all)
-    least, memory = floor.nbytes, settings.memory
+    least, memory = floor.nbytes, settings.limit.step_bytes
     floor.modules.update(_new_gradients(floor.new_gradients, around.modules if around else {}))
     if memory and around:
         floor.modules.update(around.census.by_module(around.modules, floor.is_in_step))
@@ -112,7 +112,7 @@ def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> 
         return
     is_host = backend_of(planner.analysis.device).is_host
     ladder = [("", StepOptions())] if floor.is_in_step else []
-    if floor.parts["gradients"] > WORTH * floor.nbytes or planner.settings.memory:
+    if floor.parts["gradients"] > WORTH * floor.nbytes or planner.settings.limit.step_bytes:
         ladder.append((", in_backward=True", StepOptions(in_backward=True)))
     if floor.parts["optimizer_state"] > WORTH * floor.nbytes:
         place = '"a/folder"' if is_host else "True"
@@ -120,7 +120,7 @@ def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> 
     best = floor.nbytes
     for arguments, options in ladder:
         occupancy = around.occupancy_for(replace(census, supposing=options))
-        is_same_call = occupancy.fates == planner.analysis.occupancy.fates
+        is_same_call = occupancy.gradient_uses == planner.analysis.occupancy.gradient_uses
         other = planner if is_same_call else around.planner_under(occupancy)
         if (least := _least(other, occupancy)) <= (1 - WORTH) * best:
             yield Remedy(_optimize_step(census, arguments, options), best := least)

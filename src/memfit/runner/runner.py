@@ -26,8 +26,8 @@ from torch import nn
 from memfit import _torch
 from memfit.analysis.analysis import Analysis, outline_of
 from memfit.analysis.graph import Graph
+from memfit.analysis.ledger import Sizes
 from memfit.analysis.occupancy import Occupancy
-from memfit.analysis.rescaling import Sizes
 from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.device.backends import shortcomings
@@ -38,10 +38,9 @@ from memfit.reports import Report
 from memfit.rules import rule_names
 from memfit.runner.census import Census
 from memfit.runner.module_names import ModuleNames
-from memfit.runner.planning.cache import CacheEntry, Outlook, PlanCache, Resized
+from memfit.runner.planning.cache import CacheEntry, PlanCache, Prediction, Resized
 from memfit.runner.planning.inputs import Inputs
 from memfit.runner.planning.planner import Decision, Planner, forward_bytes
-from memfit.runner.planning.resizing import Fit
 from memfit.runner.refusal import Surroundings, refusal
 from memfit.runner.replay_reads import ReplayReads
 from memfit.runner.report import report_of
@@ -49,10 +48,11 @@ from memfit.runner.settings import Settings
 from memfit.runner.whole_step import Caller, WholeStep
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
-from memfit.runtime.frame import CallFrame, State
 from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.follower import Follower
+from memfit.runtime.state import CallState, Phase
 from memfit.runtime.watch import OutputWatch
+from memfit.tiling.plugin import plugin_for
 from memfit.utils.collector import without_collecting, without_full_passes
 from memfit.utils.nested import differentiable_outputs, tensors_in
 from memfit.utils.units import format_bytes
@@ -79,14 +79,14 @@ class CallSummary:
 
     entry: CacheEntry
     planner: Planner
-    expected: Decision | Fit | None
+    expected: Decision | None
     """What it set out to follow."""
     strayed_after: int | None = None
     """For how many ops it did, if not to the end."""
     resized: Resized | None = None
     """If its sizes are not the entry's."""
     outputs: OutputWatch | None = None
-    chosen: Decision | Fit | None = None
+    chosen: Decision | None = None
     """What its backward pass follows."""
     number: int = 0
     """How many calls the runner had seen, with this one."""
@@ -113,7 +113,7 @@ class CallSummary:
 class Recording:
     """A call whose forward pass has just ended, and that can be analyzed."""
 
-    frame: CallFrame
+    state: CallState
     inputs: Inputs
     caller: Callable[[], Caller]
     names: ModuleNames
@@ -122,14 +122,14 @@ class Recording:
 
     @cached_property
     def graph(self) -> Graph:
-        return Graph(self.outputs, self.nodes, *self.frame.tape.nodes_by_thread.values())
+        return Graph(self.outputs, self.nodes, *self.state.tape.nodes_by_thread.values())
 
     @cached_property
     def ending(self) -> Hashable:
-        return self.frame.ending(), tuple(tensor.shape for tensor in self.outputs)
+        return self.state.ending(), tuple(tensor.shape for tensor in self.outputs)
 
     def key(self, occupancy: Occupancy) -> Hashable:
-        ops = self.frame.tape.ops
+        ops = self.state.tape.ops
         return tuple(op.call for op in ops), tuple(op.result for op in ops), self.ending, occupancy
 
 
@@ -156,8 +156,8 @@ class Runner:
         with self._lock:
             inputs = inputs._replace(occupancy=self.whole_step.before_call(caller))
             parameters = () if module is None else module.parameters()
-            outlook = self._plans.outlook(inputs, parameters)
-        entry, expected, resized, may_bypass, *_ = outlook
+            prediction = self._plans.predict(inputs, parameters)
+        entry, expected, resized, may_bypass, *_ = prediction
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
         self._calls += 1
@@ -166,32 +166,32 @@ class Runner:
             return run_as_call(None, call)
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
-        frame = CallFrame(rules, expected.execution_plan if expected else None, HeapWatch(self))
-        frame.cache.is_first_of_its_kind = entry is None
-        frame.tiling = outlook.tiling if self._tiles else None
-        if expected and entry and self.settings.adapts_to_the_device:
-            frame.lower_budget = partial(self._lower_budget, entry, expected)
-        readers.register(ReplayReads(frame))
-        if entry and frame.plan and (trace := entry.traces.for_next_call(rules)):
-            frame.follower = without_collecting(Follower, trace, frame.plan, frame)
-            frame.tape.is_sharded = trace.is_sharded
+        state = CallState(rules, expected.execution_plan if expected else None, HeapWatch(self))
+        state.cache.is_first_of_its_kind = entry is None
+        if expected and entry and self.settings.limit.adapts_to_the_device:
+            state.lower_budget = partial(self._lower_budget, entry, expected)
+        readers.register(ReplayReads(state))
+        if entry and state.plan and (trace := entry.traces.for_next_call(rules)):
+            state.follower = without_collecting(Follower, trace, state.plan, state)
+            state.tape.is_sharded = trace.is_sharded
         record = partial(
-            self._record, frame, call, module, caller, inputs, outlook._replace(plan=expected)
+            self._record, state, call, module, caller, inputs, prediction._replace(plan=expected)
         )
-        return record() if frame.follower else without_full_passes(record)
+        return record() if state.follower else without_full_passes(record)
 
     def _record(
         self,
-        frame: CallFrame,
+        state: CallState,
         call: Callable[[], Any],
         module: nn.Module | None,
         caller: Callable[[], Caller],
         inputs: Inputs,
-        outlook: Outlook,
+        prediction: Prediction,
     ) -> Any:
         """Run the forward pass, and see to it that backward will have a plan."""
-        names, entry, expected = ModuleNames(module), outlook.entry, outlook.plan
-        hooks, first_node = ForwardHooks(frame, names), _torch.next_sequence_number()
+        names, entry, expected = ModuleNames(module), prediction.entry, prediction.plan
+        hooks = ForwardHooks(state, names, plugin_for(prediction.tiling if self._tiles else None))
+        first_node = _torch.next_sequence_number()
         try:
             output, ended_in = hooks.run(call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
@@ -199,11 +199,11 @@ class Runner:
                 outputs = differentiable_outputs(output)
                 for tensor in outputs:
                     _torch.free_iteratively(tensor.grad_fn)
-                if outputs or frame.follower or any(frame.live_saves()):
-                    recording = Recording(frame, inputs, caller, names, outputs, nodes)
+                if outputs or state.follower or any(state.live_saves()):
+                    recording = Recording(state, inputs, caller, names, outputs, nodes)
                     entry, resized = self._entry_for(recording, ended_in, entry, expected)
-                    if outlook.on_trial_for not in (None, entry) and not entry.expected:
-                        entry.predecessor, entry.is_on_trial = outlook.on_trial_for, True
+                    if prediction.on_trial_for not in (None, entry) and not entry.expected:
+                        entry.predecessor, entry.is_on_trial = prediction.on_trial_for, True
                     self._seal(recording, entry, expected, resized)
         except BaseException:
             hooks.abandon_plan()
@@ -214,11 +214,11 @@ class Runner:
 
     def room(self, module: nn.Module | None, args: Any, kwargs: Any) -> int | None:
         """Under `memory`, what a call that is not recorded may use now, with its backward pass."""
-        if self.settings.memory is None:
+        if (step_bytes := self.settings.limit.step_bytes) is None:
             return None
         with self._lock:
             occupancy = self.whole_step.before_call(partial(_caller, module, args, kwargs))
-            return occupancy.room(self.settings.memory)
+            return occupancy.room(step_bytes)
 
     def report(self) -> Report:
         with self._lock:
@@ -265,7 +265,7 @@ class Runner:
             return True
         if capture.steps_aside(self):
             return True
-        if (has_hooks := _torch.saved_tensor_hooks_are_set()) and self.settings.budget is not None:
+        if (has_hooks := _torch.saved_tensor_hooks_are_set()) and self.settings.limit.is_given:
             self._warn_once(
                 "hooks",
                 "no budget applies inside checkpoint, save_on_cpu or other saved-tensor hooks. "
@@ -276,43 +276,43 @@ class Runner:
     def _entry_for(
         self,
         recording: Recording,
-        ended_in: State,
+        ended_in: Phase,
         followed: CacheEntry | None,
-        plan: Decision | Fit | None,
+        plan: Decision | None,
     ) -> tuple[CacheEntry, Resized | None]:
         """Tell what kind of call this was. With the entry of other sizes come the call's own."""
-        frame, inputs = recording.frame, recording.inputs
-        if followed and ended_in is State.FOLLOWING and frame.follower:
+        state, inputs = recording.state, recording.inputs
+        if followed and ended_in is Phase.FOLLOWING and state.follower:
             return followed, None
-        if followed and plan and ended_in is State.RESIZED:
-            is_alike = frame.follower or followed.analysis.can_serve(frame)
-            if is_alike and (resized := self._plans.go_on(followed, plan, inputs, Sizes.of(frame))):
+        if followed and plan and ended_in is Phase.RESIZED:
+            is_alike = state.follower or followed.analysis.can_serve(state)
+            if is_alike and (resized := self._plans.go_on(followed, plan, inputs, Sizes.of(state))):
                 return followed, resized
-        deoptimize(frame, "its sizes need another plan")
-        ops, ending = frame.tape.ops, recording.ending
+        deoptimize(state, "its sizes need another plan")
+        ops, ending = state.tape.ops, recording.ending
         is_followed = (
-            followed and ended_in is State.FOLLOWING and len(ops) == len(followed.analysis.ops)
+            followed and ended_in is Phase.FOLLOWING and len(ops) == len(followed.analysis.ops)
         )
         if followed and is_followed and ending == followed.analysis.ending:
             return followed, None
-        frame.abandon_plan()
+        state.abandon_plan()
         if self._plans.is_known(recording.key(inputs.occupancy)):
             return self._entry_under(recording, inputs.occupancy), None
-        if found := self._plans.take_over(inputs, Sizes.of(frame), lambda a: a.resembles(frame)):
+        if found := self._plans.take_over(inputs, Sizes.of(state), lambda a: a.resembles(state)):
             return found
         occupancy = self.whole_step.occupancy(without_collecting(self._census, recording))
         return self._entry_under(recording, occupancy), None
 
     def _census(self, recording: Recording) -> Census:
-        return self.whole_step.learn(recording.frame, recording.graph, recording.caller())
+        return self.whole_step.learn(recording.state, recording.graph, recording.caller())
 
     def _entry_under(self, recording: Recording, occupancy: Occupancy) -> CacheEntry:
-        frame, inputs = recording.frame, recording.inputs._replace(occupancy=occupancy)
+        state, inputs = recording.state, recording.inputs._replace(occupancy=occupancy)
 
         def analyze() -> Analysis:
-            quick = self._plans.has_seen(outline_of(frame.tape))
+            quick = self._plans.has_seen(outline_of(state.tape))
             graph, ending = recording.graph, recording.ending
-            analysis = Analysis(frame, graph, ending, quick, inputs.shapes, occupancy)
+            analysis = Analysis(state, graph, ending, quick, inputs.shapes, occupancy)
             if lacks := " and ".join(shortcomings(analysis.device)):
                 message = f"on this {analysis.device.type} device the numbers stay the same, but"
                 self._warn_once("device", f"{message} {lacks}.")
@@ -324,23 +324,25 @@ class Runner:
         self,
         recording: Recording,
         entry: CacheEntry,
-        expected: Decision | Fit | None,
+        expected: Decision | None,
         resized: Resized | None,
     ) -> None:
-        frame, census, doubted = recording.frame, None, None
+        state = recording.state
+        census: Census | None = None
+        doubted: CacheEntry | None = None
         if not (fits := entry.is_on_trial or self._plans.can_fit(entry)) and self._would_refuse:
-            deoptimize(frame, "no plan fits")
+            deoptimize(state, "no plan fits")
             if census := self.whole_step.trusting_hooks(self._census(recording)):
                 occupancy = self.whole_step.occupancy(census)
                 doubted, entry, resized = entry, self._entry_under(recording, occupancy), None
                 fits = self._plans.can_fit(entry)
         if resized is None:
-            entry.traces.note(frame)
+            entry.traces.note(state)
         inputs = recording.inputs._replace(occupancy=entry.inputs.occupancy)
         self._plans.expect(inputs, entry, resized)
 
         planner = entry.expected.planner if entry.expected else entry.holding_all
-        strayed_after = None if frame.plan else frame.ops_followed
+        strayed_after = None if state.plan else state.ops_followed
         self._last = summary = CallSummary(entry, planner, expected, strayed_after, resized)
         summary.number, summary.without_trust = self._calls, doubted
         summary.trusted = census.hooks_that_free if census else frozenset()
@@ -355,14 +357,14 @@ class Runner:
             )
             self._refuse(entry, entry.holding_all, around)
         is_short = sized.fills_the_host or entry.holding_all.fills_the_device
-        self.whole_step.after_call(frame, inputs.occupancy, is_short)
-        observed = {v: storage for v, storage in frame.outputs.items() if v in entry.observed}
-        summary.outputs = OutputWatch(observed, frame.saves)
-        if self.settings.adapts_to_the_device:
-            frame.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
-        frame.seal(partial(self._choose_plan, summary))
+        self.whole_step.after_call(state, inputs.occupancy, is_short)
+        observed = {v: storage for v, storage in state.outputs.items() if v in entry.observed}
+        summary.outputs = OutputWatch(observed, state.saves)
+        if self.settings.limit.adapts_to_the_device:
+            state.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
+        state.seal(partial(self._choose_plan, summary))
 
-    def _lower_budget(self, entry: CacheEntry, failed: Decision | Fit | None) -> None:
+    def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:
         with self._lock:
             if failed:
                 entry.lower(failed)
@@ -403,7 +405,7 @@ class Runner:
 
     def _count_calls_since(self, number: int) -> None:
         calls = self._calls - number + 1
-        if self.settings.memory and calls > self.whole_step.calls:
+        if self.settings.limit.step_bytes and calls > self.whole_step.calls:
             self.whole_step.calls = calls
             self._warn_once(
                 "calls",

@@ -17,6 +17,7 @@ from memfit.budgets import (
 )
 from memfit.plan import Plan, Problem
 from memfit.rules import rule_names
+from memfit.runner.limits import Limit, limit_for
 
 PlanFunction = Callable[[Problem], Plan]
 USUAL_LISTENING = 0.5
@@ -25,6 +26,8 @@ USUAL_LISTENING = 0.5
 
 @dataclass(frozen=True)
 class Settings:
+    """Pickled models hold these fields by name."""
+
     budget: Budget | None
     max_slowdown: float
     recompute: bool
@@ -38,13 +41,12 @@ class Settings:
     exact: bool = True
 
     @property
-    def adapts_to_the_device(self) -> bool:
-        """Whether running out of memory leads to a lower plan, and not to an error."""
-        return self.budget == "auto" or self.memory is not None
+    def limit(self) -> Limit:
+        return limit_for(self.budget, self.memory)
 
     def slowdown_limit(self, problem: Problem) -> float:
         """By default a budget is not refused just because listening to small ops is dear."""
-        if self.budget is None or not self.slowdown_is_default or not problem.plain_seconds:
+        if not (self.limit.is_given and self.slowdown_is_default and problem.plain_seconds):
             return self.max_slowdown
         listening = problem.overhead_seconds / problem.plain_seconds
         return self.max_slowdown + max(listening - USUAL_LISTENING, 0)
@@ -55,7 +57,7 @@ class Settings:
     @property
     def plans_suit_any_size(self) -> bool:
         """Whether there is no figure that a plan must keep to, and that sizes could upset."""
-        return self.budget in (None, "min", 1.0) and not self.planner
+        return not (self.limit.has_figure or self.planner)
 
     @staticmethod
     def checked(

@@ -30,7 +30,7 @@ from memfit.optimizers import discovery
 from memfit.optimizers.in_backward import UpdateHook, reserve_state
 from memfit.runner.census import Census
 from memfit.runner.settings import Settings
-from memfit.runtime.frame import CallFrame
+from memfit.runtime.state import CallState
 
 Thing = TypeVar("Thing")
 SLACK_BYTES, SLACK = 2**14, 0.001
@@ -50,8 +50,8 @@ class Caller(NamedTuple):
 
 class WholeStep:
     def __init__(self, settings: Settings) -> None:
-        self._memory = settings.memory
-        self._counts_all = settings.memory is not None or settings.budget == "auto"
+        self._memory = settings.limit.step_bytes
+        self._counts_all = settings.limit.adapts_to_the_device
         self._device: torch.device | None = None
         self._leaves: dict[int, weakref.ref[Tensor]] = {}
         self._sources: list[weakref.ref[UntypedStorage]] = []
@@ -75,15 +75,15 @@ class WholeStep:
             return ALONE
         return self.occupancy(self.census(caller()))
 
-    def after_call(self, frame: CallFrame, occupancy: Occupancy, is_short: bool) -> None:
+    def after_call(self, state: CallState, occupancy: Occupancy, is_short: bool) -> None:
         self._ample = occupancy if self._counts_all and not (self._memory or is_short) else None
-        self._outputs = list(frame.outputs.values()) if self._memory else []
+        self._outputs = list(state.outputs.values()) if self._memory else []
 
-    def learn(self, frame: CallFrame, graph: Graph, caller: Caller) -> Census:
+    def learn(self, state: CallState, graph: Graph, caller: Caller) -> Census:
         """From a new kind of call, whose forward pass has just ended."""
-        self._device = device = Accounting.for_call(frame).device
+        self._device = device = Accounting.for_call(state).device
         made, read = list[UntypedStorage](), list[UntypedStorage]()
-        for buffer, storage in frame.tape.living():
+        for buffer, storage in state.tape.living():
             (read if buffer.allocated_at is None else made).append(storage)
         given = [t.untyped_storage() for t in caller.inputs if _torch.is_ordinary(t)]
         passing = set(map(id, [*made, *given, *caller.inputs, *_alive(self._outputs)]))
@@ -143,8 +143,8 @@ class WholeStep:
 
     def occupancy(self, census: Census) -> Occupancy:
         if self._memory is None:
-            fates = census.fates()
-            return Occupancy(fates, coming=self._coming if self._counts_all else int)
+            gradient_uses = census.gradient_uses()
+            return Occupancy(gradient_uses, coming=self._coming if self._counts_all else int)
         parts, stepping = census.outside(), census.stepping()
         need, level = sum(parts.values()), with_slack(parts)
         if census.supposing is None:
@@ -156,7 +156,7 @@ class WholeStep:
         parts["workspace"] += level - need
         sums = level, sum(stepping.values()), self.calls
         return Occupancy(
-            census.fates(), *sums, self._coming, parts, stepping, census.output_bytes()
+            census.gradient_uses(), *sums, self._coming, parts, stepping, census.output_bytes()
         )
 
     def _coming(self) -> int:

@@ -1,6 +1,6 @@
 """The tensors that one call has at hand, and running a schedule's actions on them.
 
-A value is held whole, as a code, or not at all. Only this class writes to its tables:
+A value is held whole, put away by a `Storage`, or not at all. Only this class writes to its tables:
 
     cache.keep(3, storage)                    # in the forward pass
     cache.run([REPLAY op 4, RUN], needs=[4])  # in backward: value 4 is recomputed from value 3
@@ -19,7 +19,7 @@ from memfit.errors import OverwrittenError
 from memfit.layout import Layout
 from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
 from memfit.plan.simulator import Action
-from memfit.rules import Codec
+from memfit.rules import Storage, Stored
 from memfit.tape.marks import is_marked, restore_mark, stop_watching
 from memfit.tape.records import OpRecord
 from memfit.tape.replay import refuse_result, replay
@@ -44,7 +44,7 @@ class ActivationCache:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.whole: dict[int, UntypedStorage] = {}
-        self.codes: dict[int, tuple[Codec, Tensor]] = {}
+        self.stored: dict[int, Stored] = {}
         self.sources: dict[int, UntypedStorage] = {}
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
         self.guards: dict[int, dict[Place, WriteGuard]] = {}
@@ -57,13 +57,13 @@ class ActivationCache:
         """A tensor on each value, since making one from a storage takes a while."""
 
     def at_hand(self) -> set[int]:
-        return self.whole.keys() | self.codes.keys()
+        return self.whole.keys() | self.stored.keys()
 
     def keep(self, value: int, storage: UntypedStorage, is_source: bool = False) -> None:
         (self.sources if is_source else self.whole)[value] = storage
 
     def forget_from(self, first: int) -> None:
-        for table in (self.whole, self.codes, self.sources, self.guards):
+        for table in (self.whole, self.stored, self.sources, self.guards):
             for value in [value for value in table if value >= first]:
                 del table[value]
 
@@ -75,7 +75,7 @@ class ActivationCache:
 
     def drop(self, value: int) -> None:
         self.whole.pop(value, None)
-        self.codes.pop(value, None)
+        self.stored.pop(value, None)
         self._views.pop(value, None)
 
     def guard(self, value: int, guard: WriteGuard, place: Place = None) -> None:
@@ -135,41 +135,38 @@ class ActivationCache:
             if not any(guard.is_broken() for guard in self.guards.get(value, {}).values()):
                 self.guards.pop(value, None)
 
-    def shrink(self, value: int, codec: Codec | None) -> None:
-        """Hold its code in its place, if its data allows one."""
-        if value in self.whole and self._in_order(self._encode, value, codec):
+    def shrink(self, value: int, way: Storage | None) -> None:
+        """Put it away and let go of the whole, if its data allows that."""
+        if value in self.whole and self._in_order(self.put_away, value, self.whole[value], way):
             del self.whole[value]
 
     def _in_order(self, work: Callable[..., Result], *args: Any) -> Result:
         return streams.fenced(streams.others_among(self.tape.streams), work, *args)
 
-    def _encode(self, value: int, codec: Codec | None) -> bool:
-        if codec is None or (code := codec.encode(self.whole[value])) is None:
+    def put_away(self, value: int, data: UntypedStorage, way: Storage | None) -> bool:
+        """False if its data does not allow that."""
+        if (stored := Stored.of(data, way)) is None:
             return False
-        self.codes[value] = codec, code
+        self.stored[value] = stored
         return True
-
-    def decode(self, value: int) -> UntypedStorage:
-        codec, code = self.codes[value]
-        return codec.decode(code, self.tape.values[value].nbytes)
 
     def run(
         self,
         actions: Iterable[Action],
         needs: Collection[int],
-        codec_for: Callable[[int], Codec | None],
+        way_for: Callable[[int], Storage | None],
         check_room: Callable[[], object] | None = None,
     ) -> dict[int, UntypedStorage]:
         """Run the actions that lead up to one node. Returns the storages that it needs.
 
         With `check_room`, which may raise, the node can be served again after any error.
         """
-        codes = {v: self.codes[v] for v in needs if v in self.codes} if check_room else {}
+        codes = {v: self.stored[v] for v in needs if v in self.stored} if check_room else {}
         others = streams.others_among(self.tape.streams)
         try:
-            served = streams.fenced(others, self._run, actions, needs, codec_for, check_room)
+            served = streams.fenced(others, self._run, actions, needs, way_for, check_room)
         except RuntimeError:
-            self.codes |= codes
+            self.stored |= codes
             raise
         for storage in served.values() if others else ():
             streams.lend_to_current(storage)
@@ -179,7 +176,7 @@ class ActivationCache:
         self,
         actions: Iterable[Action],
         needs: Collection[int],
-        codec_for: Callable[[int], Codec | None],
+        way_for: Callable[[int], Storage | None],
         check_room: Callable[[], object] | None,
     ) -> dict[int, UntypedStorage]:
         served: dict[int, UntypedStorage] = {}
@@ -196,11 +193,11 @@ class ActivationCache:
                     if served[value] is self.whole[value]:
                         self.vacate(value, served[value], copy=True)
             elif action.kind == DECODE_FOR_NODE:
-                served[action.subject] = self.decode(action.subject)
-            self.carry_out(action, codec_for)
+                served[action.subject] = self.stored[action.subject].get()
+            self.carry_out(action, way_for)
         return served
 
-    def carry_out(self, action: Action, codec_for: Callable[[int], Codec | None]) -> None:
+    def carry_out(self, action: Action, way_for: Callable[[int], Storage | None]) -> None:
         """All of an action but what it hands to a node."""
         kind, subject, whole, views = action.kind, action.subject, self.whole, self._views
         if kind == REPLAY:
@@ -210,8 +207,8 @@ class ActivationCache:
             else:
                 streams.fenced([op.stream], streams.run_on, op.stream, self._replay, op, action)
         elif kind == DECODE:
-            whole[subject] = self.decode(subject)
-        elif kind == ENCODE and not self._encode(subject, codec_for(subject)):
+            whole[subject] = self.stored[subject].get()
+        elif kind == ENCODE and not self.put_away(subject, whole[subject], way_for(subject)):
             raise UncodableError(subject)
         for value in action.frees:
             whole.pop(value, None)
@@ -219,7 +216,7 @@ class ActivationCache:
             if value in self.guards:
                 del self.guards[value]
         for value in action.code_frees:
-            self.codes.pop(value, None)
+            self.stored.pop(value, None)
 
     def forget_views(self) -> None:
         """For when the forward pass goes on, and may overwrite what they show."""

@@ -26,13 +26,13 @@ from memfit.plan.ancestry import irreplaceable
 from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.runtime.activations import UncodableError
 from memfit.runtime.execution_plan import ExecutionPlan
-from memfit.runtime.frame import CallFrame, State
 from memfit.runtime.handles import Handle
 from memfit.runtime.loans import Loan
 from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.follower import Follower
 from memfit.runtime.native.turns import take_turn
 from memfit.runtime.on_demand import possible, recompute_on_demand
+from memfit.runtime.state import CallState, Phase
 from memfit.tape.replay import replaying
 from memfit.tape.writes import WriteGuard
 from memfit.utils.collector import without_collecting
@@ -44,41 +44,41 @@ TRIES = 4
 
 
 class Recomputer:
-    """What a `Handle` asks for its tensor. All its state is in the frame."""
+    """What a `Handle` asks for its tensor. It keeps nothing beside the `CallState`."""
 
-    def __init__(self, frame: CallFrame) -> None:
-        self.frame = frame
+    def __init__(self, state: CallState) -> None:
+        self.state = state
 
     def serve(self, handle: Handle) -> Tensor:
-        if self.frame.follower and (tensor := self._serve_natively(handle)) is not None:
+        if self.state.follower and (tensor := self._serve_natively(handle)) is not None:
             return tensor
-        if handle.by_value and not self.frame.in_forward:
+        if handle.by_value and not self.state.in_forward:
             tensor = self._tensor_for(handle)  # this makes up for the writes before the pass
             handle.saved.check_version()
             return tensor
-        if self.frame.loans and handle.ready is None:
+        if self.state.loans and handle.ready is None:
             self._end_loans()
         handle.saved.check_version()
-        if not self.frame.in_forward:
+        if not self.state.in_forward:
             return self._tensor_for(handle)
         handle.saved.follow_rebinding()
         if not _torch.graph_is_retained():
-            self.frame.spent.append(handle.saved)
+            self.state.spent.append(handle.saved)
         with _torch.without_dispatch_modes():  # the tape must not take these ops for the model's
             return self._tensor_for(handle)
 
     def _end_loans(self) -> None:
-        with self.frame.lock:
-            while self.frame.loans:
-                replaying(self.frame.loans.pop().end)
+        with self.state.lock:
+            while self.state.loans:
+                replaying(self.state.loans.pop().end)
 
     def _serve_natively(self, handle: Handle) -> Tensor | None:
         """None if the handle has a record of its own by now, to be served by as usual."""
-        frame, saved = self.frame, handle.saved
-        with frame.lock:
-            follower: Follower | None = frame.follower
-            if frame.state not in (State.SEALED, State.BACKWARD):
-                deoptimize(frame, "a backward pass runs inside the call")
+        state, saved = self.state, handle.saved
+        with state.lock:
+            follower: Follower | None = state.follower
+            if state.phase not in (Phase.SEALED, Phase.BACKWARD):
+                deoptimize(state, "a backward pass runs inside the call")
             elif follower and saved.need == "shape":
                 pack = follower.trace.pack_of[saved.index]
                 if saved is follower.trace.packs[pack].saved:
@@ -88,40 +88,40 @@ class Recomputer:
         return handle.settled
 
     def _take_turn(self, handle: Handle) -> None:
-        frame = self.frame
+        state = self.state
         try:
             with _torch.profiler_range(REBUILDING):
                 plan = self._settle_plan()
-                if plan and frame.follower:
+                if plan and state.follower:
                     node = plan.node_of.get(handle.saved.index)
-                    if surprise := take_turn(frame.follower, plan, node):
-                        deoptimize(frame, surprise)
+                    if surprise := take_turn(state.follower, plan, node):
+                        deoptimize(state, surprise)
         except BaseException as error:
-            deoptimize(frame, "a replay has failed")
-            if not (frame.plan and frame.lower_budget and is_out_of_memory(error)):
+            deoptimize(state, "a replay has failed")
+            if not (state.plan and state.lower_budget and is_out_of_memory(error)):
                 raise
         else:
             return
         # Outside the handler, whose traceback may hold tensors.
-        frame.plan = self._lower_plan(frame.plan)
+        state.plan = self._lower_plan(state.plan)
 
     def _settle_plan(self) -> ExecutionPlan | None:
-        frame = self.frame
-        if frame.state is State.SEALED and frame.choose_plan:
+        state = self.state
+        if state.phase is Phase.SEALED and state.choose_plan:
             self._keep_changed_outputs()
             self._drop_changed_operands()
-            chosen = frame.choose_plan()
-            if frame.plan and chosen.limits and chosen.choices != frame.plan.choices:
-                deoptimize(frame, "backward has chosen another plan")
-                frame.abandon_plan()  # a budget has no room for what two plans keep
-            frame.plan = chosen
-            frame.move_to(State.BACKWARD)
-        return frame.plan if frame.state is State.BACKWARD else None
+            chosen = state.choose_plan()
+            if state.plan and chosen.limits and chosen.choices != state.plan.choices:
+                deoptimize(state, "backward has chosen another plan")
+                state.abandon_plan()  # a budget has no room for what two plans keep
+            state.plan = chosen
+            state.move_to(Phase.BACKWARD)
+        return state.plan if state.phase is Phase.BACKWARD else None
 
     def _tensor_for(self, handle: Handle) -> Tensor:
         saved, storage = handle.saved, handle.ready
         if storage is None and saved.need != "shape":
-            with self.frame.lock:
+            with self.state.lock:
                 storage = replaying(self._recompute, handle)
         if handle.settled is not None:
             return handle.settled
@@ -132,20 +132,20 @@ class Recomputer:
         return saved.layout.view(storage, saved.offset)
 
     def _recompute(self, handle: Handle) -> UntypedStorage:
-        frame = self.frame
+        state = self.state
         with _torch.profiler_range(REBUILDING):
             if handle.ready is not None:  # another thread came first
                 return handle.ready
             if plan := self._settle_plan():
                 return self._advance(plan, handle)
-            return recompute_on_demand(frame, handle)
+            return recompute_on_demand(state, handle)
 
     def _keep_changed_outputs(self) -> None:
         """An output may be dropped and recomputed, unless the caller has written to it first."""
-        frame = self.frame
-        for buffer in frame.survivors:
-            if (storage := frame.cache.if_changed(buffer.value.index)) is not None:
-                for saved in frame.live_saves(buffer):
+        state = self.state
+        for buffer in state.survivors:
+            if (storage := state.cache.if_changed(buffer.value.index)) is not None:
+                for saved in state.live_saves(buffer):
                     handle = saved.handle()
                     if handle and not handle.by_value and handle.override() is None:
                         handle.tensor = saved.layout.view(storage, saved.offset)
@@ -153,47 +153,47 @@ class Recomputer:
 
     def _drop_changed_operands(self) -> None:
         """An output that was saved by value, such as the logits, is replayed after a write."""
-        frame = self.frame
-        for value in [buffer.value for buffer in frame.survivors if frame.tiling]:
-            saves = [s for s in frame.live_saves() if s.buffer.value.index == value.index]
+        state = self.state
+        for value in [buffer.value for buffer in state.survivors if state.tiling]:
+            saves = [s for s in state.live_saves() if s.buffer.value.index == value.index]
             saves = [s for s in saves if (handle := s.handle()) and handle.by_value]
             if not saves or value.must_save:
                 continue
-            if frame.cache.if_changed(value.index) is not None:
-                deoptimize(frame, "an output has been written to")
-                frame.cache.drop(value.index)
-                del frame.cache.guards[value.index]
+            if state.cache.if_changed(value.index) is not None:
+                deoptimize(state, "an output has been written to")
+                state.cache.drop(value.index)
+                del state.cache.guards[value.index]
             for saved in saves:
                 if saved.alias is not None:
                     saved.version = _torch.version_of(saved.alias)
 
     def _advance(self, plan: ExecutionPlan, handle: Handle, tries: int = TRIES) -> UntypedStorage:
         """Run the schedule up to this handle's node, and give all its handles their storages."""
-        frame, node = self.frame, plan.node_of[handle.saved.index]
-        while frame.served:
-            if earlier := frame.served.pop()():
+        state, node = self.state, plan.node_of[handle.saved.index]
+        while state.served:
+            if earlier := state.served.pop()():
                 earlier.ready = None
-        if is_new_pass := frame.scheduled_pass != _torch.backward_pass_id():
+        if is_new_pass := state.scheduled_pass != _torch.backward_pass_id():
             self._drop_changed_operands()
-            frame.cache.start_pass()
-        if is_new_pass or not (frame.schedule and frame.schedule[-1][0] == node):
+            state.cache.start_pass()
+        if is_new_pass or not (state.schedule and state.schedule[-1][0] == node):
             without_collecting(self._reschedule, plan, node)
-        schedule, frame.schedule = frame.schedule, []  # void until the actions have all run
-        check_room = partial(plan.check_room, node) if frame.lower_budget and tries else None
+        schedule, state.schedule = state.schedule, []  # void until the actions have all run
+        check_room = partial(plan.check_room, node) if state.lower_budget and tries else None
         try:
             self._serve_nodes(plan, schedule, check_room)
         except RuntimeError as error:
             if not (check_room and is_out_of_memory(error)):
                 raise
-            tries, frame.plan = tries - 1, self._lower_plan(plan)
+            tries, state.plan = tries - 1, self._lower_plan(plan)
         except UncodableError as error:
             kept, coded = plan.choices.kept | {error.value}, plan.choices.coded - {error.value}
-            frame.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
+            state.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
         else:
-            frame.schedule = schedule
+            state.schedule = schedule
             assert handle.ready is not None
             return handle.ready
-        return self._advance(frame.plan, handle, tries)
+        return self._advance(state.plan, handle, tries)
 
     def _serve_nodes(
         self,
@@ -202,18 +202,18 @@ class Recomputer:
         check_room: Callable[[], object] | None,
     ) -> None:
         """Run the next node's actions, and give its handles their storages."""
-        frame, cache = self.frame, self.frame.cache
+        state, cache = self.state, self.state.cache
         node, actions = schedule.pop()
         nodes = plan.simulator.problem.nodes
-        storages = cache.run(actions, nodes[node].needs, frame.codec_for, check_room)
+        storages = cache.run(actions, nodes[node].needs, state.way_for, check_room)
         handles = self._handles_of(plan, node)
         for each in handles:
             each.ready = storages[each.saved.buffer.value.index]
         if nodes[node].may_write:
             self._lend(handles)
         if _torch.graph_is_retained():
-            frame.served = [each.saved.handle for each in handles]
-        elif not (plan.requests or frame.loans or streams.others_among(frame.tape.streams)):
+            state.served = [each.saved.handle for each in handles]
+        elif not (plan.requests or state.loans or streams.others_among(state.tape.streams)):
             # Their handles then hold what the schedule frees, for just as long as it would have.
             while schedule and len(schedule[-1][1]) == IDLE_ACTIONS:
                 if nodes[schedule[-1][0]].may_write:
@@ -222,7 +222,7 @@ class Recomputer:
 
     def _lend(self, handles: list[Handle]) -> None:
         """To a node that may write to them."""
-        frame, cache = self.frame, self.frame.cache
+        state, cache = self.state, self.state.cache
         for buffer in {handle.saved.buffer for handle in handles}:
             own = [handle for handle in handles if handle.saved.buffer is buffer]
             value, storage = buffer.value.index, own[0].ready
@@ -231,13 +231,13 @@ class Recomputer:
             # This schedule replays nothing from it, but one that is made later might.
             if is_held and not buffer.value.must_save and value not in cache.guards:
                 cache.guard(value, WriteGuard(flat(storage, torch.uint8)))
-            saves = [saved for saved in frame.live_saves(buffer) if saved.handle() not in own]
+            saves = [saved for saved in state.live_saves(buffer) if saved.handle() not in own]
             if others := [saved for saved in saves if saved.need != "shape"]:
-                frame.loans.append(Loan(storage, own, others, is_shared=is_held))
+                state.loans.append(Loan(storage, own, others, is_shared=is_held))
 
     def _serve_ahead(self, plan: ExecutionPlan, node: int, actions: list[Action]) -> None:
         """A node that needs no work."""
-        cache = self.frame.cache
+        cache = self.state.cache
         for handle in self._handles_of(plan, node):
             saved, value = handle.saved, handle.saved.buffer.value.index
             handle.ready = cache.whole[value]
@@ -245,23 +245,23 @@ class Recomputer:
             if is_final and handle.tensor is None:
                 handle.settled = cache.tensor_for((value, saved.layout, saved.offset))
         for action in actions:
-            cache.carry_out(action, self.frame.codec_for)
+            cache.carry_out(action, self.state.way_for)
 
     def _lower_plan(self, plan: ExecutionPlan) -> ExecutionPlan:
         """Memory has run out. Dropping all that can be replayed lets its blocks merge again."""
-        frame, cache, problem = self.frame, self.frame.cache, plan.simulator.problem
+        state, cache, problem = self.state, self.state.cache, plan.simulator.problem
         needs = [value for node in self._waiting(plan) for value in problem.nodes[node].needs]
-        lasting = irreplaceable(problem, needs, cache.whole.keys(), cache.codes.keys())
-        for value in cache.at_hand() - lasting - frame.always_kept - cache.guards.keys():
-            if not frame.tape.values[value].must_save:
+        lasting = irreplaceable(problem, needs, cache.whole.keys(), cache.stored.keys())
+        for value in cache.at_hand() - lasting - state.always_kept - cache.guards.keys():
+            if not state.tape.values[value].must_save:
                 cache.drop(value)
-        assert frame.lower_budget
-        assert frame.choose_plan
-        frame.lower_budget()
-        return frame.choose_plan()
+        assert state.lower_budget
+        assert state.choose_plan
+        state.lower_budget()
+        return state.choose_plan()
 
     def _waiting(self, plan: ExecutionPlan) -> list[int]:
-        saves = self.frame.saves
+        saves = self.state.saves
         nodes = {
             node
             for index, node in plan.node_of.items()
@@ -270,17 +270,17 @@ class Recomputer:
         return sorted(nodes)
 
     def _reschedule(self, plan: ExecutionPlan, first: int) -> None:
-        cache, problem, waiting = self.frame.cache, plan.simulator.problem, self._waiting(plan)
+        cache, problem, waiting = self.state.cache, plan.simulator.problem, self._waiting(plan)
         order = [node for node in waiting if node >= first]
         # Nodes that were passed over, or that may run again, must stay servable.
         later = waiting if _torch.graph_is_retained() else waiting[: -len(order)]
         needs = [value for node in later for value in problem.nodes[node].needs]
-        at_hand = cache.whole.keys(), cache.codes.keys()
+        at_hand = cache.whole.keys(), cache.stored.keys()
         lasting = irreplaceable(problem, needs, *at_hand)
         actions = possible(plan.simulator.schedule(plan.choices, *at_hand, order, lasting))
-        self.frame.schedule = list(zip(order, actions, strict=True))[::-1]
-        self.frame.scheduled_pass = _torch.backward_pass_id()
+        self.state.schedule = list(zip(order, actions, strict=True))[::-1]
+        self.state.scheduled_pass = _torch.backward_pass_id()
 
     def _handles_of(self, plan: ExecutionPlan, node: int) -> list[Handle]:
-        saves = self.frame.saves
+        saves = self.state.saves
         return [handle for index in plan.saves_of[node] if (handle := saves[index].handle())]

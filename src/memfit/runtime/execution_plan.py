@@ -13,13 +13,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
 from memfit.tape.records import OpRecord
+
+if TYPE_CHECKING:
+    from memfit.runtime.trace import Trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +33,7 @@ class ExecutionPlan:
     """Which values the forward pass keeps or encodes, and which are recomputed how often."""
     simulator: Simulator
     """Turns the choices into a schedule, by the same code that has predicted their peak."""
-    ops: tuple[OpRecord, ...]
-    """The expected records. A call puts these very ones on its tape, where its ops agree."""
-    dropped: frozenset[int]
-    """The values that are neither kept nor encoded."""
-    saves: tuple[tuple[str, int | None], ...]
-    """For each saved tensor, the name of the module that saves it, and its `released_at`."""
+    trace: Trace
     saves_of: tuple[tuple[int, ...], ...]
     """For each of the problem's nodes, the indices of its saved tensors."""
     node_of: Mapping[int, int]

@@ -2,7 +2,7 @@
 
 made in the call         a `Handle`, which asks the call's recomputer when backward unpacks it
 a weight or an input     a `Passthrough`, which holds the tensor as autograd would
-a deferred value         a `Composite` of those two for its operands: see `deferred_saves.py`
+a deferred value         a `Composite` of those two for its operands: see `tiling/saves.py`
 """
 
 from __future__ import annotations

@@ -18,42 +18,42 @@ from memfit.errors import MemfitError
 from memfit.layout import flat
 from memfit.plan import Code, Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Action, Simulator
-from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import Handle, handles_in
+from memfit.runtime.state import CallState
 from memfit.tape import marks
 from memfit.tape.records import OpRecord
 
 PASSING = "it was rebuilt for a backward pass inside the call"
 
 
-def recompute_on_demand(frame: CallFrame, handle: Handle) -> UntypedStorage:
-    recording = frame.in_forward
-    if recording and not frame.has_inner_backward:
-        _follow_all_kept(frame)
-    cache, value = frame.cache, handle.saved.buffer.value.index
+def recompute_on_demand(state: CallState, handle: Handle) -> UntypedStorage:
+    recording = state.in_forward
+    if recording and not state.has_inner_backward:
+        _follow_all_kept(state)
+    cache, value = state.cache, handle.saved.buffer.value.index
     lasts = not recording or _torch.graph_is_retained()
     if lasts and not handle.saved.buffer.value.must_save:
-        frame.always_kept.add(value)
-    if value in cache.whole or value in cache.codes:
-        return cache.whole[value] if value in cache.whole else cache.decode(value)
+        state.always_kept.add(value)
+    if value in cache.whole or value in cache.stored:
+        return cache.whole[value] if value in cache.whole else cache.stored[value].get()
     handles = [each for each in {handle, *_ahead(handle)} if each.saved.need != "shape"]
     if recording:
-        _drop_doubtful(frame)
-    found, rebuilt = _storages(frame, handles)
+        _drop_doubtful(state)
+    found, rebuilt = _storages(state, handles)
     if lasts:
         for index, storage in (found | rebuilt).items():
             cache.keep(index, storage)
         # The tape must come out the same whether a value was kept or rebuilt.
         for buffer in {each.saved.buffer for each in handles} if recording else ():
             if buffer.value.index in rebuilt:
-                frame.tape.follow(buffer, rebuilt[buffer.value.index])
+                state.tape.follow(buffer, rebuilt[buffer.value.index])
                 marks.mark(flat(rebuilt[buffer.value.index], torch.uint8))
         return cache.whole[value]
 
     # Autograd frees each handle as its node runs. Until then the forward pass holds these.
     for storage in rebuilt.values():
-        if not frame.tape.find(storage):
-            frame.tape.add_buffer(storage, len(frame.tape.ops), None, PASSING)
+        if not state.tape.find(storage):
+            state.tape.add_buffer(storage, len(state.tape.ops), None, PASSING)
     found |= rebuilt
     for each in handles:
         each.ready = found.get(each.saved.buffer.value.index)
@@ -69,25 +69,25 @@ def possible(actions: list[list[Action]] | None) -> list[list[Action]]:
     return actions
 
 
-def _follow_all_kept(frame: CallFrame) -> None:
+def _follow_all_kept(state: CallState) -> None:
     """They are about to be read by ops again, so the tape must know those that it has forgotten."""
-    frame.has_inner_backward = True
-    frame.cache.forget_views()
-    for buffer in frame.saves_on:
+    state.has_inner_backward = True
+    state.cache.forget_views()
+    for buffer in state.saves_on:
         storage = buffer.storage() if buffer.storage else None
-        if storage is not None and not frame.tape.find(storage):
-            frame.tape.follow(buffer, storage)
+        if storage is not None and not state.tape.find(storage):
+            state.tape.follow(buffer, storage)
             marks.mark(_torch.empty_tensor_on(storage))
 
 
-def _drop_doubtful(frame: CallFrame) -> None:
+def _drop_doubtful(state: CallState) -> None:
     """No replay may start from a value that is kept, but may have been written to unseen."""
-    frame.cache.stop_watching_host_sources()
-    for buffer, storage in frame.tape.living():
+    state.cache.stop_watching_host_sources()
+    for buffer, storage in state.tape.living():
         index = buffer.value.index
-        is_kept = not buffer.value.must_save and frame.cache.whole.get(index) is storage
+        is_kept = not buffer.value.must_save and state.cache.whole.get(index) is storage
         if is_kept and not marks.storage_is_marked(storage):
-            frame.cache.drop(index)
+            state.cache.drop(index)
 
 
 def _ahead(handle: Handle) -> Iterator[Handle]:
@@ -103,10 +103,10 @@ def _ahead(handle: Handle) -> Iterator[Handle]:
 
 
 def _storages(
-    frame: CallFrame, handles: list[Handle]
+    state: CallState, handles: list[Handle]
 ) -> tuple[dict[int, UntypedStorage], dict[int, UntypedStorage]]:
     """Of the values that are not in the cache, those that are still alive, and the rebuilt rest."""
-    cache, alive, missing = frame.cache, {}, set()
+    cache, alive, missing = state.cache, {}, set()
     at_hand = cache.at_hand()
     for buffer in {handle.saved.buffer for handle in handles}:
         if buffer.value.index in at_hand:
@@ -116,23 +116,23 @@ def _storages(
         else:
             missing.add(buffer.value.index)
     needs = tuple(sorted(missing))
-    simulator = Simulator(_uncosted_problem(frame, Node(needs, 0.0)))
-    actions = simulator.schedule(Plan(), cache.whole.keys(), cache.codes.keys(), [0], at_hand)
+    simulator = Simulator(_uncosted_problem(state, Node(needs, 0.0)))
+    actions = simulator.schedule(Plan(), cache.whole.keys(), cache.stored.keys(), [0], at_hand)
     try:
-        return alive, cache.run(possible(actions)[0], needs, frame.codec_for)
+        return alive, cache.run(possible(actions)[0], needs, state.way_for)
     finally:
         cache.forget_views()
 
 
-def _uncosted_problem(frame: CallFrame, node: Node) -> Problem:
+def _uncosted_problem(state: CallState, node: Node) -> Problem:
     """What depends on what, which is enough to make a schedule from."""
-    codes = {value: Code(1, codec.exact) for value, (codec, _) in frame.cache.codes.items()}
-    values = tuple(Value(0, 0, code=codes.get(value.index)) for value in frame.tape.values)
-    return Problem(values, tuple(uncosted_op(frame, op) for op in frame.tape.ops), (node,))
+    codes = {value: Code(1, each.way.exact) for value, each in state.cache.stored.items()}
+    values = tuple(Value(0, 0, code=codes.get(value.index)) for value in state.tape.values)
+    return Problem(values, tuple(uncosted_op(state, op) for op in state.tape.ops), (node,))
 
 
-def uncosted_op(frame: CallFrame, op: OpRecord) -> Op:
+def uncosted_op(state: CallState, op: OpRecord) -> Op:
     if not op.replayable:
         return Op((), (), 0.0)
-    inputs = tuple(value for value in op.inputs if value not in frame.cache.sources)
+    inputs = tuple(value for value in op.inputs if value not in state.cache.sources)
     return Op(inputs, op.outputs, 0.0, overwrites=tuple(old for old, _ in op.written))

@@ -10,33 +10,33 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.layout import Layout
-from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import SavedTensor
+from memfit.runtime.state import CallState
 from memfit.tape.records import Buffer
 
 
-def offer_substitute(frame: CallFrame, saved: SavedTensor, result: Tensor) -> None:
-    buffer = frame.tape.find(result.untyped_storage())
+def offer_substitute(state: CallState, saved: SavedTensor, result: Tensor) -> None:
+    buffer = state.tape.find(result.untyped_storage())
     if buffer and Layout.of(result) == saved.layout:
-        frame.substitutes.append((saved, buffer, buffer.value, int(result.storage_offset())))
+        state.substitutes.append((saved, buffer, buffer.value, int(result.storage_offset())))
 
 
-def take_substitutes(frame: CallFrame) -> None:
+def take_substitutes(state: CallState) -> None:
     """Those that spare a tensor. Only the end of the forward pass shows which do."""
-    for saved, buffer, value, offset in frame.substitutes:
+    for saved, buffer, value, offset in state.substitutes:
         if (
             buffer.value is not value
-            or _may_change(frame, buffer)
-            or _may_change(frame, saved.buffer)
+            or _may_change(state, buffer)
+            or _may_change(state, saved.buffer)
         ):
             continue
-        if frame.is_needed_whole(buffer) and not frame.is_needed_whole(saved.buffer):
-            frame.substitute(saved, buffer, offset)
+        if state.is_needed_whole(buffer) and not state.is_needed_whole(saved.buffer):
+            state.substitute(saved, buffer, offset)
 
 
-def _may_change(frame: CallFrame, buffer: Buffer) -> bool:
+def _may_change(state: CallState, buffer: Buffer) -> bool:
     """Unseen, or by others once the call is over."""
     storage = buffer.storage() if buffer.storage else None
-    storage = storage if storage is not None and frame.tape.find(storage) else None
+    storage = storage if storage is not None and state.tape.find(storage) else None
     is_shared = storage is not None and (_torch.has_tensors(storage) or not storage.resizable())
     return is_shared or bool(buffer.value.must_save)

@@ -13,41 +13,42 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.device import backend_of
-from memfit.runtime.frame import CallFrame, Pack
+from memfit.runtime.state import CallState, Pack
 from memfit.tape.marks import storage_is_marked
 from memfit.tape.records import OpRecord
 from memfit.tape.tape import COPY
 
 
 class Trace:
-    def __init__(self, frame: CallFrame) -> None:
+    def __init__(self, state: CallState) -> None:
         """The call's forward pass has just ended."""
-        tape, cache = frame.tape, frame.cache
+        tape, cache = state.tape, state.cache
         self.steps = tuple(tape.ops)
         self.values = tuple(tape.values)
         self.buffers = tuple(tape.buffers)
-        self.survivors = tuple(frame.survivors)
-        self.rules = frame.rules
+        self.survivors = tuple(state.survivors)
+        self.rules = state.rules
         self.streams = frozenset(tape.streams)
         self.is_sharded = tape.is_sharded
-        self.first_tiled_step = frame.first_tiled_step
+        self.first_tiled_step = state.first_tiled_step
 
         # What autograd has saved
-        self.packs = tuple(map(_without_tensors, frame.packs))
+        self.packs = tuple(map(_without_tensors, state.packs))
         self.pack_of = tuple(index for index, pack in enumerate(self.packs) if pack.saved)
         """For each saved tensor, its place among the packs."""
+        self.saves = tuple(pack.saved for pack in self.packs if pack.saved)
         self.unused_packs = tuple(
             index
-            for index, pack in enumerate(frame.packs)
+            for index, pack in enumerate(state.packs)
             if pack.saved and not pack.saved.handle()
         )
         """Those that autograd has dropped again before the call ended."""
-        self.needed = frozenset(b.value.index for b in frame.saves_on if frame.is_needed(b))
-        self.codecs = {buffer.value.index: frame.codec_of(buffer) for buffer in frame.saves_on}
-        self.encoded = frozenset(cache.codes)
+        self.needed = frozenset(b.value.index for b in state.saves_on if state.is_needed(b))
+        self.ways = {buffer.value.index: state.way_to_store(buffer) for buffer in state.saves_on}
+        self.encoded = frozenset(cache.stored)
 
         # What replays read and can't recompute
-        self.replay_inputs = frame.replay_inputs.values()
+        self.replay_inputs = state.replay_inputs.values()
         self.sources = frozenset(cache.sources)
         self.guarded = {value: frozenset(guards) for value, guards in cache.guards.items()}
         """The places that have a guard, by value."""
@@ -63,7 +64,7 @@ class Trace:
         )
         """The sources to which the forward pass itself has taken a pointer."""
 
-        self.obstacle = _obstacle_in(frame)
+        self.obstacle = _obstacle_in(state)
         """Why the native follower can't follow it, if so."""
         self.lowered: Any = None
         """The follower's tables, which it makes when it first needs them."""
@@ -75,15 +76,15 @@ def _without_tensors(pack: Pack) -> Pack:
     return pack._replace(saved=replace(pack.saved, alias=None))
 
 
-def _obstacle_in(frame: CallFrame) -> str | None:
-    tape, saves = frame.tape, frame.saves
-    held = {v for v in frame.replay_inputs.values() if tape.values[v].must_save != COPY}
+def _obstacle_in(state: CallState) -> str | None:
+    tape, saves = state.tape, state.saves
+    held = {v for v in state.replay_inputs.values() if tape.values[v].must_save != COPY}
     handles = (handle for saved in saves if (handle := saved.handle()))
-    if not frame.is_heard_natively:
+    if not state.is_heard_natively:
         return "it was recorded by a dispatch mode"
-    if frame.hints:
+    if state.hints:
         return "it has hints"
-    if frame.has_inner_backward:
+    if state.has_inner_backward:
         return "it has a backward pass inside"
     if len(tape.streams) > 1:
         return "it uses several streams"
@@ -91,9 +92,9 @@ def _obstacle_in(frame: CallFrame) -> str | None:
         return "it has a conjugate or negative view"
     if any(value.nbytes != tape.values[value.first].nbytes for value in tape.values):
         return "it resizes a tensor"
-    if any(tape.values[v].overwritten_at is not None for v in held | frame.cache.sources.keys()):
+    if any(tape.values[v].overwritten_at is not None for v in held | state.cache.sources.keys()):
         return "it overwrites a weight or an input that it has read"
-    if frame.has_set_aside or any(saved.final_version != saved.version for saved in saves):
+    if state.has_set_aside or any(saved.final_version != saved.version for saved in saves):
         return "it overwrites a saved tensor"
     if any(handle.override() is not None for handle in handles):
         return "it rebinds a saved tensor"

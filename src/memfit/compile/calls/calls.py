@@ -66,7 +66,7 @@ def current_call() -> Call | None:
 
 def rough_runner(wanted: Settings) -> Runner:
     """For a step that runs only until there is compiled code, and that is never refused."""
-    planner = wanted.planner or (_low if isinstance(wanted.budget, float) else roughly)
+    planner = wanted.planner or (_low if wanted.limit.share else roughly)
     return Runner(replace(wanted, strict=False, planner=planner, exact=True), quiet=True)
 
 

@@ -80,8 +80,8 @@ class CallPlanner:
         """`planner` is the eager one of the observed call."""
         self.planner, self._all_runs, self._settings, self._store = planner, runs, settings, store
         self.plain_bytes, self.budget_bytes = plain_peak(planner, runs), planner.budget_bytes
-        if isinstance(settings.budget, float) and self.plain_bytes < planner.plain_bytes:
-            self.budget_bytes = int(settings.budget * self.plain_bytes)
+        if (share := settings.limit.share) and self.plain_bytes < planner.plain_bytes:
+            self.budget_bytes = int(share * self.plain_bytes)
         device = planner.analysis.device
         self._counted = Accounting(device, backend_of(device).unsplit_bytes > 0)
         self._limit = settings.max_slowdown if settings.recompute else 1.0
@@ -234,7 +234,7 @@ class CallPlanner:
             plan = simulator.adopt(self._settings.planner(simulator.problem))
             return Solution(splice, simulator, plan, budget)
         if target and any(graph.is_dynamic for graph in variants):
-            is_share = isinstance(self._settings.budget, float)
+            is_share = self._settings.limit.share is not None
             roomy = target / (GROWTH_OF_A_SHARE if is_share else GROWTH_OF_BYTES)
             least = _peak(simulator, self._smallest(simulator))
             target = int(min(target, max(roomy, least + (target - least) / 4)))
@@ -250,7 +250,7 @@ class CallPlanner:
         ):
             return plan
         smallest = self._smallest(simulator)
-        if self._settings.budget is None:
+        if not self._settings.limit.is_given:
             return smallest
         least = max(_peak(simulator, smallest), target or 0)
         return search(simulator, least, self._limit, [smallest])

@@ -30,6 +30,7 @@ from memfit.runner.planning.planner import Planner
 from memfit.runner.refusal import Surroundings
 from memfit.runner.runner import Runner
 from memfit.runner.settings import Settings
+from memfit.utils.log import logger
 from memfit.utils.nested import differentiable_outputs, tensors_in
 from memfit.utils.units import format_bytes
 
@@ -150,7 +151,7 @@ class CompilingRunner(Runner):
         output = runner.run(inside, module, args, kwargs) if runner else inside(*args, **kwargs)
         with self._lock:
             self._followed = call.plans[0]
-            if self.settings.memory:
+            if self.settings.limit.step_bytes:
                 self.whole_step.after_a_call_without_a_tape(tensors_in(output))
             if call.has_strayed or (self._followed.graphs and not call.counts):
                 self._strayed.add(signature)
@@ -190,12 +191,13 @@ class CompilingRunner(Runner):
                     self._followed = plan
 
     def _plan(self, signature: Signature, observation: Observation, eager: Planner) -> CallPlan:
-        if self.settings.memory:  # the first call has only just shown what is beside it
+        if self.settings.limit.step_bytes:  # the first call has only just shown what is beside it
             signature = signature._replace(room=eager.budget_bytes)
         settings = self._settings_for(signature)
         planner = CallPlanner(eager, observation.runs, settings, self._store)
         codes, budget = planner.compile(), planner.budget_bytes
         self._searches += planner.searches
+        logger.info("Planned %d compiled graphs: a new kind of call.", len(codes))
         if not codes:
             runner = _EagerRunner(settings, self, eager, 0)
             return CallPlan(signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int)
@@ -214,7 +216,7 @@ class CompilingRunner(Runner):
         growth = None
         if any(graph.is_dynamic for graph in graphs):
             # Attention's memory may grow as the square of a length.
-            has_room = budget and not between and not isinstance(settings.budget, float)
+            has_room = budget and not between and settings.limit.share is None
             growth = max(math.sqrt(budget / peak), 1) if budget and has_room else 1.0
             growth = math.inf if budget is None else growth
         figures = planner.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
@@ -268,7 +270,7 @@ class _EagerRunner(Runner):
 def _shortfall(whole: Planner, given: int, least: int) -> str:
     """`whole` is the eager planner of the observed call, and the sizes are for the call alone."""
     name = "budget"
-    if memory := whole.settings.memory:
+    if memory := whole.settings.limit.step_bytes:
         occupancy = whole.analysis.occupancy
         in_call = occupancy.outside + occupancy.calls * least
         name, given = "memory", memory

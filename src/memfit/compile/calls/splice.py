@@ -200,8 +200,8 @@ class Splice:
             approach, waiting, running = (base + level for level in levels)
             yield plan.Node(needs, node.seconds, approach, waiting, running)
         # A graph hands over all its gradients at once, and only then can hooks update the weights.
-        fates = self._planner.analysis.occupancy.fates
-        if update := max((fate.workspace for _, fate in fates), default=0):
+        gradient_uses = self._planner.analysis.occupancy.gradient_uses
+        if update := max((use.workspace for _, use in gradient_uses), default=0):
             yield plan.Node((), 0.0, base + sum(map(sizes.nbytes, model.backward.results)) + update)
 
     def _fill_values(self, index: int) -> None:

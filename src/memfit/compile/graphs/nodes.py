@@ -17,6 +17,7 @@ from memfit import _torch
 from memfit._torch import dynamo, inductor
 from memfit.compile.graphs.sizes import tensors_of
 from memfit.ops import draws, kinds, op_info
+from memfit.ops.replayable import may_race
 
 _POINTWISE = kinds.POINTWISE_COPIES | kinds.names(
     "convert_element_type fma full scalar_tensor iota arange empty empty_strided empty_permuted "
@@ -135,7 +136,11 @@ def can_replay(node: fx.Node, is_fused: bool) -> bool:
     name = name_of(node)
     if not name or mutates(node) or node.meta.get("unbacked_bindings"):
         return False
-    if name in kinds.STATEFUL | kinds.RACING or (is_fused and name in _CHOICES and _indexes(node)):
+    if name in kinds.STATEFUL or (is_fused and name in _CHOICES and _indexes(node)):
+        return False
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
+    devices = {each.device for each in tensors_of(node)}
+    if any(may_race(op_info(node.target), args, dict(kwargs), device) for device in devices):
         return False
     if is_random(node):
         # Inductor may choose other strides for the replay, and so put the numbers elsewhere.

@@ -21,7 +21,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from memfit.analysis.analysis import Analysis
-from memfit.analysis.rescaling import Sizes
+from memfit.analysis.ledger import Sizes
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.device import backend_of
 from memfit.plan import Plan
@@ -30,10 +30,12 @@ from memfit.runner.planning import tilings
 from memfit.runner.planning.forecast import Bounds, Forecast
 from memfit.runner.planning.inputs import Inputs
 from memfit.runner.planning.planner import Decision, Planner
-from memfit.runner.planning.resizing import Fit, Resizer
+from memfit.runner.planning.resizing import Resizer
 from memfit.runner.settings import Settings
 from memfit.tiling.tiler import Tiling
 from memfit.utils.collector import without_collecting
+from memfit.utils.log import logger
+from memfit.utils.units import format_bytes
 
 Key = TypeVar("Key")
 Item = TypeVar("Item")
@@ -72,11 +74,13 @@ class CacheEntry:
         self.inputs, self.forecast = inputs, forecast
         self.optional = frozenset(analysis.survivors.keys() - analysis.roots)
         """What a budget may count on the caller to drop: all but what the loss is taken of."""
-        self.observed = self.optional if settings.budget == "min" else frozenset(analysis.survivors)
+        limit = settings.limit
+        self.observed = self.optional if limit.seeks_least else frozenset(analysis.survivors)
+        """The outputs of which it matters whether the caller still holds them."""
         self._start_over(None)
-        if settings.memory and self.holding_all.fills_the_device:
+        if limit.step_bytes and self.holding_all.fills_the_device:
             # A limit that is the device's own size leaves no room for fragmentation.
-            free = self.holding_all.free_bytes() or 0
+            free = self.holding_all.situation.free_bytes() or 0
             spare = SPARE_BLOCKS * backend_of(analysis.device).unsplit_bytes
             free = max(min(int(AUTO_SHARE * free), free - spare), LEAST_BYTES)
             if free < (self.holding_all.budget_bytes or 0):
@@ -103,7 +107,8 @@ class CacheEntry:
         least, most = inputs.factors_over(self.inputs)
         shrinking = growth = float(REACH)
         if expected.is_idle:  # a larger call may have time to spare for recomputing
-            shrinking, growth = sys.maxsize, sys.maxsize if settings.budget else NEAR
+            shrinking = sys.maxsize
+            growth = sys.maxsize if settings.limit.is_given else NEAR
         elif self.analysis.convolves and not settings.plans_suit_any_size:  # noqa: SIM102
             # Other libraries pick among algorithms whose workspaces have nothing in common.
             if not backend_of(self.analysis.device).convolves_with_onednn:
@@ -111,9 +116,11 @@ class CacheEntry:
         is_within = least * shrinking >= 1 and most <= growth
         return max(most, 1 / least) if is_within else math.inf
 
-    def lower(self, failed: Decision | Fit) -> None:
+    def lower(self, failed: Decision) -> None:
         """Memory has run out under this plan, so the next must take less, if any can."""
-        self._lower_to(int(LOWERING * failed.peaks.first), failed.planner.dropped)
+        room = int(LOWERING * failed.peaks.first)
+        logger.info("Memory ran out, so the next plan aims for %s.", format_bytes(room))
+        self._lower_to(room, failed.planner.dropped)
 
     def _lower_to(self, room: int, dropped: frozenset[int]) -> None:
         lowered = Planner(self.analysis, self.settings, dropped, room)
@@ -148,15 +155,15 @@ class Resized(NamedTuple):
 
     inputs: Inputs
     sizes: Sizes
-    fit: Fit | None
+    fit: Decision | None
     """None where any size takes the entry's own plan."""
 
 
-class Outlook(NamedTuple):
+class Prediction(NamedTuple):
     """What a call is expected to be."""
 
     entry: CacheEntry | None = None
-    plan: Decision | Fit | None = None
+    plan: Decision | None = None
     resized: Resized | None = None
     """The last call with such inputs, if that was not the entry's own."""
     may_bypass: bool = False
@@ -176,32 +183,33 @@ class PlanCache:
         self._repeats = 0
         """How often in a row that has come again."""
 
-    def outlook(self, inputs: Inputs, parameters: Iterable[Tensor]) -> Outlook:
+    def predict(self, inputs: Inputs, parameters: Iterable[Tensor]) -> Prediction:
         """Before a call. Without a plan it keeps nothing, and gets one when it has its sizes."""
-        outlook = self._outlook(inputs)
-        if (entry := outlook.entry) is None:
-            return outlook._replace(tiling=tilings.discovery(self.settings, parameters))
+        prediction = self._predict(inputs)
+        if (entry := prediction.entry) is None:
+            return prediction._replace(tiling=tilings.discovery(self.settings, parameters))
         tiling, is_larger = entry.analysis.tiling, inputs.factors_over(entry.inputs)[1] > 1
-        if is_larger and not (self.settings.plans_suit_any_size or isinstance(outlook.plan, Fit)):
+        is_fitted = prediction.plan is not None and prediction.plan.bounds is not None
+        if is_larger and not (self.settings.plans_suit_any_size or is_fitted):
             # What was left whole may no longer fit.
             anew = tilings.discovery(self.settings, parameters)
             if entry.predecessor or anew is None:
-                return outlook if anew is None else Outlook(tiling=anew)
+                return prediction if anew is None else Prediction(tiling=anew)
             tiling = replace(anew, scales=tiling.scales) if tiling else anew
         elif (
             tiling and entry.expected and not (entry.has_proposed or entry.predecessor or is_larger)
         ):
             entry.has_proposed = True
             if proposed := without_collecting(tilings.proposal, entry.expected):
-                return Outlook(tiling=proposed, on_trial_for=entry)
-        return outlook._replace(tiling=tiling)
+                return Prediction(tiling=proposed, on_trial_for=entry)
+        return prediction._replace(tiling=tiling)
 
     def judge(self, trial: CacheEntry, decision: Decision) -> None:
         """Later calls take either the proposed tiling, or that of the entry which proposed it."""
         before, trial.is_on_trial = trial.predecessor, False
         assert before
         is_better = decision.fits
-        if self.settings.budget == "min":  # the estimate may have got its memory wrong
+        if self.settings.limit.seeks_least:  # the estimate may have got its memory wrong
             least = before.least_for_a_caller_like(decision)
             is_better = decision.peaks.first <= (1 + 2 * tilings.WORTH) * least
         loser, winner = (before, trial) if is_better else (trial, before)
@@ -210,34 +218,34 @@ class PlanCache:
             del self._by_inputs[inputs]
         self._by_inputs[winner.inputs], self._latest = (winner, None), winner
 
-    def _outlook(self, inputs: Inputs) -> Outlook:
+    def _predict(self, inputs: Inputs) -> Prediction:
         entry, resized = self._by_inputs.get(inputs, (None, None))
         takes_any = self.settings.plans_suit_any_size
         if self._has_settled(inputs):
-            return Outlook()
+            return Prediction()
         if entry and (takes_any or not (resized or entry.forecast.depends_on_data)):
             is_idle = bool(entry.expected and entry.expected.is_idle)
-            return Outlook(entry, entry.expected, resized, is_idle)
+            return Prediction(entry, entry.expected, resized, is_idle)
         for near in self._nearest(inputs, entry or self._latest):
             assert near.expected
             if takes_any or not (bounds := near.forecast.bounds(inputs.dims)):
                 # Limits keep a budget in bytes. A share may have shrunk by any amount.
-                is_safe = takes_any or not isinstance(self.settings.budget, float)
-                return Outlook(near, near.expected if is_safe else None)
+                is_safe = takes_any or self.settings.limit.share is None
+                return Prediction(near, near.expected if is_safe else None)
             resizer = self.resizer(near, near.expected.planner)
             if (fit := resizer.fit(bounds, inputs.shapes, refills=False)).fits:
-                return Outlook(near, fit)
-        return Outlook(entry, entry.expected) if entry and not resized else Outlook()
+                return Prediction(near, fit)
+        return Prediction(entry, entry.expected) if entry and not resized else Prediction()
 
     def go_on(
-        self, entry: CacheEntry, plan: Decision | Fit, inputs: Inputs, sizes: Sizes
+        self, entry: CacheEntry, plan: Decision, inputs: Inputs, sizes: Sizes
     ) -> Resized | None:
         """After a call that has followed a plan at other sizes, if it can stay with that plan."""
         if self.settings.plans_suit_any_size:
             return Resized(inputs, sizes, None)
         if not (bounds := self._note(entry, inputs, sizes)):
             return None
-        if not (isinstance(plan, Fit) and plan.bounds.contain(bounds.upper)):
+        if not (plan.bounds and plan.bounds.contain(bounds.upper)):
             plan = self.resizer(entry, plan.planner).check(plan.plan, bounds, inputs.shapes)
         return Resized(inputs, sizes, plan) if plan.fits else None
 
@@ -324,9 +332,7 @@ class PlanCache:
             return None
         raw = entry.analysis.own_bytes(sizes.values)
         entry.forecast.add(inputs.dims, raw)
-        return (
-            Bounds(raw, raw) if entry.analysis.scaling.factors(raw).max() <= MOST_GROWTH else None
-        )
+        return Bounds(raw, raw) if entry.analysis.ledger.growth(raw).max() <= MOST_GROWTH else None
 
     def adopt(self, other: PlanCache) -> None:
         for tape, entry in other._by_tape.items():
@@ -346,6 +352,7 @@ class PlanCache:
             entry.decisions[planner] = decision
             is_new = decision.searched and not (decision.keeps_all or is_first)
             self.made += not relatives or is_new
+            decision.log(_reason_for(entry))
         return entry.decisions[planner]
 
     def _relatives(self, entry: CacheEntry) -> list[Decision]:
@@ -372,6 +379,16 @@ class PlanCache:
         if any(planner.surely_fits for planner in planners):
             return True
         return any(self.decide(entry, planner).fits for planner in planners)
+
+
+def _reason_for(entry: CacheEntry) -> str:
+    if entry.holding_all.is_lowered:
+        return "the device has less room than the limit"
+    if entry.predecessor:
+        return "other tiles are tried"
+    if len(entry.decisions) > 1:
+        return "the caller holds other outputs"
+    return f"a new kind of call, with inputs {[tuple(shape) for shape in entry.inputs.shapes]}"
 
 
 def _remember(cache: OrderedDict[Key, Item], key: Key, item: Item) -> None:

@@ -10,20 +10,24 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from types import MappingProxyType
 from typing import NamedTuple
 
 from memfit.analysis.analysis import Analysis
 from memfit.analysis.problems import with_held
-from memfit.budgets import AUTO_SHARE, BUDGETED_SLOWDOWN, LEAST_BYTES
-from memfit.device import available_bytes, backend_of
+from memfit.budgets import BUDGETED_SLOWDOWN, LEAST_BYTES
+from memfit.device import backend_of
 from memfit.plan import Plan, Problem
 from memfit.plan.search import adjust, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator
+from memfit.runner.limits import Situation
+from memfit.runner.planning.forecast import Bounds
 from memfit.runner.settings import Settings
 from memfit.runtime.execution_plan import ExecutionPlan
+from memfit.utils.log import logger
+from memfit.utils.units import format_bytes
 
 
 class Planner:
@@ -37,48 +41,49 @@ class Planner:
         room: int | None = None,
     ) -> None:
         """`room` takes the place of what is free, once that has proved to be too much."""
-        self.analysis, self.settings, self._room = analysis, settings, room
+        self.analysis, self.settings, self.dropped = analysis, settings, dropped
+        self.is_lowered = room is not None
+        limit, occupancy = settings.limit, analysis.occupancy
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
-        self.dropped, self.is_lowered = dropped, room is not None
         self.held_bytes = sum(held.values())
-        self._step_fits = analysis.occupancy.step_peak(self.held_bytes) <= (
-            settings.memory or math.inf
-        )
-        plain = self.plain = Simulator(with_held(analysis.plain, held))
-        self.plain_bytes = int(plain.run(plain.choose(plain.needed)).peak)
-        self.budget_bytes = self._budget_bytes()
+        self._step_fits = occupancy.step_peak(self.held_bytes) <= (limit.step_bytes or math.inf)
+        """Whether the optimizer's step does, which no plan can change."""
+
+        self.plain = Simulator(with_held(analysis.plain, held))
+        self.plain_bytes = int(self.plain.run(self.plain.choose(self.plain.needed)).peak)
+        self.situation = Situation(analysis.device, self.plain_bytes, occupancy, room)
+        self.budget_bytes = limit.room(self.situation)
+
         problem = with_held(analysis.problem, held)
-        # A budget is not refused for what the smallest tiles lose, since larger ones may follow.
-        lost = analysis.seconds_lost_to_smallest_tiles() if settings.budget else 0.0
-        without = replace(problem, overhead_seconds=problem.overhead_seconds - lost)
-        self.max_slowdown = settings.slowdown_limit(without) + (
-            lost and lost / problem.plain_seconds
-        )
-        limits = replace(problem, budget=self.budget_bytes, max_slowdown=self.max_slowdown)
-        self.simulator = Simulator(limits)
+        self.max_slowdown = self._slowdown_limit(problem)
+        limited = replace(problem, budget=self.budget_bytes, max_slowdown=self.max_slowdown)
+        self.simulator = Simulator(limited)
         self._fitting: list[Plan] = []
-        is_short = settings.budget == "auto" and self.plain_bytes > (self.budget_bytes or 0) / 2
-        is_short |= bool(settings.memory) and self.plain_bytes > (self.free_bytes() or math.inf) / 2
+
+        is_short = limit.is_short(self.situation, self.budget_bytes)
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
         self.fills_the_device = is_short and not self.fills_the_host
 
+    def _slowdown_limit(self, problem: Problem) -> float:
+        # A budget is not refused for what the smallest tiles lose, since larger ones may follow.
+        lost = self.analysis.seconds_lost_to_smallest_tiles()
+        if not (lost and self.settings.limit.is_given):
+            return self.settings.slowdown_limit(problem)
+        tile_allowance = lost / problem.plain_seconds
+        without_tiles = replace(problem, overhead_seconds=problem.overhead_seconds - lost)
+        return self.settings.slowdown_limit(without_tiles) + tile_allowance
+
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
-        limit = self.budget_bytes
-        return limit is None or (self._step_fits and (peak <= limit or limit >= self.plain_bytes))
+        room = self.budget_bytes
+        return room is None or (self._step_fits and (peak <= room or room >= self.plain_bytes))
 
-    def is_within_memory(self, peak: int) -> bool:
+    def _is_within_memory(self, peak: int) -> bool:
         """Room that was lowered for fragmentation is an aim. Only the user's limit may refuse."""
-        if not (self.is_lowered and self.settings.memory and self._step_fits):
+        step_bytes = self.settings.limit.step_bytes
+        if not (self.is_lowered and step_bytes and self._step_fits):
             return False
-        return peak <= self.analysis.occupancy.room(self.settings.memory)
-
-    def free_bytes(self) -> int | None:
-        """On the device, once the optimizer has its state. None if the device does not tell."""
-        device = self.analysis.device
-        if self.settings.budget != "auto" and backend_of(device).available_bytes(device) is None:
-            return None
-        return max(available_bytes(device) - self.analysis.occupancy.coming(), LEAST_BYTES)
+        return peak <= self.analysis.occupancy.room(step_bytes)
 
     @functools.cached_property
     def surely_fits(self) -> bool:
@@ -100,7 +105,7 @@ class Planner:
         dropped = self.dropped - self.analysis.roots
         if dropped == self.dropped:
             return self
-        return Planner(self.analysis, self.settings, dropped, self._room)
+        return Planner(self.analysis, self.settings, dropped, self.situation.lowered_to)
 
     def first_peak(self, plan: Plan) -> int:
         return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
@@ -115,7 +120,7 @@ class Planner:
             plan = adjust(simulator, budget or 0, limit, [*hints, *fitting])
             if self.admits(self.first_peak(plan)) or self._is_hopeless():
                 return self.decision(plan, searched=False)
-        if self.settings.budget is None:
+        if not self.settings.limit.is_given:
             return self.decision(search(simulator, 0, limit), searched=True)
         if budget is not None and not self._is_hopeless():
             plan = search(simulator, budget, limit, [*hints, *self._fitting])
@@ -123,18 +128,6 @@ class Planner:
                 return self.decision(plan, searched=True)
         least = max(self.first_peak(self.smallest), budget or 0)
         return self.decision(search(simulator, least, limit, [self.smallest]), searched=True)
-
-    def _budget_bytes(self) -> int | None:
-        budget = self.settings.budget
-        if budget == "auto":
-            return self._room or int(AUTO_SHARE * (self.free_bytes() or 0))
-        if memory := self.settings.memory:
-            return min(self.analysis.occupancy.room(memory), self._room or memory)
-        if budget == 1.0 and backend_of(self.analysis.device).unsplit_bytes:
-            return 2 * self.plain_bytes  # a plan's blocks are counted at their worst
-        if isinstance(budget, float):
-            return int(budget * self.plain_bytes)
-        return budget if isinstance(budget, int) else None
 
     def _is_hopeless(self) -> bool:
         """Whether one node alone takes more than the budget."""
@@ -147,13 +140,42 @@ class Planner:
         if self.settings.planner:
             return self.simulator.adopt(self.settings.planner(self.simulator.problem))
         limit = self.max_slowdown
-        unbudgeted = self.settings.budget is None
-        return smallest(self.simulator, max(limit, BUDGETED_SLOWDOWN) if unbudgeted else limit)
+        if not self.settings.limit.is_given:  # the least that a budget could reach
+            limit = max(limit, BUDGETED_SLOWDOWN)
+        return smallest(self.simulator, limit)
 
     def decision(self, plan: Plan, searched: bool) -> Decision:
         outcome = self.simulator.run(self.simulator.choice_of(plan))
         peaks = Peaks(int(outcome.peak), self.first_peak(plan))
-        return Decision(self, plan, peaks, outcome.seconds, searched)
+        settings, saves_little = self.settings, peaks.steady >= 0.99 * self.plain_bytes
+        is_left_to_plain = settings.recompute and not (settings.planner or outcome.seconds)
+        return Decision(
+            planner=self,
+            plan=plan,
+            execution_plan=self._execution_plan(plan, peaks),
+            peaks=peaks,
+            seconds=outcome.seconds,
+            fits=self.admits(peaks.first) or self._is_within_memory(peaks.first),
+            fills_the_host=self.fills_the_host,
+            searched=searched,
+            is_idle=is_left_to_plain and settings.limit.is_met_by_plain(saves_little),
+        )
+
+    def _execution_plan(self, plan: Plan, peaks: Peaks) -> ExecutionPlan:
+        analysis, limits = self.analysis, None
+        if not self.settings.plans_suit_any_size:
+            growth = headroom(self.budget_bytes or 0, peaks.first)
+            limits = [int(growth * nbytes) for nbytes in analysis.value_bytes]
+        return ExecutionPlan(
+            choices=plan,
+            simulator=self.simulator,
+            trace=analysis.trace,
+            saves_of=analysis.groups,
+            node_of=MappingProxyType(analysis.node_of),
+            limits=limits,
+            device=analysis.device,
+            requests=analysis.requests if self.fills_the_device else (),
+        )
 
 
 class Peaks(NamedTuple):
@@ -162,46 +184,54 @@ class Peaks(NamedTuple):
     """Also covers a call that kept nothing and has to refill the plan."""
 
 
+@dataclass(frozen=True, eq=False)
 class Decision:
-    """A plan with what is predicted of it."""
+    """A plan with what is predicted of it, at the measured size or within some bounds."""
 
-    def __init__(
-        self, planner: Planner, plan: Plan, peaks: Peaks, seconds: float, searched: bool
-    ) -> None:
-        self.planner, self.analysis, self.simulator = planner, planner.analysis, planner.simulator
-        self.plan, self.peaks, self.seconds, self.searched = plan, peaks, seconds, searched
-        self.fits = planner.admits(peaks.first) or planner.is_within_memory(peaks.first)
-        self.keeps_all = not seconds
-        settings = planner.settings
-        promises_nothing = settings.budget in (None, 1.0) and not settings.planner
-        saves_nothing = settings.budget == 1.0 or peaks.steady >= 0.99 * planner.plain_bytes
-        self.is_idle = promises_nothing and settings.recompute and self.keeps_all and saves_nothing
-        """Whether plain PyTorch does as well, so that calls need no tape."""
-        self.slowdown = 1.0 if self.is_idle else self.simulator.slowdown(seconds)
-        analysis, limits = self.analysis, None
-        if not settings.plans_suit_any_size:
-            growth = headroom(planner.budget_bytes or 0, peaks.first)
-            limits = [int(growth * nbytes) for nbytes in analysis.value_bytes]
-        self.execution_plan = ExecutionPlan(
-            plan,
-            self.simulator,
-            analysis.ops,
-            frozenset(range(len(analysis.value_bytes))) - plan.kept - plan.coded,
-            analysis.save_outlines,
-            analysis.groups,
-            MappingProxyType(analysis.node_of),
-            limits,
-            analysis.device,
-            analysis.requests if planner.fills_the_device else (),
-        )
+    planner: Planner
+    """That of the measured size."""
+    plan: Plan
+    execution_plan: ExecutionPlan
+    peaks: Peaks
+    seconds: float
+    """What its replays and codes add, at the measured size."""
+    fits: bool
+    fills_the_host: bool
+    searched: bool
+    is_idle: bool
+    """Whether plain PyTorch does as well, so that calls need no tape."""
+    bounds: Bounds | None = None
+    """The sizes that its peaks are estimated for, if not the measured ones."""
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.planner.analysis
+
+    @property
+    def simulator(self) -> Simulator:
+        return self.planner.simulator
+
+    @property
+    def keeps_all(self) -> bool:
+        return not self.seconds
+
+    @property
+    def slowdown(self) -> float:
+        return 1.0 if self.is_idle else self.simulator.slowdown(self.seconds)
 
     @property
     def is_outdated(self) -> bool:
-        """Whether free memory has changed so much that it matters."""
-        if self.planner.settings.budget != "auto":
-            return False
-        free = self.planner.free_bytes() or 0
-        return self.peaks.steady > free if self.fits else self.peaks.first <= AUTO_SHARE * free
+        peak = self.peaks.steady if self.fits else self.peaks.first
+        return self.planner.settings.limit.is_outdated(self.planner.situation, peak, self.fits)
+
+    def log(self, reason: str) -> None:
+        logger.info(
+            "Planned %s, where plain PyTorch takes %s, at an estimated slowdown of %.2f: %s.",
+            format_bytes(self.peaks.steady),
+            format_bytes(self.planner.plain_bytes),
+            self.slowdown,
+            reason,
+        )
 
 
 def headroom(budget: int, peak: int) -> float:

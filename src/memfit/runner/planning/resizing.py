@@ -17,14 +17,14 @@ import copy
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from memfit.analysis.analysis import Shapes
-from memfit.analysis.rescaling import Scaling
-from memfit.device import available_bytes, backend_of
+from memfit.analysis.ledger import Ledger
+from memfit.device import backend_of
 from memfit.plan import Plan
 from memfit.plan.search import adjust, search, surely_fits
 from memfit.plan.simulator import Choice, Outcome, Simulator
@@ -32,6 +32,8 @@ from memfit.plan.tables import Array
 from memfit.runner.planning.forecast import Bounds
 from memfit.runner.planning.planner import Decision, Peaks, Planner, headroom
 from memfit.runtime.execution_plan import ExecutionPlan
+from memfit.utils.log import logger
+from memfit.utils.units import format_bytes
 
 KNOWN = 12
 """How many plans are kept. Each has a schedule, of about a kilobyte for each op."""
@@ -48,30 +50,8 @@ WORTH = 0.025
 class _Known(NamedTuple):
     plan: Plan
     choice: Choice
-    seconds: float
+    decision: Decision
     """At the measured size."""
-    execution_plan: ExecutionPlan
-
-
-@dataclass(frozen=True, eq=False)
-class Fit:
-    """Like a `Decision`, but by an estimate for all sizes within some bounds."""
-
-    planner: Planner
-    """That of the measured size."""
-    bounds: Bounds
-    plan: Plan
-    execution_plan: ExecutionPlan
-    peaks: Peaks
-    budget_bytes: int
-    fits: bool
-    fills_the_host: bool
-    is_idle = False
-
-    @property
-    def is_outdated(self) -> bool:
-        is_auto = self.planner.settings.budget == "auto"
-        return is_auto and self.peaks.steady > available_bytes(self.planner.analysis.device)
 
 
 class Resizer:
@@ -91,7 +71,7 @@ class Resizer:
         for hint in hints:
             self._learn(simulator.plan_of(simulator.choice_of(hint)))
 
-    def fit(self, bounds: Bounds, inputs: Shapes, refills: bool, insist: bool = False) -> Fit:
+    def fit(self, bounds: Bounds, inputs: Shapes, refills: bool, insist: bool = False) -> Decision:
         """The fastest plan for these sizes. `refills` is for a call that has kept nothing.
 
         Without `insist`, a search that may well be in vain is left to a measurement.
@@ -110,7 +90,7 @@ class Resizer:
             self._failed.append(step.full_bytes)
         return fit
 
-    def check(self, plan: Plan, bounds: Bounds, inputs: Shapes) -> Fit:
+    def check(self, plan: Plan, bounds: Bounds, inputs: Shapes) -> Decision:
         """For a call that has kept what this plan says."""
         return self._fit(
             _Step(self.planner, self._everything.choice, bounds, inputs, refills=False),
@@ -134,6 +114,7 @@ class Resizer:
             start = surely_fits(simulator, step.budget, limit)
             if start or insist or outcome.peak <= CLOSE * step.budget:
                 plan = search(simulator, step.budget, limit, [plan, *filter(None, [start])])
+        logger.info("Adjusted a plan to %s: a call at a new size.", format_bytes(step.budget))
         return self._learn(plan)
 
     def _learn(self, plan: Plan, execution_plan: ExecutionPlan | None = None) -> _Known:
@@ -146,27 +127,31 @@ class Resizer:
         simulator, decision = self.planner.simulator, self.planner.decision(plan, searched=False)
         # A simulator remembers one schedule, so each plan gets its own.
         own = execution_plan or replace(decision.execution_plan, simulator=copy.copy(simulator))
-        known = _Known(plan, simulator.choice_of(plan), decision.seconds, own)
-        self._known = sorted([*self._known, known], key=lambda each: each.seconds)
+        known = _Known(plan, simulator.choice_of(plan), replace(decision, execution_plan=own))
+        self._known = sorted([*self._known, known], key=lambda each: each.decision.seconds)
         self._uses.append(plan)
         return known
 
-    def _fit(self, step: _Step, known: _Known) -> Fit:
+    def _fit(self, step: _Step, known: _Known) -> Decision:
         planner, outcome = self.planner, step.run(known.choice)
         if known.plan in self._uses:
             self._uses.remove(known.plan)
             self._uses.append(known.plan)
         peak, bounds = int(min(outcome.peak, 2**62)), step.bounds
         limits = (bounds.upper * headroom(step.budget, peak)).astype(np.int64).tolist()
-        is_short = planner.settings.budget == "auto" and step.full_bytes > step.budget / 2
-        is_short |= bool(planner.settings.memory) and (
-            planner.fills_the_host or planner.fills_the_device
-        )
+        situation = planner.situation._replace(plain_bytes=step.full_bytes)
+        is_short = planner.settings.limit.is_short(situation, step.budget)
         is_host = backend_of(planner.analysis.device).is_host
         requests = step.requests() if is_short and not is_host else ()
-        plan = replace(known.execution_plan, limits=limits, requests=requests)
-        found = Peaks(peak, peak), step.budget, step.allows(outcome), is_short and is_host
-        return Fit(planner, bounds, known.plan, plan, *found)
+        return replace(
+            known.decision,
+            execution_plan=replace(known.decision.execution_plan, limits=limits, requests=requests),
+            peaks=Peaks(peak, peak),
+            fits=step.allows(outcome),
+            fills_the_host=is_short and is_host,
+            is_idle=False,
+            bounds=bounds,
+        )
 
 
 class _Step:
@@ -177,22 +162,24 @@ class _Step:
     ) -> None:
         self._planner = planner
         self.bounds, self._refills, self._inputs = bounds, refills, inputs
-        scaling, share = planner.analysis.scaling, planner.settings.budget
-        self.simulator = self._resized(planner.simulator, scaling, bounds.upper)
-        budget, is_safe = planner.budget_bytes or 0, scaling.factors(bounds.upper).max() <= 1
-        if isinstance(share, float):
-            plain = self._resized(planner.plain, planner.analysis.plain_scaling, bounds.lower)
+        ledger, share = planner.analysis.ledger, planner.settings.limit.share
+        self.simulator = self._resized(planner.simulator, ledger, bounds.upper)
+        budget, is_safe = planner.budget_bytes or 0, ledger.growth(bounds.upper).max() <= 1
+        if share is not None:
+            plain = self._resized(planner.plain, planner.analysis.plain_ledger, bounds.lower)
             budget, is_safe = int(share * plain.run(plain.choose(plain.needed)).peak), False
         self.budget = budget if is_safe else int((1 - MARGIN) * budget)
         full = self.simulator.run(everything)
         self.full_bytes, self._unavoidable = int(full.peak), full.seconds
 
-    def _resized(self, simulator: Simulator, scaling: Scaling, raw: Array) -> Simulator:
+    def _resized(self, simulator: Simulator, ledger: Ledger, raw: Array) -> Simulator:
         survivors, dropped = self._planner.analysis.survivors, self._planner.dropped
         ballast = [v for v in survivors if v not in dropped and not simulator.held[v]]
-        tables = scaling.tables(raw, self._inputs)
-        tables = tables._replace(ballast=tables.ballast + int(scaling.counted(raw)[ballast].sum()))
-        return simulator.resized(tables, scaling.time_factor(tables))
+        tables = ledger.tables_at(raw, self._inputs)
+        tables = tables._replace(
+            ballast=tables.ballast + int(ledger.counted_bytes(raw)[ballast].sum())
+        )
+        return simulator.resized(tables, ledger.time_factor(tables))
 
     def run(self, choice: Choice) -> Outcome:
         return self.simulator.run(choice, first_call=self._refills)

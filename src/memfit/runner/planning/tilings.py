@@ -16,7 +16,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from memfit.analysis.analysis import Analysis
-from memfit.device import HOST, available_bytes, backend_of
+from memfit.device import backend_of
 from memfit.layout import Layout
 from memfit.ops import kinds, op_info
 from memfit.ops.cuts import rule_for
@@ -42,19 +42,12 @@ WORTH = 0.01
 
 def discovery(settings: Settings, parameters: Iterable[Tensor]) -> Tiling | None:
     """For a call that has no plan."""
-    has_no_choice = settings.budget == 1.0 or (settings.planner and settings.exact)
-    if has_no_choice or not settings.recompute:
+    limit = settings.limit
+    if not settings.recompute or limit.is_met_by_plain(saves_little=False):
         return None
-    if settings.exact or not (isinstance(settings.budget, int) or settings.budget == "auto"):
-        return Tiling(settings.exact, discovers_from=LEAST_BYTES)
-    weights = list(parameters)
-    trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
-    if not isinstance(settings.budget, int):
-        room = available_bytes(weights[0].device if weights else HOST) - 3 * trained
-    elif settings.memory:  # with two moments for the optimizer
-        room = settings.memory - sum(weight.nbytes for weight in weights) - 3 * trained
-    else:
-        room = settings.budget - trained
+    if settings.exact:
+        return None if settings.planner else Tiling(True, discovers_from=LEAST_BYTES)
+    room = limit.room_before_measuring(lambda: list(parameters)) or 0
     return Tiling(False, discovers_from=max(LEAST_BYTES, room // HARMLESS))
 
 
@@ -110,7 +103,7 @@ def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, in
     planner, limit = decision.planner, decision.planner.max_slowdown
     simulator = Simulator(_with_scales(decision, own, scales))
     budget = planner.budget_bytes
-    if planner.settings.budget == "min":
+    if planner.settings.limit.seeks_least:
         budget = int((1 + WORTH) * decision.peaks.first)
     plan = adjust(simulator, budget or 0, limit, [decision.plan, Plan()])
     choice = simulator.choice_of(plan)

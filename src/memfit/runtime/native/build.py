@@ -55,7 +55,7 @@ def load() -> ModuleType:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():  # another rank may have built it meanwhile
-                compile_to(library)
+                _compile(library)
     spec = importlib.util.spec_from_file_location(NAME, library)
     assert spec and spec.loader  # noqa: PT018
     module = importlib.util.module_from_spec(spec)
@@ -63,10 +63,10 @@ def load() -> ModuleType:
     return module
 
 
-def compile_to(library: Path, *more_flags: str) -> None:
+def _compile(library: Path) -> None:
     """In a process of its own, so that this one's environment and imports stay as they are."""
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=library.parent) as folder:
-        arguments = [NAME, str(SOURCES / "module.cpp"), folder, *FLAGS, *more_flags]
+        arguments = [NAME, str(SOURCES / "module.cpp"), folder, *FLAGS]
         command = [sys.executable, "-c", _BUILD, *arguments]
         build = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if build.returncode:

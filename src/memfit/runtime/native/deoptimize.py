@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from memfit import _torch
 from memfit.layout import Layout
-from memfit.runtime.frame import CallFrame, State
 from memfit.runtime.handles import SavedTensor
+from memfit.runtime.state import CallState, Phase
 from memfit.tape.records import Buffer, ValueRecord
 from memfit.tape.writes import WriteGuard
 from memfit.utils.log import logger
@@ -21,35 +21,35 @@ if TYPE_CHECKING:
     from memfit.runtime.native.follower import Follower
 
 
-def deoptimize(frame: CallFrame, reason: str) -> None:
+def deoptimize(state: CallState, reason: str) -> None:
     """At any moment of the forward or the backward pass. It does nothing the second time."""
-    follower: Follower | None = frame.follower
+    follower: Follower | None = state.follower
     if follower is None:
         return
     follower.native.is_active = False
-    frame.follower, frame.was_deoptimized = None, True
+    state.follower, state.was_deoptimized = None, True
     done, steps = follower.native.steps_done, follower.trace.steps
     op = steps[done].func if done < len(steps) else "the end of the forward pass"
     logger.debug("A call left the follower at step %d (%s): %s.", done, op, reason)
     with _torch.without_dispatch_modes(), _torch.without_torch_function():
-        _restore(frame, follower, done)
+        _restore(state, follower, done)
 
 
-def _restore(frame: CallFrame, follower: Follower, done: int) -> None:
-    tape = frame.tape
+def _restore(state: CallState, follower: Follower, done: int) -> None:
+    tape = state.tape
     tape.streams.update(follower.trace.streams)
     for index in range(done):
         tape.append(follower.record_of(index))
     made = (v for v in follower.trace.values if v.made_at < done or follower.has_ended)
     tape.values += [_own_value(follower, value, done) for value in made]
-    _restore_cache(frame, follower)
-    buffers = _restore_buffers(frame, follower, done)
-    frame.survivors = [buffers[buffer.value.first] for buffer in frame.survivors]
-    _restore_saves(frame, follower, buffers)
+    _restore_cache(state, follower)
+    buffers = _restore_buffers(state, follower, done)
+    state.survivors = [buffers[buffer.value.first] for buffer in state.survivors]
+    _restore_saves(state, follower, buffers)
     if not follower.has_ended:
-        _hold_as_planned(frame)
-    if frame.in_forward and frame.plan and follower.native.is_resized:
-        frame.move_to(State.RESIZED)
+        _hold_as_planned(state)
+    if state.in_forward and state.plan and follower.native.is_resized:
+        state.move_to(Phase.RESIZED)
 
 
 def _own_value(follower: Follower, usual: ValueRecord, done: int) -> ValueRecord:
@@ -60,8 +60,8 @@ def _own_value(follower: Follower, usual: ValueRecord, done: int) -> ValueRecord
     return value
 
 
-def _restore_cache(frame: CallFrame, follower: Follower) -> None:
-    cache, native, trace = frame.cache, follower.native, follower.trace
+def _restore_cache(state: CallState, follower: Follower) -> None:
+    cache, native, trace = state.cache, follower.native, follower.trace
     for index, tensor, fingerprint, is_intact in native.take_guards():
         value, _, is_weight, _ = follower.tables.guards[index]
         if fingerprint is None and is_intact:  # its mark has held, so the checksum is not too late
@@ -73,14 +73,14 @@ def _restore_cache(frame: CallFrame, follower: Follower) -> None:
         cache.keep(value, native.held(value), is_source=value in trace.sources)
         native.hold(value, None)
     # The op that was not confirmed may have held its inputs already.
-    count = len(frame.tape.values)
+    count = len(state.tape.values)
     cache.forget_from(count)
-    frame.replay_inputs.restore(trace.replay_inputs, count)
+    state.replay_inputs.restore(trace.replay_inputs, count)
 
 
-def _restore_buffers(frame: CallFrame, follower: Follower, done: int) -> dict[int, Buffer]:
+def _restore_buffers(state: CallState, follower: Follower, done: int) -> dict[int, Buffer]:
     """By their first values."""
-    tape, buffers = frame.tape, {}
+    tape, buffers = state.tape, {}
     last_values = {value.first: value for value in tape.values}
     for usual in follower.trace.buffers:
         if (value := last_values.get(usual.value.first)) is None:
@@ -91,36 +91,36 @@ def _restore_buffers(frame: CallFrame, follower: Follower, done: int) -> dict[in
         storage = follower.native.storage_for(value.index)
         if storage is None or not _torch.has_tensors(storage):
             buffer.freed_at = done if usual.freed_at is None else min(usual.freed_at, done)
-        if storage is not None and frame.state not in (State.SEALED, State.BACKWARD):
+        if storage is not None and state.phase not in (Phase.SEALED, Phase.BACKWARD):
             tape.follow(buffer, storage)
         tape.buffers.append(buffer)
         buffers[value.first] = buffer
     return buffers
 
 
-def _restore_saves(frame: CallFrame, follower: Follower, buffers: dict[int, Buffer]) -> None:
-    handed_over = {saved.index: saved for saved in frame.saves}
-    frame.saves, frame.saves_on = [], {}
+def _restore_saves(state: CallState, follower: Follower, buffers: dict[int, Buffer]) -> None:
+    handed_over = {saved.index: saved for saved in state.saves}
+    state.saves, state.saves_on = [], {}
     for index, pack in enumerate(follower.trace.packs[: follower.native.packs_done]):
         if pack.saved is None:
-            frame.packs.append(pack)
+            state.packs.append(pack)
             continue
         if pack.saved.index in handed_over:
             saved, tensor = handed_over[pack.saved.index], None
         else:
             saved, tensor = follower.take_saved(index)
-        frame.packs.append(pack._replace(saved=saved))
+        state.packs.append(pack._replace(saved=saved))
 
         # The record still names the trace's buffers.
         substitute = saved.instead_of and buffers.get(saved.buffer.value.first)
         saved.buffer = buffers[(saved.instead_of or saved.buffer).value.first]
         saved.instead_of = None
         if not follower.has_ended:
-            _undo_the_end(frame, saved, substitute)
+            _undo_the_end(state, saved, substitute)
         elif substitute:
             saved.buffer, saved.instead_of = substitute, saved.buffer
-        frame.saves.append(saved)
-        frame.saves_on.setdefault(saved.buffer, []).append(saved)
+        state.saves.append(saved)
+        state.saves_on.setdefault(saved.buffer, []).append(saved)
 
         if (handle := saved.handle()) and handle.settled is not None:
             handle.ready = handle.settled.untyped_storage()
@@ -128,33 +128,33 @@ def _restore_saves(frame: CallFrame, follower: Follower, buffers: dict[int, Buff
             saved.alias = None
             saved.follow_rebinding()
         elif tensor is not None:
-            frame.watch.add(saved, tensor, tensor.untyped_storage(), -1)
+            state.watch.add(saved, tensor, tensor.untyped_storage(), -1)
 
 
-def _undo_the_end(frame: CallFrame, saved: SavedTensor, substitute: Buffer | None) -> None:
+def _undo_the_end(state: CallState, saved: SavedTensor, substitute: Buffer | None) -> None:
     """The trace has what its whole forward pass found out, and this call may go another way."""
-    if saved.owner is None or saved.owner >= len(frame.tape.ops):
+    if saved.owner is None or saved.owner >= len(state.tape.ops):
         saved.need, saved.owner = "whole", None
     elif substitute and substitute.value.op == saved.owner:
-        frame.substitutes.append((saved, substitute, substitute.value, saved.offset))
+        state.substitutes.append((saved, substitute, substitute.value, saved.offset))
     saved.offset = saved.own_offset
 
 
-def _hold_as_planned(frame: CallFrame) -> None:
+def _hold_as_planned(state: CallState) -> None:
     """The follower holds a value only once it knows that no write will follow."""
-    cache, choices = frame.cache, frame.plan.choices if frame.plan else None
-    for buffer, storage in frame.tape.living():
+    cache, choices = state.cache, state.plan.choices if state.plan else None
+    for buffer, storage in state.tape.living():
         value = buffer.value
         if buffer.allocated_at is None:
             continue
         if value.must_save:
-            is_wanted = is_coded = buffer in frame.saves_on
+            is_wanted = is_coded = buffer in state.saves_on
         else:
             is_coded = choices is not None and value.index in choices.coded
             is_wanted = is_coded or (choices is not None and value.index in choices.kept)
         if is_wanted:
             cache.keep(value.index, storage)
-        elif value.index not in frame.replay_inputs:
+        elif value.index not in state.replay_inputs:
             cache.drop(value.index)
         if is_coded:
-            frame.to_encode[buffer] = storage
+            state.to_encode[buffer] = storage

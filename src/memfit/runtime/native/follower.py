@@ -18,13 +18,13 @@ from torch import Tensor, UntypedStorage
 from memfit import _torch
 from memfit.layout import Layout, flat, shared_layout
 from memfit.ops import settings
-from memfit.rules import Codec, resized_codec
+from memfit.rules import resized_codec
 from memfit.runtime.execution_plan import ExecutionPlan
-from memfit.runtime.frame import CallFrame
 from memfit.runtime.handles import GONE, SavedTensor
 from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.extension import extension
 from memfit.runtime.native.lowering import lowered, number_positions
+from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
 from memfit.tape import marks
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
@@ -33,11 +33,11 @@ from memfit.tape.writes import WriteGuard
 
 
 class Follower:
-    def __init__(self, trace: Trace, plan: ExecutionPlan, frame: CallFrame) -> None:
+    def __init__(self, trace: Trace, plan: ExecutionPlan, state: CallState) -> None:
         self.trace, self.tables = trace, lowered(trace)
         self.native = extension().Call(self.tables.native, weakref.ref(self), plan)
-        self._frame = weakref.ref(frame)  # which owns this
-        self._cache, self._replay_inputs = frame.cache, frame.replay_inputs
+        self._state = weakref.ref(state)  # which owns this
+        self._cache, self._replay_inputs = state.cache, state.replay_inputs
         self.generators: dict[int, torch.Generator] = {}
         """For each random step, a copy of its generator from before it."""
         self.has_ended = False
@@ -46,15 +46,15 @@ class Follower:
         self._marked: list[UntypedStorage] = []
 
     @property
-    def frame(self) -> CallFrame:
-        frame = self._frame()
-        assert frame
-        return frame
+    def state(self) -> CallState:
+        state = self._state()
+        assert state
+        return state
 
     # What C++ asks for in the forward pass
 
     def deoptimize(self, reason: str) -> None:
-        deoptimize(self.frame, reason)
+        deoptimize(self.state, reason)
 
     def settings_hold(self, index: int) -> bool:
         snapshot, may_race = self.tables.settings[index]
@@ -107,34 +107,26 @@ class Follower:
 
     def encode(self, value: int, storage: UntypedStorage) -> bool:
         """False if its data allows no code."""
-        codec = self._codec_of(value)
-        if codec is None or (code := replaying(codec.encode, storage)) is None:
-            return False
-        self._cache.codes[value] = codec, code
-        return True
-
-    def _codec_of(self, value: int) -> Codec | None:
-        codec, maker = self.trace.codecs.get(value), self.trace.values[value].op
-        if codec is None or maker is None or self.native.own_step(maker) is None:
-            return codec
-        return resized_codec(codec, lambda: self.record_of(maker))
+        way, maker = self.trace.ways.get(value), self.trace.values[value].op
+        if way and maker is not None and self.native.own_step(maker):
+            way = resized_codec(way, lambda: self.record_of(maker))
+        return replaying(self._cache.put_away, value, storage, way)
 
     # What it asks for in backward
 
     def decode(self, value: int) -> UntypedStorage:
-        codec, code = self._cache.codes[value]
-        return codec.decode(code, self.native.nbytes_of(value))
+        return self._cache.stored[value].get()
 
     def drop_codes(self, values: list[int]) -> None:
         for value in values:
-            self._cache.codes.pop(value, None)
+            self._cache.stored.pop(value, None)
 
     def drop_guards(self, value: int) -> None:
         self._cache.guards.pop(value, None)
 
     def check_room(self, node: int) -> None:
-        assert self.frame.plan
-        self.frame.plan.check_room(node)
+        assert self.state.plan
+        self.state.plan.check_room(node)
 
     def replay(self, index: int, read: list[Tensor], note: UntypedStorage | None) -> list[Tensor]:
         """`read` has a tensor for each operand that a replay reads."""
@@ -155,25 +147,25 @@ class Follower:
         if surprise := self.native.confirm_end():
             self.deoptimize(surprise)
             return
-        frame, surviving = self.frame, self.tables.surviving_saves
+        state, surviving = self.state, self.tables.surviving_saves
         self.has_ended = True
         # A saved tensor that outlives the call is watched as on the recorder's path.
         for index in sorted(pack for release in surviving for pack in release.packs):
             saved, tensor = self.take_saved(index)
             assert tensor is not None
-            frame.saves.append(saved)
-            frame.saves_on.setdefault(saved.buffer, []).append(saved)
-            frame.watch.add(saved, tensor, tensor.untyped_storage(), None)
+            state.saves.append(saved)
+            state.saves_on.setdefault(saved.buffer, []).append(saved)
+            state.watch.add(saved, tensor, tensor.untyped_storage(), None)
             del tensor
-        frame.watch.finish(len(self.trace.steps), lambda *_: None)
+        state.watch.finish(len(self.trace.steps), lambda *_: None)
         saved_values = {release.value for release in surviving}
         for buffer in self.trace.survivors:
             value = buffer.value
             storage = self.native.storage_for(value.index)
-            frame.outputs[value.index] = GONE if storage is None else weakref.ref(storage)
+            state.outputs[value.index] = GONE if storage is None else weakref.ref(storage)
             if storage is not None:
                 self._keep_survivor(value, storage, value.index in saved_values)
-        frame.survivors = list(self.trace.survivors)
+        state.survivors = list(self.trace.survivors)
 
     def _keep_survivor(self, value: ValueRecord, storage: UntypedStorage, is_saved: bool) -> None:
         """Others may write to it, so it is kept only if it is saved, and then guarded."""

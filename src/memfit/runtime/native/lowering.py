@@ -13,9 +13,9 @@ from memfit.layout import Layout
 from memfit.ops import WRITES, Role, op_info, settings
 from memfit.ops.replayable import may_race_by_name
 from memfit.ops.shortcuts import has_shortcut
-from memfit.runtime.frame import Pack
 from memfit.runtime.handles import SavedTensor
 from memfit.runtime.native.extension import extension
+from memfit.runtime.state import Pack
 from memfit.runtime.trace import Trace
 from memfit.tape.records import SCRATCH, SHAPE_ONLY, OpRecord, TensorRef, ValueRecord
 
@@ -263,7 +263,7 @@ def _is_in_place(step: OpRecord) -> bool:
 def _bound_to_numbers(trace: Trace) -> set[int | None]:
     """The steps for which other numbers might mean another need or codec."""
     owners = {pack.saved.owner for pack in trace.packs if pack.saved}
-    coded = (value for value, codec in trace.codecs.items() if codec and codec.exact)
+    coded = (value for value, way in trace.ways.items() if way and way.exact)
     return owners | {trace.values[value].op for value in coded}
 
 

@@ -78,7 +78,7 @@ def take_turn(follower: Follower, plan: ExecutionPlan, node: int | None) -> str 
 
 
 def _start(follower: Follower, schedule: NativeSchedule) -> None:
-    cache = follower.frame.cache
+    cache = follower.state.cache
     cache.start_pass()
     for value in list(cache.whole):  # the outputs, which Python has held so far
         follower.native.hold(value, cache.whole.pop(value))
@@ -88,7 +88,7 @@ def _start(follower: Follower, schedule: NativeSchedule) -> None:
 
 def _has_changed_input(follower: Follower, turn: Turn) -> bool:
     """For the values that Python guards. C++ has checked its own."""
-    cache = follower.frame.cache
+    cache = follower.state.cache
     for value in turn.guarded_reads.keys() & cache.guards.keys():
         if (storage := follower.native.held(value)) is None:
             continue
@@ -105,9 +105,9 @@ def _has_changed_input(follower: Follower, turn: Turn) -> bool:
 
 
 def _schedule_for(follower: Follower, plan: ExecutionPlan) -> NativeSchedule | None:
-    cache, choices, known = follower.frame.cache, plan.choices, follower.tables.schedules
+    cache, choices, known = follower.state.cache, plan.choices, follower.tables.schedules
     whole = (frozenset(follower.native.held_values()) - follower.trace.sources).union(cache.whole)
-    coded, drops = frozenset(cache.codes), frozenset(choices.drops.items())
+    coded, drops = frozenset(cache.stored), frozenset(choices.drops.items())
     key = choices.kept, choices.coded, drops, whole, coded, bool(plan.requests)
     if key not in known:
         order = [node for node, saves in enumerate(plan.saves_of) if saves]

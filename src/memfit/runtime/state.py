@@ -4,8 +4,8 @@
         └───────────────┴────┬────────┘
                          UNPLANNED ──► SEALED ──► BACKWARD
 
-The handles that autograd holds own the frame, and nothing in the frame owns them. So it dies with
-the autograd graph, without the cycle collector. A call that bypasses memfit has no frame.
+The handles that autograd holds own this object, and nothing in it owns them. So it dies with the
+autograd graph, without the cycle collector. A call that bypasses memfit has none.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import enum
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import UntypedStorage
 
@@ -23,7 +23,7 @@ from memfit import _torch
 from memfit.device.allocator import HeapWatch
 from memfit.layout import Layout
 from memfit.plan.simulator import Action
-from memfit.rules import Codec, exact_codec
+from memfit.rules import Storage, exact_codec
 from memfit.runtime.activations import ActivationCache
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.handles import Handle, SavedTensor
@@ -33,10 +33,12 @@ from memfit.runtime.watch import SavedWatch
 from memfit.tape.records import Buffer, Hint, ValueRecord
 from memfit.tape.tape import Tape
 from memfit.tape.writes import WriteGuard
-from memfit.tiling.tiler import Tiling
+
+if TYPE_CHECKING:
+    from memfit.tiling.tiler import Tiling
 
 
-class State(enum.Enum):
+class Phase(enum.Enum):
     RECORDING = enum.auto()
     """The forward pass runs with no plan, and keeps only what can't be recomputed."""
     FOLLOWING = enum.auto()
@@ -51,13 +53,13 @@ class State(enum.Enum):
     """Backward has started, and follows that plan's schedule."""
 
 
-_FORWARD = State.RECORDING, State.FOLLOWING, State.RESIZED
+_FORWARD = Phase.RECORDING, Phase.FOLLOWING, Phase.RESIZED
 _COMES_FROM = {
-    State.RECORDING: (State.FOLLOWING, State.RESIZED),
-    State.RESIZED: (State.FOLLOWING, State.RESIZED),
-    State.UNPLANNED: _FORWARD,
-    State.SEALED: (State.UNPLANNED,),
-    State.BACKWARD: (State.SEALED,),
+    Phase.RECORDING: (Phase.FOLLOWING, Phase.RESIZED),
+    Phase.RESIZED: (Phase.FOLLOWING, Phase.RESIZED),
+    Phase.UNPLANNED: _FORWARD,
+    Phase.SEALED: (Phase.UNPLANNED,),
+    Phase.BACKWARD: (Phase.SEALED,),
 }
 
 
@@ -71,10 +73,10 @@ class Pack(NamedTuple):
     is_held_itself: bool = False
 
 
-class CallFrame:
+class CallState:
     def __init__(self, rules: tuple[str, ...], plan: ExecutionPlan | None, heap: HeapWatch) -> None:
         self.rules, self.plan, self.heap = rules, plan, heap
-        self.state = State.FOLLOWING if plan else State.RECORDING
+        self.phase = Phase.FOLLOWING if plan else Phase.RECORDING
         self.tape = Tape()
         self.cache = ActivationCache(self.tape)
         self.saves: list[SavedTensor] = []
@@ -130,21 +132,21 @@ class CallFrame:
 
     @property
     def in_forward(self) -> bool:
-        return self.state in _FORWARD
+        return self.phase in _FORWARD
 
-    def move_to(self, state: State) -> None:
-        assert self.state in _COMES_FROM[state], f"{self.state} can't lead to {state}"
-        self.state = state
+    def move_to(self, phase: Phase) -> None:
+        assert self.phase in _COMES_FROM[phase], f"{self.phase} can't lead to {phase}"
+        self.phase = phase
 
     def seal(self, choose_plan: Callable[[], ExecutionPlan]) -> None:
         self.choose_plan = choose_plan
-        self.move_to(State.SEALED)
+        self.move_to(Phase.SEALED)
 
     def abandon_plan(self) -> None:
         """Go on as if there had never been a plan."""
         plan, self.plan = self.plan, None
-        if self.state in _COMES_FROM[State.RECORDING]:
-            self.move_to(State.RECORDING)
+        if self.phase in _COMES_FROM[Phase.RECORDING]:
+            self.move_to(Phase.RECORDING)
         if plan is None:
             return
         tape, planned = self.tape, plan.simulator.problem.values
@@ -194,21 +196,21 @@ class CallFrame:
     def is_needed_whole(self, buffer: Buffer) -> bool:
         return any(saved.need == "whole" for saved in self.live_saves(buffer))
 
-    def codec_of(self, buffer: Buffer) -> Codec | None:
+    def way_to_store(self, buffer: Buffer) -> Storage | None:
         """A smaller form that serves everyone who has saved the buffer."""
         needs = {saved.need for saved in self.live_saves(buffer)} - {"shape"}
         if not needs or not buffer.nbytes:
             return None
-        codec = exact_codec(self.tape, buffer.value, self.rules)
-        if codec is None and len(needs) == 1 and isinstance(need := needs.pop(), Codec):
-            codec = need
-        return codec if codec and codec.code_bytes(buffer.nbytes) < buffer.nbytes else None
+        way: Storage | None = exact_codec(self.tape, buffer.value, self.rules)
+        if way is None and len(needs) == 1 and isinstance(need := needs.pop(), Storage):
+            way = need
+        return way if way and way.stored_bytes(buffer.nbytes) < buffer.nbytes else None
 
-    def codec_for(self, value: int) -> Codec | None:
-        """`codec_of` by the value's index, once the forward pass is over."""
+    def way_for(self, value: int) -> Storage | None:
+        """`way_to_store` by the value's index, once the forward pass is over."""
         if not self._buffers:
             self._buffers = {buffer.value.index: buffer for buffer in self.saves_on}
-        return self.codec_of(self._buffers[value]) if value in self._buffers else None
+        return self.way_to_store(self._buffers[value]) if value in self._buffers else None
 
     def ending(self) -> Hashable:
         """With the ops, what tells this call from another that needs a different plan."""

@@ -1,18 +1,19 @@
-"""A measured call's problem at other sizes, in a fraction of a millisecond and with no kernel run.
+"""What each byte count of a problem is made of, and so that problem at any size.
 
-Each byte count in a problem is a sum of tensors and workspaces. The analysis notes which, so the
-sums can be made again for other sizes:
+Each count is a sum of tensors and workspaces. The ledger notes which, so the sums can be made again
+for other sizes, in a fraction of a millisecond and with no kernel run:
 
     a level of the forward pass    the values made so far, less those let go of: exact
     a level of gradients           the same for the blocks of the dry run, see `proportions`
     a workspace, and seconds       by the factors of the kernel's tensors
 
-What is not certain is taken at its most in memfit's problem, and at its least in plain PyTorch's.
-So a plan that fits the estimate fits the step, also if the budget is a share.
+Overestimate memfit's memory and underestimate plain PyTorch's. A budget of 50 % then holds even if
+both estimates are wrong.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ import torch
 
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.loads import DryRun, Load
+from memfit.analysis.problems import forward_levels
 from memfit.analysis.proportions import KernelFacts, Lookalikes, Workspaces, tensors_of
 from memfit.analysis.stages import Stage, needed_by, stand_in_bytes
 from memfit.device import HOST
@@ -31,7 +33,7 @@ from memfit.ops import op_info
 from memfit.ops.kinds import is_convolution
 from memfit.plan import Problem
 from memfit.plan.tables import Array, Tables, tabulate
-from memfit.runtime.frame import CallFrame
+from memfit.runtime.state import CallState
 from memfit.tape.records import OpRecord
 from memfit.tiling.program import TILED
 
@@ -50,13 +52,13 @@ class Sizes(NamedTuple):
     deferred_saves: tuple[Layout, ...] = ()
 
     @staticmethod
-    def of(frame: CallFrame) -> Sizes:
-        if follower := frame.follower:
+    def of(state: CallState) -> Sizes:
+        if follower := state.follower:
             saves = tuple(map(follower.layout_of, follower.trace.pack_of))
-            return Sizes(follower.native.all_nbytes(), saves, tuple(frame.deferred_saves))
-        values = tuple([value.nbytes for value in frame.tape.values])
-        saves = tuple([saved.layout for saved in frame.saves])
-        return Sizes(values, saves, tuple(frame.deferred_saves))
+            return Sizes(follower.native.all_nbytes(), saves, tuple(state.deferred_saves))
+        values = tuple([value.nbytes for value in state.tape.values])
+        saves = tuple([saved.layout for saved in state.saves])
+        return Sizes(values, saves, tuple(state.deferred_saves))
 
 
 class _Stage(NamedTuple):
@@ -70,17 +72,21 @@ class _Stage(NamedTuple):
 
 
 class Ledger:
-    """What one problem's byte counts are made of. A first step takes it, so it is only lists."""
+    """A first step makes it, so it is only lists until another size is asked for."""
 
     def __init__(
         self,
-        frame: CallFrame,
+        problem: Problem,
+        state: CallState,
         dry_run: DryRun,
         stages: list[Stage],
         counted: Accounting,
+        inputs: Sequence[torch.Size],
         plainly: bool,
     ) -> None:
-        tape = frame.tape
+        """`inputs` are the shapes of the measured call's. `plainly` is for plain PyTorch's step."""
+        tape = state.tape
+        self.problem, self.inputs = problem, inputs
         self.counted, self.plainly, self.dry_run = counted, plainly, dry_run
         self.ops = tuple(tape.ops)
         self.value_bytes = [0 if value.is_source else value.nbytes for value in tape.values]
@@ -100,12 +106,35 @@ class Ledger:
             for stage in stages
         ]
 
+    def problem_at(self, raw: Array, inputs: Sequence[torch.Size]) -> Problem:
+        """For values of these raw bytes, in a call with inputs of these shapes."""
+        tables = self.tables_at(raw, inputs)
+        return _with_numbers(self.problem, tables, self.time_factor(tables))
 
-class Scaling:
-    """Makes one problem's tables for other sizes."""
+    def tables_at(self, raw: Array, inputs: Sequence[torch.Size]) -> Tables:
+        """The same as the simulator's tables, which is far quicker."""
+        return self._sums.tables(raw, inputs)
 
-    def __init__(self, problem: Problem, ledger: Ledger, inputs: Sequence[torch.Size]) -> None:
-        """`inputs` are the shapes of those that the measured call had."""
+    def counted_bytes(self, raw: Array) -> Array:
+        return self._sums.counted(raw)
+
+    def growth(self, raw: Array) -> Array:
+        """Of each value, over its measured size."""
+        return self._sums.factors(raw)
+
+    def time_factor(self, tables: Tables) -> float:
+        return self._sums.time_factor(tables)
+
+    @functools.cached_property
+    def _sums(self) -> _Sums:
+        return _Sums(self)
+
+
+class _Sums:
+    """A ledger as arrays."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        problem, inputs = ledger.problem, ledger.inputs
         self._counted, self._is_upper = ledger.counted, not ledger.plainly
         self._raw = np.array(ledger.value_bytes, np.int64)
         self._on_host = np.array(ledger.on_host, np.bool_)
@@ -115,7 +144,6 @@ class Scaling:
         shapes = [pair for pair in shapes if len(pair) == 2]
         self._convolves_one = any(x[0] == 1 for x, _ in shapes)
         self._pointwise_batches = {x[0] for x, weight in shapes if math.prod(weight[2:]) == 1}
-        self._problem = problem
         self._measured = tables = tabulate(problem)
 
         self._buffers = np.array(list(ledger.births), np.intp)
@@ -203,10 +231,6 @@ class Scaling:
         nodes["approach"] = np.maximum.reduceat(passing, starts)
         return measured._replace(values=values, ops=ops, nodes=nodes)
 
-    def problem(self, raw: Array, inputs: Sequence[torch.Size]) -> Problem:
-        tables = self.tables(raw, inputs)
-        return _with_numbers(self._problem, tables, self.time_factor(tables))
-
     def time_factor(self, tables: Tables) -> float:
         now, then = (each.ops["seconds"].sum() + 1e-9 for each in (tables, self._measured))
         return float(now / then)
@@ -227,11 +251,8 @@ class Scaling:
         )
 
     def _forward_levels(self, counted: Array) -> tuple[Array, Array]:
-        """What the model holds before and after each op, and last of all as it returns."""
-        sizes, count = counted[self._buffers], len(self._measured.ops)
-        born = np.bincount(self._born, sizes, count + 1)[:count].astype(np.int64)
-        after = np.cumsum(born - np.bincount(self._died, sizes, count + 1)[:count].astype(np.int64))
-        return after - born, after
+        count = len(self._measured.ops) - 1
+        return forward_levels(counted[self._buffers], self._born, self._died, count)
 
     def _gradient_levels(self, blocks: Array) -> tuple[Array, Array, Array]:
         """For each stage: as it starts, the most while it runs, and the most after that."""
