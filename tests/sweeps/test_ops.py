@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import memfit
 from memfit.plan import Plan
+from memfit.runtime.native.extension import extension
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 NOTICE_A_MODE = {"nn_LinearCrossEntropyLoss"}
-"""These take another route under any dispatch mode. docs/compatibility.md lists them."""
+"""These take another route under a dispatch mode, which memfit is without its follower."""
 
 
 class Passive(TorchDispatchMode):
@@ -77,7 +78,7 @@ def check(case, samples, everything, record_property):
     samples = itertools.islice(samples, None if everything else 6)
     verdicts = collections.Counter(itertools.starmap(verdict, samples))
     record_property("verdicts", dict(verdicts))
-    assert case in NOTICE_A_MODE or not verdicts["notices a mode"]
+    assert not verdicts["notices a mode"] or (case in NOTICE_A_MODE and not extension())
     if not verdicts["same"]:
         pytest.skip(f"nothing to compare: {dict(verdicts)}")
 

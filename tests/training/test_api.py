@@ -129,6 +129,13 @@ def test_a_model_pickled_in_format_1_loads():
     assert_identical(output.detach(), memfit.restore(model)(x).detach())
 
 
+def test_hints_pickled_in_format_1_hold():
+    model = torch.load(FIXTURES / "hinted_v1.pt", weights_only=False).to(device_type())
+    model(torch.randn(64, 2)).sum().backward()
+    forms = {row.module: row.form for row in memfit.report(model).rows}
+    assert (forms["1"], forms["3"]) == ("kept", "recomputed")
+
+
 def test_a_model_from_a_newer_memfit_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(wrappers, "PICKLE_VERSION", 99)

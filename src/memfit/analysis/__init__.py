@@ -1,1 +1,1 @@
-"""Turns a call's tape and autograd graph into a `plan.Problem`. Runs for new kinds of call only."""
+"""Turns a call's tape and autograd graph into a `plan.Problem`. Start at `analysis.py`."""

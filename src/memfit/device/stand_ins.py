@@ -1,4 +1,7 @@
-"""Zeros in place of a tensor of which a kernel wants only the shape."""
+"""Zeros in place of a tensor of which a kernel wants only the shape.
+
+They have its strides too, since kernels choose their algorithm by those.
+"""
 
 from __future__ import annotations
 

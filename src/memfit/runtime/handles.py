@@ -3,6 +3,9 @@
 made in the call         a `Handle`, which asks the call's recomputer when backward unpacks it
 a weight or an input     a `Passthrough`, which holds the tensor as autograd would
 a deferred value         a `Composite` of those two for its operands: see `tiling/saves.py`
+
+Under saved-tensor hooks autograd no longer checks versions, so these do. A handle sees its tensor's
+version through an alias that shares the counter.
 """
 
 from __future__ import annotations
@@ -93,7 +96,7 @@ class Server(Protocol):
 
 
 class Handle:
-    """Handles own their call's frame, so that it goes when autograd drops the last of them."""
+    """Handles own their call's state, so that it goes when autograd drops the last of them."""
 
     __slots__ = (
         "__weakref__",

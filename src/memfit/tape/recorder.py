@@ -1,4 +1,4 @@
-"""The dispatch mode that writes the tape.
+"""The recorder, which writes the tape. It has the form of a dispatch mode.
 
 Each op runs as usual, and goes on the tape with what is needed to run it again. It is *replayable*
 only if the tape can vouch for all that it reads. Any other result *must be saved*:
@@ -7,6 +7,10 @@ only if the tape can vouch for all that it reads. Any other result *must be save
     b = my_kernel(a)     # must be saved: an op from outside ATen may not repeat itself
     c = b.cos()          # replayable only if `b` is held anyway, or is tiny
     c.numpy()            # may be a write, so `c` gets a new value that must be saved
+
+So must the results of ops that may not repeat their bits or make the host wait, those of ops on
+sparse or subclassed tensors, the arguments of collectives, and whatever Inductor's code or
+inference mode makes or is handed, since the tape does not see their work.
 """
 
 from __future__ import annotations

@@ -10,6 +10,7 @@ helps, since one op needs them all. But the loss needs only a few rows at once:
 Autograd builds its usual graph. In backward the gradient of a deferred value is deferred in the
 same way, until a node makes something small of it. An op with no rule gets the whole tensor.
 
+    plugin.py       where all this meets the runtime, and saves.py what autograd gets
     tiler.py        the dispatch mode that decides where a value starts to be deferred
     tensor.py       the tensor subclass
     values.py       what stands in for its storage, and the views of that

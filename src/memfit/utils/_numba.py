@@ -1,4 +1,8 @@
-"""Compiling loops over arrays."""
+"""Compiling loops over arrays.
+
+Numba's compiler takes about 100 MiB, so `optimize` runs it and a step never does. Later processes
+load the code from disk without starting it.
+"""
 
 from __future__ import annotations
 
