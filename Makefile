@@ -20,7 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -DAT_PER_OPERATOR_HEADERS \
 		-DTORCH_EXTENSION_NAME=follower $$($(BIN)/python -c "$(INCLUDES)") \
-		src/memfit/runtime/native/csrc/module.cpp
+		src/memfit/csrc/module.cpp
 
 test: lint
 	$(PYTEST)

@@ -45,14 +45,14 @@ def gradients(call, model, *args):
     return snapshot(torch.autograd.grad(loss_of(call(*args)), list(model.parameters())))
 
 
-def frames_of(model):
-    """Weak references to the frame of each later call, with its state after the first block."""
+def states_of(model):
+    """Weak references to the state of each later call, with its phase after the first block."""
     found = []
 
     def note(*_):
-        frame = current_hooks().state
-        is_resized = frame.follower and frame.follower.native.is_resized
-        found.append((weakref.ref(frame), Phase.RESIZED if is_resized else frame.phase))
+        state = current_hooks().state
+        is_resized = state.follower and state.follower.native.is_resized
+        found.append((weakref.ref(state), Phase.RESIZED if is_resized else state.phase))
 
     model[0].register_forward_hook(note)
     return found
@@ -148,16 +148,16 @@ def test_4_the_simulator_and_the_runtime_follow_one_schedule():
 
 
 @pytest.mark.parametrize("with_backward", [False, True])
-def test_5_a_frame_dies_with_its_graph_and_a_model_with_its_last_reference(with_backward):
+def test_5_a_calls_state_dies_with_its_graph_and_a_model_with_its_last_reference(with_backward):
     model = memfit.optimize(tower(nn.ReLU, 3), budget="min")
-    frames, weight = frames_of(model), weakref.ref(model[0].first.weight)
+    states, weight = states_of(model), weakref.ref(model[0].first.weight)
     gc.disable()
     try:
         for _ in range(3):
             output = model(rows())
-            assert frames[-1][0]() is not None
+            assert states[-1][0]() is not None
             output.sum().backward() if with_backward else (output := None)
-            assert frames[-1][0]() is None
+            assert states[-1][0]() is None
         del model, output
         assert weight() is None
     finally:
@@ -241,14 +241,14 @@ def test_no_two_classes_of_the_training_core_share_a_name():
     assert not [name for name, count in counts.items() if count > 1]
 
 
-def test_a_call_goes_through_its_states_in_order():
+def test_a_call_goes_through_its_phases_in_order():
     model = memfit.optimize(tower(depth=3), budget="min")
-    frames = frames_of(model)
+    states = states_of(model)
     for count in (ROWS, ROWS, ROWS - 8):
         loss = model(torch.randn(count, WIDTH)).sum()
-        assert frames[-1][0]().state is Phase.SEALED
+        assert states[-1][0]().phase is Phase.SEALED
         loss.backward(retain_graph=True)
-        assert frames[-1][0]().state is Phase.BACKWARD
-    assert [state for _, state in frames] == [Phase.RECORDING, Phase.FOLLOWING, Phase.RESIZED]
+        assert states[-1][0]().phase is Phase.BACKWARD
+    assert [phase for _, phase in states] == [Phase.RECORDING, Phase.FOLLOWING, Phase.RESIZED]
     with pytest.raises(AssertionError):
-        frames[-1][0]().move_to(Phase.SEALED)
+        states[-1][0]().move_to(Phase.SEALED)

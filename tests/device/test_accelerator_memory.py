@@ -98,7 +98,7 @@ def test_auto_uses_most_of_what_is_free(device, mebibytes):
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 @pytest.mark.parametrize("budget", ["auto", 0.5])
 def test_only_auto_plans_lower_after_running_out(device, phase, budget, monkeypatch):
-    monkeypatch.setattr("memfit.runner.planning.planner.available_bytes", lambda _: 4 * MIB)
+    monkeypatch.setattr("memfit.runner.limits.available_bytes", lambda _: 4 * MIB)
     countdown, planned = [], []
 
     def failing(kernel, *args, **kwargs):

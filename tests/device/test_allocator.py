@@ -26,7 +26,7 @@ def thresholds(monkeypatch):
     monkeypatch.setattr(allocator, "_glibc", Libc)
     monkeypatch.setattr(allocator, "_clients", [])
     monkeypatch.setattr(allocator, "_is_mapping", False)
-    monkeypatch.setattr("memfit.runner.planning.planner.available_bytes", lambda _: 2**22)
+    monkeypatch.setattr("memfit.runner.limits.available_bytes", lambda _: 2**22)
     monkeypatch.delenv("MALLOC_MMAP_THRESHOLD_", raising=False)
     return given
 

@@ -26,7 +26,8 @@ from oracle import (
 from torch import nn
 
 import memfit
-from memfit.runner.planning import planner
+from memfit.runner import limits
+from memfit.runtime.forward import current_hooks
 
 SMALL = {
     "mobilenet-v2": lambda: workloads.vision("mobilenet_v2", 8, side=64),
@@ -142,7 +143,7 @@ def test_more_slowdown_buys_less_memory():
 def test_auto_follows_free_memory(monkeypatch):
     model, x = memfit.optimize(tower(), budget="auto"), rows()
     for free in (2**30, 5 * 2**20, 3 * 2**20):
-        monkeypatch.setattr(planner, "available_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(limits, "available_bytes", lambda device, free=free: free)
         assert step_peak(model, x) <= free
         assert ("recomputed" in forms(model)) == (free < 2**30)
 
@@ -172,10 +173,10 @@ def test_outputs_count_only_while_the_caller_holds_them():
 
 def test_a_plan_with_nothing_to_do_needs_no_tape():
     model, taped = memfit.optimize(tower(), budget=1.0), []
-    model[0].register_forward_hook(lambda *_: taped.append(torch._C._len_torch_dispatch_stack()))
+    model[0].register_forward_hook(lambda *_: taped.append(current_hooks() is not None))
     for size in (1024, 1024, 1024, 512):
         backprop(model, torch.randn(size, 64))
-    assert taped == [1, 0, 0, 1]
+    assert taped == [True, False, False, True]
 
 
 def test_too_many_ops_get_a_clear_error(monkeypatch):

@@ -42,7 +42,7 @@ def images():
 @pytest.fixture
 def free(monkeypatch):
     def feign(nbytes):
-        for module in ("profiling.profiler", "runner.planning.planner"):
+        for module in ("profiling.profiler", "runner.limits"):
             monkeypatch.setattr(f"memfit.{module}.available_bytes", lambda device: nbytes)
 
     return feign

@@ -74,7 +74,8 @@ LOSSES = {
 def test_losses(name):
     model, peaks = tiled(partial(LanguageModel, LOSSES[name], bias=name != "in place"))
     # The plan has room for a tile that is put together from padded pieces of two sequences.
-    planned, tile = memfit.report(model).planned_bytes, 16 * VOCABULARY * 4
+    rows = 16 if device_type() == "cpu" else 32
+    planned, tile = memfit.report(model).planned_bytes, rows * VOCABULARY * 4
     assert peaks[-1] - 1024 <= planned <= peaks[-1] + 2.25 * tile
 
 

@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import memfit
-from memfit.runner.planning import planner
+from memfit.runner import limits
 from memfit.training.wrappers import runner_of
 from memfit.utils.units import parse_bytes
 
@@ -242,7 +242,7 @@ def test_a_budget_counts_on_gradients_that_are_freed_in_backward():
 
 
 def test_auto_leaves_room_for_state_that_is_not_there_yet(monkeypatch):
-    monkeypatch.setattr(planner, "available_bytes", lambda device: int(3.7 * WEIGHTS))
+    monkeypatch.setattr(limits, "available_bytes", lambda device: int(3.7 * WEIGHTS))
     model = memfit.optimize(layers(WIDTH, DEPTH), budget="auto")
     optimizer = optim.AdamW(model.parameters())
     loss(model).backward()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
@@ -25,3 +26,8 @@ def hooks_of(module: nn.Module) -> tuple[Hooks, Hooks]:
 def global_hooks() -> tuple[Hooks, Hooks]:
     """As `hooks_of`, but those that run around every module."""
     return every_module._global_forward_pre_hooks, every_module._global_forward_hooks
+
+
+def is_scripted_table(thing: object) -> bool:
+    """Whether it stands for a scripted module's parameters or buffers, which C++ holds."""
+    return type(thing) is torch.jit._script.OrderedDictWrapper

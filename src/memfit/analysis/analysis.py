@@ -82,7 +82,7 @@ class TiledPlace(NamedTuple):
     """Of the deferred values that are in use there."""
 
 
-class _Measured(NamedTuple):
+class _Counted(NamedTuple):
     """A call under one way of counting bytes."""
 
     run: DryRun
@@ -124,7 +124,7 @@ class Analysis:
         self.occupancy = occupancy
         loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
 
-        def measure(counted: Accounting) -> _Measured:
+        def measure(counted: Accounting) -> _Counted:
             costs = Costs(state, bench, counted)
             run = dry_run(graph, costs, dict(occupancy.gradient_uses))
             each_node = stages_of(state, graph, run.loads)
@@ -132,7 +132,7 @@ class Analysis:
             nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
             problem, sweeps = problems.costed_problem(state, self.trace, costs, nodes, loss, added)
-            return _Measured(run, each_node, stages, groups, problem, sweeps)
+            return _Counted(run, each_node, stages, groups, problem, sweeps)
 
         # Plain PyTorch is counted at its best, so that a share of its peak holds in any case.
         at_best = counted._replace(is_worst_case=False)

@@ -13,6 +13,7 @@ from memfit.analysis.bench import Cost, Kernel
 from memfit.analysis.costs import Costs
 from memfit.layout import Layout
 from memfit.ops import kinds
+from memfit.ops.work import flops
 from memfit.tape.records import OpRecord
 from memfit.tiling.boxes import shape_of
 from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Slice, Step
@@ -21,8 +22,8 @@ from memfit.tiling.sweep import Sweep, allocate
 
 PER_STEP = 8
 """The Python for one step of one tile, in the units of `overheads.py`."""
-FLOPS_PER_BYTE = 16
-"""About so many multiplications in a product take as long as writing one byte."""
+FLOPS_PER_BYTE = 32
+"""About so many operations in a product take as long as writing one byte."""
 MOST_FIXED = 0.7
 """The share of a sweep's time that larger tiles are ever taken to save."""
 
@@ -93,14 +94,14 @@ def measured_sweep(
         cost = Cost(len(sweep.steps) * seconds, (len(sweep.steps) + 1) * tile)
     # A tile in the middle may lie across two sequences, and be put together from padded pieces.
     merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
-    pieces = tile * merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
+    pieces = merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
     # It may also lie across cells. Each grid then holds one beside the tile that is put together.
     is_shifted = merges or any(isinstance(step, Pad | Slice) for step in sweep.steps)
-    pieces += tile * is_shifted * len(sweep.grids)
+    pieces += is_shifted * len(sweep.grids)
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
     pace = (cost.seconds - fixed) / max(sum(work.values()), 1)
     repeated = (pace * sum(work[s] for s in work if s in steps) for steps in (known, swept))
-    workspace = costs.counted(cost.workspace + pieces, device)
+    workspace = costs.counted(cost.workspace, device) + pieces * costs.counted(tile, device)
     return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, fixed, 0.0, *repeated)
 
 
@@ -122,5 +123,6 @@ def _work(step: Step) -> float:
     if step.call.info.is_view or isinstance(step, Reshape):
         return 0.0
     if step.call.info.name in kinds.MATRIX_PRODUCTS:
-        return step.layout.nbytes + step.numel * step.operands[-2].size[-1] / FLOPS_PER_BYTE
+        arithmetic = flops("mm", [each.size for each in step.operands], step.size)
+        return step.layout.nbytes + arithmetic / FLOPS_PER_BYTE
     return max(each.layout.nbytes for each in (step, *step.operands) if isinstance(each, Step))

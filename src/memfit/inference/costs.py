@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
 
 import torch
 
@@ -16,19 +15,8 @@ from memfit import _torch
 from memfit.device import backend_of
 from memfit.inference.fused import FusedCall
 from memfit.inference.program import Program, ProgramOp
-from memfit.ops import kinds
+from memfit.ops import kinds, work
 
-
-class Rates(NamedTuple):
-    call_seconds: float
-    flops: float
-    bytes: float
-    weight_bytes: float
-    """A kernel reads all its weights however small the slice, and on a CPU it repacks them."""
-
-
-ONE_CORE = Rates(2e-5, 1.1e11, 8e9, 2.5e9)
-ACCELERATOR = Rates(2e-5, 3e13, 1e12, 5e11)
 PRODUCT_CALLS = 6
 """Setting up a convolution or a product takes as long as so many other calls."""
 
@@ -38,11 +26,7 @@ class CostModel:
         self._program, self._backend = program, backend_of(device)
         self._measured: defaultdict[int, dict[float, int]] = defaultdict(dict)
         self._guesses: dict[tuple[int, float], float] = {}
-        self.rates = ACCELERATOR
-        if self._backend.is_host:
-            cores = torch.get_num_threads()
-            speeds = cores * ONE_CORE.flops, *(math.sqrt(cores) * rate for rate in ONE_CORE[2:])
-            self.rates = Rates(ONE_CORE.call_seconds, *speeds)
+        self.rates = work.rates_on(device)
 
     def seconds(self, op: ProgramOp) -> tuple[float, float]:
         """What each run takes whatever its size, and what the whole of its work takes besides."""
@@ -100,14 +84,8 @@ class CostModel:
         if isinstance(op.call, FusedCall):
             weights = sum(weight.numel() for weight in op.call.module.parameters())
             return 2 * math.prod(first[:2]) * weights + 4 * made * first[1]
-        if kinds.is_convolution(op.name) or op.name == "linear":
-            each = math.prod(program.shape(op.reads[1])[1:])
-            return 2 * each * (math.prod(first) if "transpose" in op.name else made)
-        if op.name in kinds.EXPORTED_MATRIX_PRODUCTS:
-            return 2 * made * math.prod(program.shape(op.reads[-2])[-1:])
-        if op.name == "scaled_dot_product_attention":
-            return 4 * made * math.prod(program.shape(op.reads[1])[-2:-1])
-        return 0
+        shapes = [program.shape(value) for value in op.reads]
+        return work.flops(op.name, shapes, program.shape(op.results[0]), "transpose" in op.name)
 
     def _guess(self, op: ProgramOp, share: float) -> float:
         program = self._program

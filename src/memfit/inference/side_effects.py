@@ -234,6 +234,8 @@ class _Accesses(torch.overrides.TorchFunctionMode):
             raise _refusal("assigns to a tensor's .data", "Write into it with copy_")
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
+        if torch.compiler.is_dynamo_compiling():  # for a branch of `cond`, where no data is read
+            return func(*args, **(kwargs or {}))
         self._has_read_data |= getattr(func, "__name__", "") in _DATA_READS
         with _torch.without_torch_function():
             for each in _torch.flatten((args, kwargs))[0]:

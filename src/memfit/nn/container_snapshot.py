@@ -10,7 +10,6 @@ A module's attributes, parameters, buffers and hooks all live in such containers
 from __future__ import annotations
 
 import collections
-import operator
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from torch import Tensor
 from memfit.device.random_restorers import generator_restorer
 from memfit.nn.tensor_snapshot import TensorSnapshot
 from memfit.ops.settings import Undo
+from memfit.python_state.containers import contents, refill
 
 MOST_ITEMS = 64
 """A longer container is taken for a table or a log, which would be slow to go through each time."""
@@ -73,7 +73,7 @@ class ContainerSnapshot:
     def restore(self, tensor_for: Callable[[TensorSnapshot], Tensor], undo: Undo) -> None:
         """`undo` also takes back what is written to the containers afterwards."""
         in_use = [*filter(None, self._empty), *(container for container, _, _ in self._filled)]
-        undo.append(partial(self._put_back, [(each, _items_of(each)) for each in in_use]))
+        undo.append(partial(self._put_back, [(each, contents(each)) for each in in_use]))
         for container in filter(None, self._empty):
             container.clear()
         for container, items, captured in self._filled:
@@ -81,16 +81,16 @@ class ContainerSnapshot:
                 items = items.copy()
                 for key in captured:
                     items[key] = _filled_in(items[key], tensor_for)
-            _put(container, items)
+            refill(container, items)
         for generator, restore in self._generators:
             undo.append(generator_restorer(generator))
             restore()
 
-    def _put_back(self, contents: list[tuple[Any, Any]]) -> None:
+    def _put_back(self, earlier: list[tuple[Any, Any]]) -> None:
         for container in filter(None, self._empty):
             container.clear()
-        for container, items in contents:
-            _put(container, items)
+        for container, items in earlier:
+            refill(container, items)
 
 
 def _filled_in(item: Any, tensor_for: Callable[[TensorSnapshot], Tensor]) -> Any:
@@ -100,19 +100,5 @@ def _filled_in(item: Any, tensor_for: Callable[[TensorSnapshot], Tensor]) -> Any
 
 
 def _items_of(container: Any) -> Any:
-    if type(container) is dict:
-        return container.copy()
-    return list(container) if isinstance(container, list | set) else dict(container.items())
-
-
-def _put(container: Any, items: Any) -> None:
-    if type(items) is list:
-        container.clear()
-        (container.update if type(container) is set else container.extend)(items)
-    elif isinstance(container, dict):
-        if len(container) != len(items) or not all(map(operator.is_, container, items)):
-            container.clear()
-        container.update(items)
-    else:  # a scripted module's table, whose names are fixed
-        for name, item in items.items():
-            container[name] = item
+    """In a form in which an item can be replaced."""
+    return list(container) if type(container) is set else contents(container)

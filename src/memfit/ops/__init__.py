@@ -9,6 +9,7 @@
     settings.py     which of torch's settings an op's bits depend on
     scratch.py      made-up inputs for measuring a kernel
     backward_nodes.py    which gradients read which saved tensor
+    work.py         an op's arithmetic, and nominal rates that turn it into seconds
     shortcuts.py    replays that take less work than the first run
 
 A new fact that torch can tell is a field of `OpInfo`. One that it can't is a set in `kinds.py`, or

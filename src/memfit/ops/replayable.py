@@ -15,6 +15,21 @@ from memfit.ops.info import OpInfo, Role
 Arguments = tuple[Any, ...]
 
 
+def why_not_replayable(
+    info: OpInfo,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    tensors: Sequence[tuple[Layout, Role]],
+    device: torch.device,
+) -> str | None:
+    """For an op that can run again at all. `tensors` describes those among its arguments."""
+    if not repeats(info, args, kwargs, device):
+        return f"{info.name} is not known to repeat"
+    if waits(info, tensors, device):
+        return f"{info.name} makes the host wait for the device"
+    return None
+
+
 def may_race(info: OpInfo, args: Arguments, kwargs: dict[str, Any], device: torch.device) -> bool:
     """Whether it takes some setting to make this call of the op repeat."""
     name = info.base_name

@@ -1,7 +1,7 @@
 """Replays that give an op's bits with less work than its first run took. On the host only.
 
-    train-mode batch norm    notes its statistics, and is replayed by the far quicker eval kernel
-    attention's softmax      skips its check for fully masked rows, unless there is one
+train-mode batch norm    notes its statistics, and is replayed by the far quicker eval kernel
+attention's softmax      skips its check for fully masked rows, unless there is one
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ import math
 import numbers
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -68,6 +68,8 @@ class _Rates:
     left_over: float
     """What of that is still there while it updates the next."""
     is_all_at_once: bool
+    failure: str | None = None
+    """Why no miniature could take a step, if these are Adam's figures for that reason."""
     _state_bytes: dict[Shape, int] = field(default_factory=dict)
 
     def state_bytes(self, shape: Shape) -> int:
@@ -95,6 +97,9 @@ class Footprint:
 
     def state_bytes(self, parameter: Tensor) -> int:
         return self._rates_for(parameter).state_bytes(tuple(local(parameter).shape))
+
+    def failure(self, parameters: Iterable[Tensor]) -> str | None:
+        return next(filter(None, (self._rates_for(each).failure for each in parameters)), None)
 
     def state_sizes(self, parameter: Tensor) -> list[int]:
         """The bytes of each tensor, other than counts."""
@@ -200,8 +205,8 @@ def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
     try:
         alone, state = on_miniatures(optimizer, [(group, [parameter])], trial)
         among_three, _ = on_miniatures(optimizer, [(group, [parameter] * 3)], trial)
-    except TrialError:
-        return like_adam
+    except TrialError as error:
+        return replace(like_adam, failure=str(error))
     if among_three > 2.5 * alone:
         return _Rates(shape, state, max(alone, among_three / 3), 0.0, True)
     return _Rates(shape, state, alone, max(among_three - alone, 0.0), False)

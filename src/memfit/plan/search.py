@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from memfit.plan import starts
@@ -60,6 +60,27 @@ def search(
         goal = goal._replace(first_call=True)
         best = anneal(simulator, goal, _best(simulator, goal, [best, *known]), moves // 4, seed=1)
     return simulator.plan_of(best)
+
+
+def fastest_or_least(
+    simulator: Simulator,
+    budget: int | None,
+    max_slowdown: float,
+    hints: Sequence[Plan],
+    find_smallest: Callable[[], Plan],
+    first_call: bool,
+) -> Plan:
+    """The fastest plan that fits. Where none does, or without a budget, the fastest of the least.
+
+    `first_call` says whether a call that starts with nothing kept has to fit too.
+    """
+    if budget:
+        plan = search(simulator, budget, max_slowdown, hints)
+        if simulator.peak_of(plan, first_call) <= budget:
+            return plan
+    least = find_smallest()
+    room = max(simulator.peak_of(least, first_call), budget or 0)
+    return search(simulator, room, max_slowdown, [least])
 
 
 def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan]) -> Plan:

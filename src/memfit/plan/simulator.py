@@ -142,6 +142,9 @@ class Simulator:
         first_call = first_call and self.problem.has_first_call
         return Outcome(*simulate(*arguments, float(floor), first_call))
 
+    def peak_of(self, plan: Plan, first_call: bool = False) -> int:
+        return int(self.run(self.choice_of(plan), first_call=first_call).peak)
+
     def least_peak(self, choice: Choice) -> float:
         """A bound that takes no simulation: the bytes that it keeps whole and backward needs."""
         return float(self.tables.values["bytes"] @ (self.needed & (choice.forms == WHOLE)))

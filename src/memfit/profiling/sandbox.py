@@ -29,6 +29,8 @@ from memfit.ops import WRITES, op_info
 from memfit.optimizers.in_backward import dry_runs_of
 from memfit.profiling.module_tracker import ModuleTracker
 from memfit.profiling.step import ProfiledStep
+from memfit.python_state.containers import refill
+from memfit.python_state.snapshot import Snapshot
 from memfit.tape.replay import returned_tensors
 
 
@@ -122,15 +124,16 @@ class Sandbox:
     def _protect_modules(self, root: nn.Module) -> None:
         if id(root) in self._seen:
             return
+        self._undo.callback(Snapshot(root).restore)
         for module in filter(self._is_new, root.modules()):
             for name, tensor in (*module.named_parameters("", False), *_buffers(module)):
                 _refuse_if_unfinished(tensor, f"{type(module).__name__}.{name}")
                 self._protect_tensor(tensor)
-            for registry in _torch.registries_of(module):
-                self._undo.callback(_reset_to, registry, registry.copy())
             for name, buffer in _buffers(module):
                 if not buffer.requires_grad:
-                    _torch.buffers_of(module)[name] = self._copy_of(buffer)
+                    buffers = _torch.buffers_of(module)
+                    self._undo.callback(buffers.__setitem__, name, buffer)
+                    buffers[name] = self._copy_of(buffer)
 
     def _copy_of(self, buffer: Tensor) -> Tensor:
         if id(buffer) not in self._copies:
@@ -150,8 +153,8 @@ class Sandbox:
             tensor.grad = None
             # Such a hook may be an optimizer's step.
             hooks = _torch.accumulation_hooks(tensor)
-            self._undo.callback(_reset_to, hooks, hooks.copy())
-            _reset_to(hooks, dry_runs_of(hooks))
+            self._undo.callback(refill, hooks, hooks.copy())
+            refill(hooks, dry_runs_of(hooks))
 
     def _back_up(self, tensor: Tensor) -> None:
         if _torch.is_ordinary(tensor) and tensor.untyped_storage() not in self._backups:
@@ -177,11 +180,6 @@ class _Guard(_torch.DispatchMode):
 
 def _buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return list(module.named_buffers(recurse=False, remove_duplicate=False))
-
-
-def _reset_to(registry: Any, content: Any) -> None:
-    registry.clear()
-    registry.update(content)
 
 
 def _refuse_if_unfinished(tensor: Tensor, name: str) -> None:

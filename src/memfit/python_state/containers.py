@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
+import operator
 import random
 import types
 from collections import OrderedDict, deque
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from memfit._torch import nn_modules
 from memfit.python_state.attributes import ABSENT
 from memfit.python_state.fingerprint import is_plain
 
@@ -31,11 +33,11 @@ def slots_of(thing: object) -> dict[str, Any]:
 
 def contents(container: Any) -> Any:
     """A shallow copy."""
-    if isinstance(container, np.ndarray | set | bytearray):
+    if type(container) is dict or isinstance(container, np.ndarray | set | bytearray):
         return container.copy()
     if isinstance(container, dict):  # a subclass may compute its items
         return dict(container) if type(container) is OrderedDict else dict(dict.items(container))
-    if isinstance(container, Mapping):
+    if isinstance(container, Mapping) or nn_modules.is_scripted_table(container):
         return dict(container.items())
     if isinstance(container, list | tuple | deque):
         return list(container)
@@ -77,7 +79,15 @@ def is_same(one: Any, other: Any) -> bool:
 
 
 def refill(container: Any, content: Any) -> None:
-    if isinstance(container, np.ndarray):
+    if isinstance(container, dict):
+        # With the same keys it is never empty in between, in case an interrupt strikes.
+        if len(container) != len(content) or not all(map(operator.is_, container, content)):
+            container.clear()
+        container.update(content)
+    elif nn_modules.is_scripted_table(container):  # whose names are fixed
+        for name, item in content.items():
+            container[name] = item
+    elif isinstance(container, np.ndarray):
         container[...] = content
     elif isinstance(container, list | deque | bytearray):
         container.clear()

@@ -1,6 +1,6 @@
 """How a call's ops reach the recorder, and its saved tensors the pack hook.
 
-With the native follower, ops are heard on a dispatch key (`native/csrc/listener.h`), and only those
+With the native follower, ops are heard on a dispatch key (`csrc/listener.h`), and only those
 that need Python go there. Without it, the recorder is an ordinary dispatch mode. It also becomes
 one when compiled code starts, since Dynamo knows how to step around a mode and guards on the keys.
 """

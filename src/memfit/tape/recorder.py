@@ -31,7 +31,7 @@ from memfit.device import HOST, backend_of
 from memfit.device.streams import stream_of
 from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
-from memfit.ops.replayable import repeats, waits
+from memfit.ops.replayable import why_not_replayable
 from memfit.ops.shortcuts import Shortcut, shortcut_for
 from memfit.tape import marks, randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
@@ -343,12 +343,8 @@ class Recorder(_torch.DispatchMode):
 
 
 def _why_not_replayed(invocation: Invocation) -> str | None:
-    info, device = invocation.info, invocation.device
-    if not repeats(info, invocation.args, invocation.kwargs, device):
-        return f"{info.name} is not known to repeat"
-    if waits(info, [(each.layout, each.role) for each in invocation.arguments], device):
-        return f"{info.name} makes the host wait for the device"
-    return None
+    info, tensors = invocation.info, [(each.layout, each.role) for each in invocation.arguments]
+    return why_not_replayable(info, invocation.args, invocation.kwargs, tensors, invocation.device)
 
 
 def _run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

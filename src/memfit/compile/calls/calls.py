@@ -73,8 +73,8 @@ def rough_runner(wanted: Settings) -> Runner:
 def _low(problem: Problem) -> Plan:
     """A share is of a peak that tracing may have raised, as `plain_peak.py` explains."""
     simulator, plan = Simulator(problem), roughly(replace(problem, budget=None))
-    peak = simulator.run(simulator.choice_of(plan), first_call=True).peak
-    return plan if peak <= (problem.budget or 0) else roughly(problem)
+    fits = simulator.peak_of(plan, first_call=True) <= (problem.budget or 0)
+    return plan if fits else roughly(problem)
 
 
 class Call(ABC):

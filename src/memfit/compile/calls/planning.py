@@ -35,7 +35,7 @@ from memfit.compile.graphs.sizes import Sizes
 from memfit.device import backend_of
 from memfit.plan import Plan
 from memfit.plan.schedule import RUN
-from memfit.plan.search import search
+from memfit.plan.search import fastest_or_least, search
 from memfit.plan.simulator import Simulator
 from memfit.plan.timeline import FORWARD, levels
 from memfit.reports import Row
@@ -209,12 +209,12 @@ class CallPlanner:
         self.plans_eager_ops = False
         if not is_much or (budget and eager < budget / 2):
             solution = self._solve_for(budget)
-            if not is_much or _peak(solution.simulator, solution.plan) <= (budget or 0):
+            if not is_much or solution.simulator.peak_of(solution.plan) <= (budget or 0):
                 return solution
         self.plans_eager_ops = True
         if budget is None:
             return self._solve_for(None)
-        least = _peak(self.planner.simulator, search(self.planner.simulator, 0, self._limit))
+        least = self.planner.simulator.peak_of(search(self.planner.simulator, 0, self._limit))
         return self._solve_for(max(min(budget * (saved - eager) // saved, budget - least), 1))
 
     def _solve_for(self, budget: int | None) -> Solution:
@@ -227,7 +227,7 @@ class CallPlanner:
         if len(variants) == len(known):
             plan = simulator.adopt(splice.joined({g: v.plan for g, v in variants.items()}))
             is_smallest = all(variant.is_smallest for variant in variants.values())
-            if not budget or is_smallest or _peak(simulator, plan) <= ALLOWED * budget:
+            if not budget or is_smallest or simulator.peak_of(plan) <= ALLOWED * budget:
                 return Solution(splice, simulator, plan, budget)
         self.searches += 1
         if self._settings.planner:
@@ -236,7 +236,7 @@ class CallPlanner:
         if target and any(graph.is_dynamic for graph in variants):
             is_share = self._settings.limit.share is not None
             roomy = target / (GROWTH_OF_A_SHARE if is_share else GROWTH_OF_BYTES)
-            least = _peak(simulator, self._smallest(simulator))
+            least = simulator.peak_of(self._smallest(simulator))
             target = int(min(target, max(roomy, least + (target - least) / 4)))
         return Solution(splice, simulator, self._search(simulator, target), budget)
 
@@ -244,20 +244,14 @@ class CallPlanner:
         return search(simulator, 0, self._limit, [Plan()])
 
     def _search(self, simulator: Simulator, target: int | None) -> Plan:
-        if (
-            target
-            and _peak(simulator, plan := search(simulator, target, self._limit, [Plan()])) <= target
-        ):
-            return plan
-        smallest = self._smallest(simulator)
+        smallest = functools.partial(self._smallest, simulator)
         if not self._settings.limit.is_given:
-            return smallest
-        least = max(_peak(simulator, smallest), target or 0)
-        return search(simulator, least, self._limit, [smallest])
+            return smallest()
+        return fastest_or_least(simulator, target, self._limit, [Plan()], smallest, False)
 
     @property
     def peak(self) -> int:
-        return _peak(self.solution.simulator, self.solution.plan)
+        return self.solution.simulator.peak_of(self.solution.plan)
 
     @property
     def slowdown(self) -> float:
@@ -270,7 +264,7 @@ class CallPlanner:
 
         @functools.cache
         def find() -> int:
-            least = _peak(simulator, search(simulator, 0, limit, [Plan()]))
+            least = simulator.peak_of(search(simulator, 0, limit, [Plan()]))
             return math.ceil(min(least, peak) / PLANNED) + 1
 
         return find
@@ -321,10 +315,6 @@ class CallPlanner:
 def _measure(bench: Bench, key: Hashable, ready: Any, device: torch.device) -> int | None:
     cost = bench.cost(("compiled", key), lambda: Kernel(ready(), 0), device)
     return cost and cost.workspace
-
-
-def _peak(simulator: Simulator, plan: Plan) -> int:
-    return int(simulator.run(simulator.choice_of(plan)).peak)
 
 
 def _heights(simulator: Simulator, plan: Plan) -> tuple[list[int], list[int]]:

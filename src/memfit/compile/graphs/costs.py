@@ -1,8 +1,7 @@
 """What a kernel costs.
 
-Its seconds are estimated from the bytes that it moves and the arithmetic that it does. Fused
-kernels can't be timed before they are compiled, and estimates give every process the same plan,
-which Inductor's cache then knows. No formula gives a library's workspace, so that is measured.
+Its seconds are estimated from the bytes that it moves and the arithmetic that it does, as
+`ops/work.py` explains. No formula gives a library's workspace, so that is measured.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -21,22 +20,13 @@ from memfit.compile.graphs.nodes import Kind
 from memfit.compile.graphs.sizes import Sizes, tensors_of
 from memfit.device import backend_of
 from memfit.layout import Layout
-from memfit.ops import kinds, op_info
+from memfit.ops import kinds, op_info, work
 from memfit.ops.scratch import is_surely_accepted, scratch_storage
 
 Meter = Callable[[Hashable, Callable[[], Callable[[], Any]], torch.device], int | None]
 """Takes a key and a function that readies a kernel. Gives its workspace, or None if it refuses."""
 
 
-class Pace(NamedTuple):
-    """Only the ratios matter."""
-
-    launch_seconds: float
-    bytes_per_second: float
-    flops_per_second: float
-
-
-HOST_PACE, ACCELERATOR_PACE = Pace(5e-6, 2e10, 8e10), Pace(8e-6, 1.5e12, 1e14)
 TRANSCENDENTAL_FLOPS, RANDOM_FLOPS = 60, 400
 """For one element, as the operations of a matrix product that take as long."""
 ATTENTION_EFFICIENCY = 0.6
@@ -47,44 +37,40 @@ def seconds(kernel: Kernel, sizes: Sizes) -> float:
     results = tensors_of(kernel.node)
     if not results:
         return 0.0
-    pace = HOST_PACE if backend_of(results[0].device).is_host else ACCELERATOR_PACE
+    rates = work.rates_on(results[0].device, is_compiled=True)
     written = sizes.nbytes(kernel.node)
     # A slice or a lookup reads no more than it returns.
     most = written if kernel.kind is Kind.POINTWISE else math.inf
     moved = written + sum(min(sizes.nbytes(each), 4 * most) for each in kernel.inputs)
     flops = sum(_flops(node, sizes) for node in kernel.inlined)
-    return pace.launch_seconds + moved / pace.bytes_per_second + flops / pace.flops_per_second
+    return rates.call_seconds + moved / rates.bytes + flops / rates.flops
 
 
 def writing_seconds(tensor: fx.Node, sizes: Sizes) -> float:
-    pace = HOST_PACE if backend_of(tensor.meta["val"].device).is_host else ACCELERATOR_PACE
-    return sizes.nbytes(tensor) / pace.bytes_per_second
+    return sizes.nbytes(tensor) / work.rates_on(tensor.meta["val"].device, is_compiled=True).bytes
 
 
 def _flops(node: fx.Node, sizes: Sizes) -> float:
     name, results = nodes.name_of(node), tensors_of(node)
     if not results or nodes.is_view(node):
         return 0
-    count = math.prod(sizes.layout(results[0]).size)
+    result = sizes.layout(results[0]).size
     operands = [each for each in node.args if isinstance(each, fx.Node) and nodes.is_tensor(each)]
     shapes = [sizes.layout(each.meta["val"]).size for each in operands]
-    if name in kinds.MATRIX_PRODUCTS:
-        return 2 * count * shapes[-1][-2]
-    if name == "convolution":
-        is_transposed = node.args[6]
-        return 2 * (math.prod(shapes[0]) if is_transposed else count) * math.prod(shapes[1][1:])
+    if name in kinds.MATRIX_PRODUCTS or name == "convolution":
+        is_transposed = name == "convolution" and bool(node.args[6])
+        return work.flops(name, shapes, result, is_transposed)
     if name == "convolution_backward":
         wanted: Any = node.args[-1]
-        return 2 * sum(wanted[:2]) * math.prod(shapes[0]) * math.prod(shapes[2][1:])
+        return sum(wanted[:2]) * work.flops("convolution", shapes[1:], shapes[0])
     if kinds.is_attention(name):
         is_backward = "backward" in name
-        query, key = shapes[is_backward : is_backward + 2]
         is_causal = op_info(node.target).argument("is_causal", node.args, dict(node.kwargs))
-        products = (10 if is_backward else 4) * math.prod(query) * key[-2]
+        products = (2.5 if is_backward else 1) * work.flops(name, shapes[is_backward:], result)
         return products * (0.7 if is_causal else 1) / ATTENTION_EFFICIENCY
     if name in nodes.COUNTER_BASED or nodes.is_random(node):
-        return RANDOM_FLOPS * count
-    return TRANSCENDENTAL_FLOPS * count * (name in _SLOW)
+        return RANDOM_FLOPS * math.prod(result)
+    return TRANSCENDENTAL_FLOPS * math.prod(result) * (name in _SLOW)
 
 
 def workspace(kernel: Kernel, sizes: Sizes, meter: Meter, channels_last: bool) -> int:

@@ -16,8 +16,10 @@ from torch import Tensor, fx
 from memfit import _torch
 from memfit._torch import dynamo, inductor
 from memfit.compile.graphs.sizes import tensors_of
-from memfit.ops import draws, kinds, op_info
-from memfit.ops.replayable import may_race
+from memfit.layout import Layout
+from memfit.ops import Role, draws, kinds, op_info
+from memfit.ops.replayable import may_race, why_not_replayable
+from memfit.utils.nested import tensors_in
 
 _POINTWISE = kinds.POINTWISE_COPIES | kinds.names(
     "convert_element_type fma full scalar_tensor iota arange empty empty_strided empty_permuted "
@@ -139,8 +141,20 @@ def can_replay(node: fx.Node, is_fused: bool) -> bool:
     if name in kinds.STATEFUL or (is_fused and name in _CHOICES and _indexes(node)):
         return False
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta.get("val"))
-    devices = {each.device for each in tensors_of(node)}
-    if any(may_race(op_info(node.target), args, dict(kwargs), device) for device in devices):
+    # Sizes may be symbols, and it matters only whether a tensor has any.
+    read = [
+        (Layout.contiguous((1,) * each.dim(), each.dtype, each.device), Role.READ)
+        for each in tensors_in((args, dict(kwargs)))
+    ]
+    info, devices = op_info(node.target), {each.device for each in tensors_of(node)}
+    if any(why_not_replayable(info, args, dict(kwargs), read, device) for device in devices):
+        return False
+    # Inductor's own scatters add atomically under settings that make ATen's repeat.
+    if (
+        is_fused
+        and name in _SCATTERS
+        and any(may_race(info, args, dict(kwargs), d) for d in devices)
+    ):
         return False
     if is_random(node):
         # Inductor may choose other strides for the replay, and so put the numbers elsewhere.

@@ -20,7 +20,7 @@ from memfit.analysis.problems import with_held
 from memfit.budgets import BUDGETED_SLOWDOWN, LEAST_BYTES
 from memfit.device import backend_of
 from memfit.plan import Plan, Problem
-from memfit.plan.search import adjust, search, smallest, surely_fits
+from memfit.plan.search import adjust, fastest_or_least, search, smallest, surely_fits
 from memfit.plan.simulator import Simulator
 from memfit.runner.limits import Situation
 from memfit.runner.planning.forecast import Bounds
@@ -108,7 +108,7 @@ class Planner:
         return Planner(self.analysis, self.settings, dropped, self.situation.lowered_to)
 
     def first_peak(self, plan: Plan) -> int:
-        return int(self.simulator.run(self.simulator.choice_of(plan), first_call=True).peak)
+        return self.simulator.peak_of(plan, first_call=True)
 
     def decide(self, hints: Sequence[Plan], may_adjust: bool = True) -> Decision:
         """`hints` are plans for the same ops at other sizes. They spare a search if they can."""
@@ -122,12 +122,9 @@ class Planner:
                 return self.decision(plan, searched=False)
         if not self.settings.limit.is_given:
             return self.decision(search(simulator, 0, limit), searched=True)
-        if budget is not None and not self._is_hopeless():
-            plan = search(simulator, budget, limit, [*hints, *self._fitting])
-            if self.first_peak(plan) <= budget:
-                return self.decision(plan, searched=True)
-        least = max(self.first_peak(self.smallest), budget or 0)
-        return self.decision(search(simulator, least, limit, [self.smallest]), searched=True)
+        room, starts = None if self._is_hopeless() else budget, [*hints, *self._fitting]
+        plan = fastest_or_least(simulator, room, limit, starts, lambda: self.smallest, True)
+        return self.decision(plan, searched=True)
 
     def _is_hopeless(self) -> bool:
         """Whether one node alone takes more than the budget."""

@@ -4,7 +4,7 @@ A training loop runs the same ops at each step. The Python recorder has to find 
 which takes far longer than a small op does. So once a kind of call has a `Trace`, later calls only
 confirm it, in C++, and note what differs: sizes, numbers and random states.
 
-    csrc/            the listener, the follower and the executor of schedules
+    memfit/csrc/     the listener, the follower and the executor of schedules
     build.py         compiles that at first use
     extension.py     loads it once, or says once why it can't
     lowering.py      a `Trace` as the tables that C++ reads

@@ -23,7 +23,7 @@ from filelock import FileLock
 from memfit.errors import MemfitError
 
 NAME = "memfit_follower"
-SOURCES = Path(__file__).with_name("csrc")
+SOURCES = Path(__file__).parents[2] / "csrc"
 # With per-operator headers, ATen leaves out the thousands of ops that the follower never calls.
 FLAGS = ["-std=c++20", "-O1", "-g0", "-DNDEBUG", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=hidden"]
 _BUILD = """

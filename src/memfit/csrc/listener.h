@@ -36,13 +36,9 @@ struct Dispatch {
   DispatchKeySet keys;
   Stack& stack;
 
-  Values arguments() const {
-    return top_of(stack, op.schema().arguments().size());
-  }
+  Values arguments() const { return top_of(stack, op.schema().arguments().size()); }
 
-  void run_kernel() const {
-    op.redispatchBoxed(keys & kBelowKey, &stack);
-  }
+  void run_kernel() const { op.redispatchBoxed(keys & kBelowKey, &stack); }
 
   void run_in(const Mode& mode) const {
     using Modes = c10::impl::TorchDispatchModeTLS;
@@ -132,8 +128,8 @@ class Listener : public std::enable_shared_from_this<Listener> {
     // Whoever hides an op from dispatch modes means to hide it from us too.
     bool is_hidden = c10::impl::tls_is_dispatch_key_excluded(DispatchKey::Python);
     auto* attachment = is_hidden || !Objects::contains(name())
-        ? nullptr
-        : static_cast<Attachment*>(Objects::get(name()).get());
+                           ? nullptr
+                           : static_cast<Attachment*>(Objects::get(name()).get());
     if (attachment == nullptr || attachment->listener->is_closed_) {
       return dispatch.run_kernel();
     }
@@ -166,13 +162,11 @@ class Listener : public std::enable_shared_from_this<Listener> {
     return std::make_shared<Object>(mode.release().ptr(), getPyInterpreter());
   }
 
-  bool is_following() const {
-    return call_ && call_->is_active;
-  }
+  bool is_following() const { return call_ && call_->is_active; }
 
   void hear(const Dispatch& dispatch) {
     bool is_for_front = front_ && !std::exchange(is_past_front_, false) &&
-        (!is_following() || call_->steps_done >= front_from_);
+                        (!is_following() || call_->steps_done >= front_from_);
     bool is_view = touches_no_data(dispatch.op) && !c10::InferenceMode::is_enabled();
     if (is_view && !(is_for_front && front_sees_views)) {
       run_view(dispatch);
@@ -279,7 +273,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
       if (step.writes) {
         throw;
       }
-      surprise = "an op has failed"; // the recorder may find room for it
+      surprise = "an op has failed";  // the recorder may find room for it
     }
     if (step.writes) {
       // It can't run twice. Its tensors have lost their marks, so the recorder will save them.
@@ -299,4 +293,4 @@ class Listener : public std::enable_shared_from_this<Listener> {
   bool is_past_front_ = false, has_failed_ = false, is_closed_ = false;
 };
 
-} // namespace memfit
+}  // namespace memfit

@@ -133,9 +133,7 @@ class TurnRunner {
   }
 
  private:
-  Storage decode(int value) {
-    return torch::createStorage(call_.ask("decode", value).ptr());
-  }
+  Storage decode(int value) { return torch::createStorage(call_.ask("decode", value).ptr()); }
 
   const Storage& held(int value) const {
     TORCH_INTERNAL_ASSERT(call_.held[value], "memfit's schedule reads a value that is not held");
@@ -195,7 +193,7 @@ class TurnRunner {
     Tensors operands, results;
     for (size_t i = 0; i < step.operands.size(); ++i) {
       const Operand& operand = step.operands[i];
-      if (operand.replayed_from < 0) { // it is not read, so Python makes one up
+      if (operand.replayed_from < 0) {  // it is not read, so Python makes one up
         continue;
       }
       const Storage* own = find(taken, operand.replayed_from);
@@ -242,7 +240,7 @@ class TurnRunner {
       const Pack& pack = call_.trace->packs[index];
       const Storage* decoded = find(for_node_, pack.served_from);
       const Storage& storage = decoded ? *decoded : held(pack.served_from);
-      if (pack.outlives_call) { // others may have written to it, so Python has more to check
+      if (pack.outlives_call) {  // others may have written to it, so Python has more to check
         py::setattr(handle, MEMFIT_NAME(ready), to_python(storage));
         continue;
       }
@@ -269,4 +267,4 @@ class TurnRunner {
   Stack stack_;
 };
 
-} // namespace memfit
+}  // namespace memfit

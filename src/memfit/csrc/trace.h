@@ -58,9 +58,7 @@ struct Operand {
         type(record.attr("layout")),
         place(record.attr("layout"), field<int64_t>(record, "offset")) {}
 
-  bool is_copied() const {
-    return replayed_from >= 0 && replayed_from != value;
-  }
+  bool is_copied() const { return replayed_from >= 0 && replayed_from != value; }
 };
 
 struct Result {
@@ -189,4 +187,4 @@ struct Trace {
   }
 };
 
-} // namespace memfit
+}  // namespace memfit

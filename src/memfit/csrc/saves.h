@@ -17,10 +17,10 @@ struct PythonSide {
 inline PythonSide python_side;
 
 // An attribute's name, looked up only once.
-#define MEMFIT_NAME(name)                                               \
-  ([] {                                                                 \
-    static py::handle interned = PyUnicode_InternFromString(#name);     \
-    return interned;                                                    \
+#define MEMFIT_NAME(name)                                           \
+  ([] {                                                             \
+    static py::handle interned = PyUnicode_InternFromString(#name); \
+    return interned;                                                \
   }())
 
 // As `object.__new__` does. Running `__init__` would take longer than all the rest of a pack.
@@ -150,7 +150,7 @@ inline bool let_go(Call& call, const Release& release, const Storage& storage) {
   for (size_t i = 0; i < before.size(); ++i) {
     int pack = release.packs[i];
     Tensor tensor(before[i].first.lock());
-    if (!tensor.defined()) { // an alias lives on, and may still count a write
+    if (!tensor.defined()) {  // an alias lives on, and may still count a write
       tensor = tensor_on(storage, call.trace->packs[pack].type.dtype, call.place_of_pack(pack));
       tensor.unsafeGetTensorImpl()->set_version_counter(before[i].second);
     }
@@ -184,4 +184,4 @@ inline Surprise release_all(Call& call, const std::vector<Release>& releases) {
   return nullptr;
 }
 
-} // namespace memfit
+}  // namespace memfit

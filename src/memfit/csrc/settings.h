@@ -35,10 +35,8 @@ class SettingsWatch {
   static Others read_others(const at::Context& context) {
     // The processor has no getter either, but this product is zero if it flushes denormals.
     volatile double denormal = std::numeric_limits<double>::denorm_min();
-    Others others = {
-        at::get_num_threads(),
-        static_cast<int>(c10::get_default_dtype_as_scalartype()),
-        denormal == 0.0};
+    Others others = {at::get_num_threads(),
+                     static_cast<int>(c10::get_default_dtype_as_scalartype()), denormal == 0.0};
     // These lie in a map, whose entries are not among the context's own bytes.
     size_t next = 3;
     for (auto backend : {at::Float32Backend::CUDA, at::Float32Backend::MKLDNN}) {
@@ -54,4 +52,4 @@ class SettingsWatch {
   uint64_t epoch_ = 1;
 };
 
-} // namespace memfit
+}  // namespace memfit

@@ -107,8 +107,9 @@ class Arguments {
     }
     // Anything else, such as a storage or a process group, must not be kept alive.
     bool is_plain = value.isNone() || value.isTensor() || value.isScalar() || value.isString() ||
-        value.isDevice() || value.isGenerator() || value.isIntList() || value.isDoubleList() ||
-        value.isBoolList() || (value.isList() && are_scalars(value.toListRef()));
+                    value.isDevice() || value.isGenerator() || value.isIntList() ||
+                    value.isDoubleList() || value.isBoolList() ||
+                    (value.isList() && are_scalars(value.toListRef()));
     return is_plain ? Kind::Constant : Kind::Unknown;
   }
 
@@ -146,8 +147,8 @@ class Arguments {
     }
   }
 
-  static Match match_one(
-      const Argument& argument, const IValue& value, bool compares_constants, Tensors& operands) {
+  static Match match_one(const Argument& argument, const IValue& value, bool compares_constants,
+                         Tensors& operands) {
     Kind kind = kind_of(value);
     if (kind != argument.kind) {
       return Match::Other;
@@ -200,7 +201,7 @@ class Arguments {
       return expected.isGenerator() == value.isGenerator() ? Match::Same : Match::Other;
     }
     bool has_same_type = expected.isBool() == value.isBool() &&
-        expected.isComplexDouble() == value.isComplexDouble();
+                         expected.isComplexDouble() == value.isComplexDouble();
     return has_same_type && expected == value ? Match::Same : Match::Other;
   }
 
@@ -225,4 +226,4 @@ class Arguments {
   std::vector<Argument> arguments_;
 };
 
-} // namespace memfit
+}  // namespace memfit

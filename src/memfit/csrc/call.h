@@ -145,4 +145,4 @@ struct Call : std::enable_shared_from_this<Call> {
   std::vector<uint64_t> confirmed_at_;
 };
 
-} // namespace memfit
+}  // namespace memfit

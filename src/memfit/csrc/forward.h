@@ -42,8 +42,8 @@ inline Surprise confirm_storage(Call& call, const Operand& operand, const Tensor
 }
 
 // Fills `operands`.
-inline Surprise confirm_operands(
-    Call& call, const c10::OperatorHandle& op, Values arguments, Tensors& operands) {
+inline Surprise confirm_operands(Call& call, const c10::OperatorHandle& op, Values arguments,
+                                 Tensors& operands) {
   const Trace& trace = *call.trace;
   if (call.steps_done == trace.steps.size() || trace.steps[call.steps_done].arguments->op != op) {
     return "another op runs";
@@ -116,9 +116,8 @@ inline bool copy_for_replay(Call& call, const Operand& operand, const Tensor& te
     return true;
   }
   const Storage& earlier = call.held[copy];
-  return asks_python ||
-      (earlier.nbytes() == storage.nbytes() &&
-       std::memcmp(earlier.data(), storage.data(), storage.nbytes()) == 0);
+  return asks_python || (earlier.nbytes() == storage.nbytes() &&
+                         std::memcmp(earlier.data(), storage.data(), storage.nbytes()) == 0);
 }
 
 inline std::shared_ptr<Guard> new_guard(Call& call, const GuardedRead& read, const Tensor& tensor) {
@@ -127,7 +126,7 @@ inline std::shared_ptr<Guard> new_guard(Call& call, const GuardedRead& read, con
   }
   if (tensor.is_cpu()) {
     py::gil_scoped_acquire gil;
-    if (read.is_repeated && read.is_weight) { // its mark spares each later read a hash
+    if (read.is_repeated && read.is_weight) {  // its mark spares each later read a hash
       call.ask("mark_until_the_end", to_python(tensor));
     }
     return Guard::by_hash(tensor);
@@ -201,7 +200,7 @@ inline bool is_fresh(size_t position, const Tensors& results, const Tensors& ope
     return other.has_storage() && storage_of(other) == storage_of(results[position]);
   };
   return std::none_of(operands.begin(), operands.end(), shares) &&
-      std::none_of(results.begin(), results.begin() + position, shares);
+         std::none_of(results.begin(), results.begin() + position, shares);
 }
 
 inline Surprise confirm_results(Call& call, const Tensors& operands, const Tensors& results) {
@@ -297,4 +296,4 @@ inline Surprise confirm_end(Call& call) {
   return nullptr;
 }
 
-} // namespace memfit
+}  // namespace memfit

@@ -88,9 +88,7 @@ class Guard : public std::enable_shared_from_this<Guard> {
     }
   }
 
-  bool covers(const Tensor& tensor) const {
-    return place_.is_that_of(tensor);
-  }
+  bool covers(const Tensor& tensor) const { return place_.is_that_of(tensor); }
 
   // False if the bytes may have changed. Python's guard then decides.
   bool holds() const {
@@ -108,17 +106,11 @@ class Guard : public std::enable_shared_from_this<Guard> {
   }
 
   // Once the schedule has read it for the last time, a pointer is no longer worth a checksum.
-  void retire() {
-    is_retired_ = true;
-  }
+  void retire() { is_retired_ = true; }
 
-  bool is_handed_over() const {
-    return is_handed_over_;
-  }
+  bool is_handed_over() const { return is_handed_over_; }
 
-  std::optional<uint64_t> hash() const {
-    return hash_;
-  }
+  std::optional<uint64_t> hash() const { return hash_; }
 
   Tensor tensor() const {
     Tensor tensor = tensor_on(storage_, dtype_, place_);
@@ -157,9 +149,7 @@ class Guard : public std::enable_shared_from_this<Guard> {
   static inline py::handle hash_function, notes_name;
 
  private:
-  size_t start() const {
-    return place_.offset * c10::elementSize(dtype_);
-  }
+  size_t start() const { return place_.offset * c10::elementSize(dtype_); }
 
   uint64_t current_hash() const {
     if (nbytes_ == 0) {
@@ -205,11 +195,11 @@ inline void before_writable_pointer([[maybe_unused]] StorageImpl* storage) {
   if (is_marked(storage)) {
     c10::impl::cow::materialize_cow(storage);
   }
-  storage->clear_materializer(); // the checksum's kernel may ask for a pointer too
+  storage->clear_materializer();  // the checksum's kernel may ask for a pointer too
   if (!in_trusted_kernel) {
     Guard::notify(storage);
   }
 #endif
 }
 
-} // namespace memfit
+}  // namespace memfit

@@ -43,60 +43,71 @@ void bind_state(py::class_<Call, std::shared_ptr<Call>>& call) {
       .def_readonly("is_resized", &Call::is_resized)
       .def("nbytes_of", &Call::nbytes_of)
       .def("storage_for", [](Call& call, int value) { return to_python(call.storage_for(value)); })
-      .def("hold", [](Call& call, int value, py::handle storage) {
-        call.held.at(value) = storage.is_none() ? Storage() : torch::createStorage(storage.ptr());
-      })
+      .def("hold",
+           [](Call& call, int value, py::handle storage) {
+             call.held.at(value) =
+                 storage.is_none() ? Storage() : torch::createStorage(storage.ptr());
+           })
       .def("held", [](Call& call, int value) { return to_python(call.held.at(value)); })
-      .def("held_values", [](Call& call) {
-        py::list values;
-        for (size_t value = 0; value < call.held.size(); ++value) {
-          if (call.held[value]) {
-            values.append(value);
-          }
-        }
-        return values;
-      })
-      .def("all_nbytes", [](Call& call) {
-        py::tuple all(call.held.size());
-        for (size_t value = 0; value < call.held.size(); ++value) {
-          all[value] = call.nbytes_of(value);
-        }
-        return all;
-      })
-      .def("own_step", [](Call& call, size_t index) -> py::object {
-        const auto& own = call.own_steps.at(index);
-        if (!own) {
-          return py::none();
-        }
-        return py::make_tuple(
-            places_to_python(own->operands), places_to_python(own->results), own->arguments);
-      })
-      .def("own_place", [](Call& call, size_t pack) -> py::object {
-        const auto& place = call.saves.at(pack).own_place;
-        return place ? py::object(place->to_python()) : py::none();
-      })
-      .def("take_saved", [](Call& call, size_t pack) {
-        Saved& saved = call.saves.at(pack);
-        py::object tensor = to_python(std::exchange(saved.tensor, Tensor()));
-        return py::make_tuple(tensor, saved.version, saved.sequence, saved.handle);
-      })
-      .def("has_handles", [](Call& call) {
-        auto is_alive = [](const Saved& saved) { return saved.handle && !saved.handle().is_none(); };
-        return std::any_of(call.saves.begin(), call.saves.end(), is_alive);
-      })
-      .def("holds_of", [](Call& call, py::handle object) {
-        // The source that lies in this storage, and how many references the call has to it.
-        StorageImpl* storage = torch::createStorage(object.ptr()).unsafeGetStorageImpl();
-        auto source = call.sources.find(storage);
-        if (source == call.sources.end() || !call.held[source->second]) {
-          return std::pair(kNone, 0);
-        }
-        int count = 1;
-        for (int guard : call.trace->guards_by_value[source->second]) {
-          count += call.guards[guard] != nullptr;
-        }
-        return std::pair(source->second, count);
-      })
+      .def("held_values",
+           [](Call& call) {
+             py::list values;
+             for (size_t value = 0; value < call.held.size(); ++value) {
+               if (call.held[value]) {
+                 values.append(value);
+               }
+             }
+             return values;
+           })
+      .def("all_nbytes",
+           [](Call& call) {
+             py::tuple all(call.held.size());
+             for (size_t value = 0; value < call.held.size(); ++value) {
+               all[value] = call.nbytes_of(value);
+             }
+             return all;
+           })
+      .def("own_step",
+           [](Call& call, size_t index) -> py::object {
+             const auto& own = call.own_steps.at(index);
+             if (!own) {
+               return py::none();
+             }
+             return py::make_tuple(places_to_python(own->operands), places_to_python(own->results),
+                                   own->arguments);
+           })
+      .def("own_place",
+           [](Call& call, size_t pack) -> py::object {
+             const auto& place = call.saves.at(pack).own_place;
+             return place ? py::object(place->to_python()) : py::none();
+           })
+      .def("take_saved",
+           [](Call& call, size_t pack) {
+             Saved& saved = call.saves.at(pack);
+             py::object tensor = to_python(std::exchange(saved.tensor, Tensor()));
+             return py::make_tuple(tensor, saved.version, saved.sequence, saved.handle);
+           })
+      .def("has_handles",
+           [](Call& call) {
+             auto is_alive = [](const Saved& saved) {
+               return saved.handle && !saved.handle().is_none();
+             };
+             return std::any_of(call.saves.begin(), call.saves.end(), is_alive);
+           })
+      .def("holds_of",
+           [](Call& call, py::handle object) {
+             // The source that lies in this storage, and how many references the call has to it.
+             StorageImpl* storage = torch::createStorage(object.ptr()).unsafeGetStorageImpl();
+             auto source = call.sources.find(storage);
+             if (source == call.sources.end() || !call.held[source->second]) {
+               return std::pair(kNone, 0);
+             }
+             int count = 1;
+             for (int guard : call.trace->guards_by_value[source->second]) {
+               count += call.guards[guard] != nullptr;
+             }
+             return std::pair(source->second, count);
+           })
       .def("take_guards", [](Call& call) {
         py::list found;
         for (size_t index = 0; index < call.guards.size(); ++index) {
@@ -110,7 +121,7 @@ void bind_state(py::class_<Call, std::shared_ptr<Call>>& call) {
       });
 }
 
-} // namespace
+}  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.attr("has_pointer_hook") = bool(MEMFIT_HAS_POINTER_HOOK);
@@ -129,9 +140,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("pack", &pack)
       .def("confirm_end", [](Call& call) { return translating([&] { return confirm_end(call); }); })
       .def("start", [](Call& call, Schedule& schedule) { retire(call, schedule.unused_guards); })
-      .def("confirm_turn", [](Call& call, const Schedule& schedule, size_t turn) {
-        return confirm_turn(call, schedule.turns.at(turn));
-      })
+      .def("confirm_turn", [](Call& call, const Schedule& schedule,
+                              size_t turn) { return confirm_turn(call, schedule.turns.at(turn)); })
       .def("run_turn", [](Call& call, const Schedule& schedule, size_t turn, bool checks_room) {
         translating([&] { TurnRunner(call, schedule, checks_room).run(schedule.turns.at(turn)); });
       });
@@ -151,4 +161,4 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("finish_step", &Listener::finish_step);
 }
 
-} // namespace memfit
+}  // namespace memfit

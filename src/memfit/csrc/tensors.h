@@ -50,9 +50,7 @@ struct Place {
     return tensor.storage_offset() == offset && has_shape_of(tensor);
   }
 
-  py::tuple to_python() const {
-    return py::make_tuple(tuple_of(sizes), tuple_of(strides), offset);
-  }
+  py::tuple to_python() const { return py::make_tuple(tuple_of(sizes), tuple_of(strides), offset); }
 
  private:
   static py::tuple tuple_of(c10::IntArrayRef numbers) {
@@ -77,15 +75,15 @@ struct TensorType {
 
   bool is_that_of(const Tensor& tensor) const {
     return tensor.scalar_type() == dtype && tensor.device() == device && !tensor.is_conj() &&
-        !tensor.is_neg();
+           !tensor.is_neg();
   }
 };
 
 // Whether a storage, sizes and strides say all there is to say about a tensor.
 inline bool is_ordinary(const Tensor& tensor) {
   return tensor.layout() == c10::kStrided && !tensor.is_meta() && !tensor.is_nested() &&
-      !tensor.is_quantized() && !tensor._is_zerotensor() && tensor.has_storage() &&
-      !tensor.key_set().has(c10::DispatchKey::Python);
+         !tensor.is_quantized() && !tensor._is_zerotensor() && tensor.has_storage() &&
+         !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
 inline StorageImpl* storage_of(const Tensor& tensor) {
@@ -150,8 +148,6 @@ inline bool mark(StorageImpl* storage) {
   return true;
 }
 
-inline void unmark(StorageImpl* storage) {
-  storage->mutable_data_ptr();
-}
+inline void unmark(StorageImpl* storage) { storage->mutable_data_ptr(); }
 
-} // namespace memfit
+}  // namespace memfit
