@@ -71,7 +71,7 @@ class CodeWatcher:
                     raise ReachesOut
                 self._aside = frame
             elif id(frame.f_code) not in self._met:
-                self._meet(frame.f_code, frame.f_globals)
+                self._meet(frame)
         elif event == "return":
             caches = self._snapshot.caches
             if caches and (cached := caches.get(id(frame.f_code))) and tensors_in(arg):
@@ -81,10 +81,14 @@ class CodeWatcher:
             if arg in (print, open) or owner is time or isinstance(owner, _CHANNELS):
                 raise ReachesOut
 
-    def _meet(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def _meet(self, frame: FrameType) -> None:
+        code, namespace = frame.f_code, frame.f_globals
         self._met.add(id(code))
         self._kept.append(code)
-        if origin_of_file(code.co_filename) is not Origin.TRACER:
+        # Code that belongs to no module, such as Dynamo's guards, is that of whoever has run it.
+        while "__name__" not in frame.f_globals and frame.f_back:
+            frame = frame.f_back
+        if origin_of_file(frame.f_code.co_filename) is not Origin.TRACER:
             self.code[code] = namespace
             self._snapshot.enter(code, namespace)
 
