@@ -2,6 +2,7 @@
 
     python benchmarks/curve.py                 # all; writes docs/curve.json and docs/curve.png
     python benchmarks/curve.py gpt2 unet       # these again; the others keep their figures
+    python benchmarks/curve.py --default       # only `optimize(model)`, and it writes nothing
 
 Run it with nothing else running. docs/performance.md has the method.
 """
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Annotated, Any
 
 import compiled
@@ -61,7 +63,7 @@ def measure(
         point, state = first_step(work, call, device)
         expected[:] = expected or state
         if label in ("default", "block's peak", "min"):
-            work.step(call)  # this one generates code, or tries other tiles
+            work.step(call)  # this one tries other tiles
         work.clear()
         point["bytes"] = peak_bytes(partial(work.step, call), device)
         point["equal"] = len(state) == len(expected) and all(map(torch.equal, state, expected))
@@ -80,7 +82,7 @@ def measure(
     budgets = {
         "budget=1.0": 1.0,
         "default": None,
-        "block's peak": points["block checkpoint"]["bytes"],
+        "block's peak": points.get("block checkpoint", {}).get("bytes"),
         "min": "min",
     }
     for label, budget in budgets.items():
@@ -109,6 +111,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     with_compile: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
     quick: Annotated[bool, typer.Option(help=f"Keep the figures of: {', '.join(SLOW)}.")] = False,
+    default: Annotated[bool, typer.Option(help="Only memfit with no arguments.")] = False,
     autocast: Annotated[bool, typer.Option(help="Run in bfloat16 autocast.")] = False,
     scale: Annotated[int, typer.Option(min=1, help="Multiplies each batch size.")] = 1,
     out: Path = Path(__file__).parents[1] / "docs/curve.json",
@@ -130,6 +133,15 @@ def main(
             work.context = partial(torch.autocast, torch.device(device).type, torch.bfloat16)
         return work
 
+    if default:
+        others, points = {*PEERS, "budget=1.0", "block's peak", "min"}, []
+        for name in names or WORKLOADS:
+            print(name, flush=True)
+            points.append(measure(name, make, device, rounds, others)["default"])
+        memory, seconds = (geometric_mean(p[key] for p in points) for key in ("memory", "time"))
+        print(f"geometric mean: {memory:.3f} at {seconds:.2f}")
+        return
+
     results = stored = json.loads(out.read_text()) if out.exists() else {}
     if setup != {key: value for key, value in results.items() if key != "workloads"}:
         results = setup | {"workloads": {}}
@@ -143,8 +155,8 @@ def main(
         results["workloads"][name] = measure(name, make, device, rounds, skipped) | kept
         out.write_text(json.dumps(results, indent=1) + "\n")
         if not skipped:
-            points = compiled.measure(partial(make, name), device, rounds)
-            compiled.record(beside, name, points, device)
+            compiled_points = compiled.measure(partial(make, name), device, rounds)
+            compiled.record(beside, name, compiled_points, device)
     figures.plot(results, beside, out.with_suffix(".png"))
     print(figures.summary(results))
 
