@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from memfit.device import HOST
+from memfit.ops import kinds, op_info
 from memfit.runtime.trace import Trace
 from memfit.tape.records import OpRecord
 
@@ -25,7 +26,7 @@ class Prices(NamedTuple):
     """Beside the kernel and the call of it, which are measured."""
 
 
-FOLLOWER = Prices(call=150, op=0.5, tensor=0.1, save=0.8, guard=0.5, replay=0.0)
+FOLLOWER = Prices(call=150, op=0.7, tensor=0.15, save=1.0, guard=0.5, replay=0.2)
 RECORDER = Prices(call=600, op=20, tensor=4, save=10, guard=20, replay=4)
 PYTHON_STEP = 12
 """A step that the follower hands to Python."""
@@ -33,8 +34,9 @@ HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
-COLD_REPLAY = 1.15
-"""A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't."""
+COLD_REPLAY, COLD_PRODUCT = 1.4, 1.05
+"""A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't. That
+matters little to products and convolutions, whose time goes into arithmetic."""
 QUEUED_REPLAY = 1.2
 """On an accelerator a plain step takes less than its kernels do alone, since one's launch overlaps
 with another's work. A replay has to be dearer by as much, or a plan would miss `max_slowdown`."""
@@ -73,10 +75,16 @@ def replay_units(trace: Trace, op: OpRecord) -> float:
 def replay_factor(trace: Trace, op: OpRecord) -> float:
     if op.stream is not None:
         return QUEUED_REPLAY
-    return COLD_REPLAY if _coldness_after(trace, op) > 1 else 1.0
+    name = op_info(op.func).name
+    computes = name in kinds.PRODUCTS or kinds.is_convolution(name) or kinds.is_attention(name)
+    return 1 + ((COLD_PRODUCT if computes else COLD_REPLAY) - 1) * _share_of_cache(trace, op)
 
 
 def _coldness_after(trace: Trace, op: OpRecord) -> float:
+    return 1 + (COLD_FACTOR - 1) * _share_of_cache(trace, op)
+
+
+def _share_of_cache(trace: Trace, op: OpRecord) -> float:
     touched = [trace.values[value] for value in op.inputs + op.outputs]
     nbytes = sum(value.nbytes for value in touched if value.device == HOST)
-    return 1 + (COLD_FACTOR - 1) * min(nbytes / COLD_BYTES, 1)
+    return min(nbytes / COLD_BYTES, 1)

@@ -144,7 +144,10 @@ class Planner:
     def decision(self, plan: Plan, searched: bool) -> Decision:
         outcome = self.simulator.run(self.simulator.choice_of(plan))
         peaks = Peaks(int(outcome.peak), self.first_peak(plan))
-        settings, saves_little = self.settings, peaks.steady >= 0.99 * self.plain_bytes
+        # Listening alone may take more than the time allowed, and then has to be worth more.
+        is_slow = self.simulator.slowdown(outcome.seconds) > self.max_slowdown
+        saves_little = peaks.steady >= (0.9 if is_slow else 0.99) * self.plain_bytes
+        settings = self.settings
         is_left_to_plain = settings.recompute and not (settings.planner or outcome.seconds)
         return Decision(
             planner=self,
