@@ -2,7 +2,7 @@
 
     python benchmarks/curve.py                 # all; writes docs/curve.json and docs/curve.png
     python benchmarks/curve.py gpt2 unet       # these again; the others keep their figures
-    python benchmarks/curve.py --default       # only `optimize(model)`, and it writes nothing
+    python benchmarks/curve.py --default       # only `optimize(model)`; the rest keep their figures
 
 Run it with nothing else running. docs/performance.md has the method.
 """
@@ -16,7 +16,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Annotated, Any
 
 import compiled
@@ -133,15 +132,6 @@ def main(
             work.context = partial(torch.autocast, torch.device(device).type, torch.bfloat16)
         return work
 
-    if default:
-        others, points = {*PEERS, "budget=1.0", "block's peak", "min"}, []
-        for name in names or WORKLOADS:
-            print(name, flush=True)
-            points.append(measure(name, make, device, rounds, others)["default"])
-        memory, seconds = (geometric_mean(p[key] for p in points) for key in ("memory", "time"))
-        print(f"geometric mean: {memory:.3f} at {seconds:.2f}")
-        return
-
     results = stored = json.loads(out.read_text()) if out.exists() else {}
     if setup != {key: value for key, value in results.items() if key != "workloads"}:
         results = setup | {"workloads": {}}
@@ -149,7 +139,9 @@ def main(
     for name in names or WORKLOADS:
         print(name, flush=True)
         skipped = set(SLOW if quick else () if with_compile else ["torch.compile"])
-        earlier = stored.get("workloads", {}).get(name, {}) if quick else {}
+        if default:
+            skipped = {*PEERS, "budget=1.0", "block's peak", "min"}
+        earlier = stored.get("workloads", {}).get(name, {}) if quick or default else {}
         origin = {"hardware": stored.get("hardware")}
         kept = {label: origin | point for label, point in earlier.items() if label in skipped}
         results["workloads"][name] = measure(name, make, device, rounds, skipped) | kept
