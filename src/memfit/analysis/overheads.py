@@ -36,7 +36,7 @@ COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
 COLD_REPLAY, COLD_PRODUCT = 1.4, 1.05
 """A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't. That
-matters little to products and convolutions, whose time goes into arithmetic."""
+matters little to matrix products and attention, whose time goes into arithmetic."""
 QUEUED_REPLAY = 1.2
 """On an accelerator a plain step takes less than its kernels do alone, since one's launch overlaps
 with another's work. A replay has to be dearer by as much, or a plan would miss `max_slowdown`."""
@@ -76,7 +76,7 @@ def replay_factor(trace: Trace, op: OpRecord) -> float:
     if op.stream is not None:
         return QUEUED_REPLAY
     name = op_info(op.func).name
-    computes = name in kinds.PRODUCTS or kinds.is_convolution(name) or kinds.is_attention(name)
+    computes = name in kinds.PRODUCTS or kinds.is_attention(name)
     return 1 + ((COLD_PRODUCT if computes else COLD_REPLAY) - 1) * _share_of_cache(trace, op)
 
 
