@@ -33,7 +33,7 @@ def long_products(monkeypatch):
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1)
     prices = overheads.Prices(call=0, op=1, tensor=0, save=100, guard=0, replay=10)
     constants = {"FOLLOWER": prices, "RECORDER": prices, "COLD_FACTOR": 1, "HASHED_BYTES": math.inf}
-    constants |= {"QUEUED_REPLAY": 1}
+    constants |= {"QUEUED_REPLAY": 1, "COLD_REPLAY": 1, "COLD_PRODUCT": 1}
     for name, units in constants.items():
         monkeypatch.setattr(overheads, name, units)
 
