@@ -42,6 +42,7 @@ from oracle import (
     train,
 )
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import memfit
@@ -671,3 +672,19 @@ def test_validation_between_steps(setting, mode):
         return score, backprop(model.train(), x)
 
     same_as_plain(setting, convnet, step, batch=images)
+
+
+def test_a_dispatch_mode_in_the_model_that_changes_what_ops_compute(setting):
+    """It is gone by the time of backward, so replays must be of the ops that really ran."""
+
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result.bfloat16().float() if func is torch.ops.aten.gelu.default else result
+
+    class RoundedGelu(nn.Module):
+        def forward(self, x):
+            with Rounding():
+                return F.gelu(x)
+
+    same_as_plain(setting, lambda: tower(RoundedGelu))

@@ -4,6 +4,10 @@
 // ops that really run, after autograd, autocast, dispatch modes and tensor subclasses. Unlike a
 // dispatch mode, it does not make torch's composite ops take other routes.
 //
+// In torch 2.11 the key lies above dispatch modes. A mode that the model enters could then change
+// what an op computes, unheard. So at that point the recorder becomes a mode itself, below that
+// one.
+//
 // An op goes one of three ways:
 //
 //     a view                       straight to its kernel: it shows in the next op's operands
@@ -28,6 +32,7 @@ using c10::DispatchKeySet;
 using Mode = std::shared_ptr<c10::impl::PyObject_TorchDispatchMode>;
 
 constexpr DispatchKey kKey = DispatchKey::Fake;
+constexpr bool kIsAboveModes = kKey > DispatchKey::Python;
 constexpr DispatchKeySet kBelowKey(DispatchKeySet::FULL_AFTER, kKey);
 
 // An op on its way through the dispatcher.
@@ -61,8 +66,10 @@ class Listener : public std::enable_shared_from_this<Listener> {
   // The ops whose schemas mislead as to whether they are views. Set as the module is loaded.
   static inline std::unordered_map<std::string, bool> is_view_by_name;
 
-  Listener(py::object recorder, py::object python_pack)
-      : recorder_(as_mode(recorder)), python_pack_(std::move(python_pack)) {}
+  Listener(py::object recorder, py::object python_pack, py::object become_a_mode)
+      : recorder_(as_mode(recorder)),
+        python_pack_(std::move(python_pack)),
+        become_a_mode_(std::move(become_a_mode)) {}
 
   // `delegate` runs the steps that need Python, and `server` is what handles ask in backward.
   void follow(std::shared_ptr<Call> call, py::object delegate, py::object server) {
@@ -82,6 +89,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
     auto before = Objects::contains(name()) ? Objects::get(name()) : nullptr;
     Objects::set(name(), std::make_shared<Attachment>(shared_from_this()));
     auto restore = c10::make_scope_exit([&] { Objects::set(name(), before); });
+    modes_outside_ = c10::impl::TorchDispatchModeTLS::stack_len();
     c10::impl::IncludeDispatchKeyGuard hearing(kKey);
     return function();
   }
@@ -104,7 +112,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
     is_closed_ = true;
     recorder_ = delegate_ = front_ = nullptr;
     call_ = nullptr;
-    server_ = py::none();
+    server_ = become_a_mode_ = py::none();
   }
 
   py::object pack_hook(py::handle object) {
@@ -131,6 +139,9 @@ class Listener : public std::enable_shared_from_this<Listener> {
                            ? nullptr
                            : static_cast<Attachment*>(Objects::get(name()).get());
     if (attachment == nullptr || attachment->listener->is_closed_) {
+      return dispatch.run_kernel();
+    }
+    if (kIsAboveModes && attachment->listener->yields_to_a_mode()) {
       return dispatch.run_kernel();
     }
     c10::impl::ExcludeDispatchKeyGuard not_the_kernels_own_ops(kKey);
@@ -163,6 +174,16 @@ class Listener : public std::enable_shared_from_this<Listener> {
   }
 
   bool is_following() const { return call_ && call_->is_active; }
+
+  bool yields_to_a_mode() {
+    if (c10::impl::TorchDispatchModeTLS::stack_len() <= modes_outside_) {
+      return false;
+    }
+    py::gil_scoped_acquire gil;
+    py::object become_a_mode = become_a_mode_;  // which closes this listener
+    become_a_mode("the model has entered a dispatch mode");
+    return true;
+  }
 
   void hear(const Dispatch& dispatch) {
     bool is_for_front = front_ && !std::exchange(is_past_front_, false) &&
@@ -288,7 +309,8 @@ class Listener : public std::enable_shared_from_this<Listener> {
   Mode recorder_, delegate_, front_;
   size_t front_from_ = 0;
   std::shared_ptr<Call> call_;
-  py::object python_pack_, server_;
+  py::object python_pack_, become_a_mode_, server_;
+  int64_t modes_outside_ = 0;
   const Tensors* delegated_operands_ = nullptr;
   bool is_past_front_ = false, has_failed_ = false, is_closed_ = false;
 };

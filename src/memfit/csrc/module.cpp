@@ -1,4 +1,4 @@
-// The follower's Python bindings. ../__init__.py says how the parts fit together.
+// The follower's Python bindings. runtime/native/__init__.py says how the parts fit together.
 
 #include <torch/library.h>
 
@@ -148,7 +148,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   bind_state(call);
 
   py::class_<Listener, std::shared_ptr<Listener>>(module, "Listener", py::module_local())
-      .def(py::init<py::object, py::object>())
+      .def(py::init<py::object, py::object, py::object>())
       .def_readonly("arguments", &Listener::arguments)
       .def_readwrite("front_sees_views", &Listener::front_sees_views)
       .def("follow", &Listener::follow)

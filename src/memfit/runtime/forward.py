@@ -95,7 +95,8 @@ class ForwardHooks:
         state, follower, plugin = self.state, self.state.follower, self.plugin
         recorder = Recorder(self.tape, self, recompute)
         # Autograd keeps the hook for as long as the graph, and the call must go sooner.
-        listening = Listening(recorder, functools.partial(_pack, weakref.ref(self)))
+        pack = functools.partial(_pack, weakref.ref(self))
+        listening = Listening(recorder, pack, self.become_a_mode)
         if follower:
             listening.follow(follower, self.recomputer)
 
@@ -130,8 +131,9 @@ class ForwardHooks:
             self._unmark_unguarded()
         return output, ended_in
 
-    def prepare_for_compiled_code(self) -> None:
-        deoptimize(self.state, "compiled code runs")
+    def become_a_mode(self, reason: str) -> None:
+        """Hear the rest of the call's ops as a dispatch mode."""
+        deoptimize(self.state, reason)
         if self._listening:
             self._listening.become_a_mode()
 

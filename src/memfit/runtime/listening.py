@@ -3,6 +3,7 @@
 With the native follower, ops are heard on a dispatch key (`csrc/listener.h`), and only those
 that need Python go there. Without it, the recorder is an ordinary dispatch mode. It also becomes
 one when compiled code starts, since Dynamo knows how to step around a mode and guards on the keys.
+`csrc/listener.h` has one more case, for torch 2.11.
 """
 
 from __future__ import annotations
@@ -25,12 +26,17 @@ from memfit.tape.recorder import Recorder
 class Listening:
     """For one forward pass."""
 
-    def __init__(self, recorder: Recorder, pack: Callable[[Tensor], Any]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        pack: Callable[[Tensor], Any],
+        become_a_mode: Callable[[str], None],
+    ) -> None:
         self._recorder = recorder
         self._mode: _torch.DispatchMode = recorder
         self._follower: Follower | None = None
         module = extension()
-        self._native = module and module.Listener(recorder, pack)
+        self._native = module and module.Listener(recorder, pack, become_a_mode)
         self._pack = self._native.pack if module else pack
         self._unpack = module.unpack if module else handles.unpack
 

@@ -102,7 +102,7 @@ class Call(ABC):
 
     def _swap(self, callback: Callback) -> Callback:
         if hooks := current_hooks():
-            hooks.prepare_for_compiled_code()
+            hooks.become_a_mode("compiled code runs")
         backend = dynamo.backend_of(callback)
         if backend is None or isinstance(backend, DeferringBackend):
             return callback
@@ -141,7 +141,7 @@ class Observation(Call):
         if hooks is None:
             self.is_complete = False
             return graph.run_op_by_op(*arguments)
-        hooks.prepare_for_compiled_code()
+        hooks.become_a_mode("compiled code runs")
         tape, symbols = hooks.tape, graph.symbols_in(arguments)
         first_op, first_node = len(tape.ops), _torch.next_sequence_number()
         results = graph.run_op_by_op(*arguments)
