@@ -94,6 +94,13 @@ def inside_of(target: Any) -> Any:
     return vars(target)["_modules"].get("_orig_mod") if isinstance(target, nn.Module) else None
 
 
+def choose_entry_again(compiled: Any) -> None:
+    """How Dynamo enters a module depends on its `forward`. Else it may skip one of torch's own."""
+    code = getattr(vars(compiled).get("forward"), "__code__", None)
+    if code and code.co_name == "compile_wrapper":  # no other library has put its own there
+        compiled._initialize()
+
+
 def call_with(callback: Callback, function: Compiled, /, *args: Any, **kwargs: Any) -> Any:
     from torch._dynamo import external_utils, trace_rules
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from memfit import _torch
-from memfit._torch.dynamo import inside_of, skipped
+from memfit._torch.dynamo import choose_entry_again, inside_of, skipped
 from memfit.compile.calls.entry import call_outside_the_graph, stays_inline
 from memfit.compile.calls.runner import CompilingRunner
 from memfit.errors import MemfitError, check_version
@@ -133,6 +133,7 @@ def unwrap_module(module: nn.Module) -> None:
     if forward is None:
         if (inside := inside_of(module)) is not None:
             unwrap_module(inside)
+            choose_entry_again(module)
         return
     replaced = forward.replaced
     if vars(module).get("forward") is not forward:
