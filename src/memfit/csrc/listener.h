@@ -295,6 +295,12 @@ class Listener : public std::enable_shared_from_this<Listener> {
         throw;
       }
       surprise = "an op has failed";  // the recorder may find room for it
+    } catch (const py::error_already_set& error) {  // from a kernel that is written in Python
+      py::gil_scoped_acquire gil;
+      if (step.writes || !call.ask("make_room", error.value()).cast<bool>()) {
+        throw;
+      }
+      surprise = "an op has failed";
     }
     if (step.writes) {
       // It can't run twice. Its tensors have lost their marks, so the recorder will save them.

@@ -22,7 +22,6 @@ from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.device import backend_of
-from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout, flat
 from memfit.rules import needs_of, result_serves
 from memfit.runtime.backward import Recomputer
@@ -256,20 +255,14 @@ class ForwardHooks:
             if not plan.has_room_for(value, values[value].nbytes):
                 self.abandon_plan()
 
-    def _make_room(self, error: Exception) -> bool:
-        state = self.state
-        if not (state.plan and state.lower_budget and is_out_of_memory(error)):
-            return False
-        self.abandon_plan()
-        state.lower_budget()
-        return True
-
     def making_room(self, work: Callable[..., Result], *args: Any) -> Result:
         try:
             return work(*args)
         except RuntimeError as error:
-            if not self._make_room(error):
+            if not self.state.can_make_room_after(error):
                 raise
+            deoptimize(self.state, "memory has run out")
+            self.state.make_room()
         return work(*args)
 
     def on_node(self, result: Tensor) -> None:

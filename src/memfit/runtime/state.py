@@ -21,6 +21,7 @@ from torch import UntypedStorage
 
 from memfit import _torch
 from memfit.device.allocator import HeapWatch
+from memfit.device.backends import is_out_of_memory
 from memfit.layout import Layout
 from memfit.plan.simulator import Action
 from memfit.rules import Storage, exact_codec
@@ -161,6 +162,15 @@ class CallState:
             if not tape.values[value].must_save:
                 self.cache.drop(value)
         self.to_encode = {b: storage for b, storage in self.to_encode.items() if b.value.must_save}
+
+    def can_make_room_after(self, error: BaseException) -> bool:
+        return bool(self.plan and self.lower_budget and is_out_of_memory(error))
+
+    def make_room(self) -> None:
+        """Drop all that can be replayed, and have backward choose a lower plan."""
+        self.abandon_plan()
+        if self.lower_budget:
+            self.lower_budget()
 
     # What autograd has saved
 

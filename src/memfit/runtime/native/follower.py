@@ -56,6 +56,13 @@ class Follower:
     def deoptimize(self, reason: str) -> None:
         deoptimize(self.state, reason)
 
+    def make_room(self, error: BaseException) -> bool:
+        if not self.state.can_make_room_after(error):
+            return False
+        self.deoptimize("memory has run out")
+        self.state.make_room()
+        return True
+
     def settings_hold(self, index: int) -> bool:
         snapshot, may_race = self.tables.settings[index]
         if may_race and torch.is_deterministic_algorithms_warn_only_enabled():
