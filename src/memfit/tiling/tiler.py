@@ -244,7 +244,7 @@ class Tiler(_torch.DispatchMode):
 
 def _is_in_cross_entropy() -> bool:
     """With no code of the user's in between, such as a dispatch mode."""
-    frame: Any = sys._getframe(2)
+    frame: Any = sys._getframe(1).f_back  # none on an autograd thread
     while frame and frame.f_globals.get("__name__", "").startswith(("memfit.", "torch._ops")):
         frame = frame.f_back
     return bool(frame) and frame.f_code is _CROSS_ENTROPY
