@@ -12,6 +12,7 @@ ALWAYS = [
     HAZARDS,
     "tests/runtime/test_follower.py -k (pointer)or(alone)or(leaving)",
     "tests/tape",
+    "tests/training/test_api.py -k gradient_penalty_inside",
     "tests/training/test_whole_step.py -k (the_device_has)or(no_gaps)",
     "tests/tiling -k (mean)or(shifted)or(wide_mlps)or(written_over)",
     "tests/rules --ignore=tests/rules/test_triton.py",
