@@ -18,8 +18,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -DAT_PER_OPERATOR_HEADERS \
-		-DTORCH_EXTENSION_NAME=follower $$($(BIN)/python -c "$(INCLUDES)") \
+	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -fvisibility=hidden \
+		-DAT_PER_OPERATOR_HEADERS -DTORCH_EXTENSION_NAME=follower \
+		$$($(BIN)/python -c "$(INCLUDES)") \
 		src/memfit/csrc/module.cpp
 
 test: lint
