@@ -44,7 +44,8 @@ def uneven_rounding(monkeypatch):
         result = own(step, box, fetch)
         if step.call.info.name not in ("mm", "addmm") or result.size(1) == WIDTH:
             return result
-        return result.mul_(1 + 2**-22 * ((torch.arange(len(result)) + len(result)) % 3)[:, None])
+        places = torch.arange(len(result), device=result.device) + len(result)
+        return result.mul_(1 + 2**-22 * (places % 3)[:, None])
 
     monkeypatch.setattr(memfit.tiling.expressions.Cut, "tile", tile)
 
