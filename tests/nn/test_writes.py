@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 from couplings import additive, images, same_as_stored
-from oracle import loss_of
+from oracle import loss_of, outside_view
 from torch import nn
 
 import memfit
@@ -40,7 +40,7 @@ WRITES = {
     "data": lambda tensor: tensor.data.add_(1e-4),
     "data assigned": lambda tensor: setattr(tensor, "data", tensor.data + 1e-4),
     "data transposed": lambda tensor: setattr(tensor, "data", tensor.data.transpose(0, 1)),
-    "numpy": lambda tensor: tensor.detach().numpy().__imul__(1.0001),
+    "numpy": lambda tensor: outside_view(tensor).__imul__(1.0001),
     "fused optimizer": by_fused_optimizer,
 }
 TARGETS = {
@@ -97,7 +97,7 @@ def test_a_large_buffer_that_no_branch_reads_may_change(monkeypatch):
 @pytest.mark.parametrize("target", ["weight", "input", "keyword", "shift"])
 def test_reading_does_no_harm(target, monkeypatch):
     monkeypatch.setattr(tensor_snapshot, "ALWAYS_COPIED_BYTES", 0)
-    step = step_with(lambda tensor: (tensor.data_ptr(), tensor.detach().numpy().sum()), target)
+    step = step_with(lambda tensor: (tensor.data_ptr(), outside_view(tensor).sum()), target)
     same_as_stored(additive(2, Reads), images(), step)
 
 
