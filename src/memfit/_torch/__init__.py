@@ -240,10 +240,6 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
-def place_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor._version
-
-
 def owner_of(tensor: Tensor) -> Tensor:
     """Its base, or itself if it is no view."""
     return tensor if (base := tensor._base) is None else base

@@ -34,10 +34,6 @@ TILED = "memfit::tiled"
 UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes")
 IDENTITY_VIEWS = names("detach alias _conj _neg_view")
 """Each element stays in its place."""
-LAZY_VIEWS = names("_conj _neg_view")
-"""They only set a bit, which the next kernel or torch itself has to apply."""
-REINTERPRETING_VIEWS = names("view_as_real view_as_complex")
-"""With the overload `view.dtype`."""
 _RESHAPES = names("view _unsafe_view squeeze unsqueeze")
 RESHAPES = _RESHAPES | {"_reshape_alias"}
 EXPORTED_RESHAPES = _RESHAPES | names("reshape flatten unflatten")

@@ -98,11 +98,12 @@ class Recomputer:
                         deoptimize(state, surprise)
         except BaseException as error:
             deoptimize(state, "a replay has failed")
-            if not (state.plan and state.lower_budget and is_out_of_memory(error)):
+            if not state.can_make_room_after(error):
                 raise
         else:
             return
         # Outside the handler, whose traceback may hold tensors.
+        assert state.plan
         state.plan = self._lower_plan(state.plan)
 
     def _settle_plan(self) -> ExecutionPlan | None:
