@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from meter import settle
 from oracle import (
     ACTIVATION,
     IN_PLACE,
@@ -389,6 +390,7 @@ def test_overwriting_a_saved_activation_raises(setting):
         model[4].middle.overwrite = True
         with pytest.raises(RuntimeError, match=IN_PLACE):
             backprop(model, x)
+        settle(x.device)
         model[4].middle.overwrite = False
         model.zero_grad()
         return backprop(model, x)
@@ -408,6 +410,7 @@ def test_changing_a_weight_before_backward_raises(setting):
     def step(model, x):
         with pytest.raises(RuntimeError, match=IN_PLACE):
             step_too_early(model, x)
+        settle(x.device)
         model.zero_grad()
         return backprop(model, x)
 

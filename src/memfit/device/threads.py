@@ -1,4 +1,4 @@
-"""Getting away from the profiler and the modes that a thread may have on."""
+"""Other threads: one that has no profiler and no modes on, and the one that runs backward."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from memfit import _torch
 from memfit.device.backends import HOST, backend_of
 
 Result = TypeVar("Result")
@@ -74,3 +75,15 @@ def on_a_fresh_thread(work: Callable[[], Result], devices: Iterable[torch.device
 
     with Worker() as worker:
         return worker.run(in_the_same_modes)
+
+
+def wait_for_autograd(device: torch.device) -> None:
+    """An accelerator's backward thread lets go of a pass's tensors only after it has returned.
+
+    It takes its tasks in order, so it is done with them once a later, empty pass is through.
+    """
+    if backend_of(device).is_host:
+        return
+    with _torch.without_dispatch_modes(), torch.inference_mode(False):
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        nothing.backward(nothing.detach())

@@ -22,6 +22,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from memfit import _torch
 from memfit.device import backend_of
+from memfit.device.threads import wait_for_autograd
 from memfit.layout import Layout, flat
 from memfit.rules import needs_of, result_serves
 from memfit.runtime.backward import Recomputer
@@ -126,6 +127,9 @@ class ForwardHooks:
         state.move_to(Phase.UNPLANNED)
         if not state.follower:
             recorder.announce_node()
+            # What a backward pass in the call has yet to free would be taken for an output.
+            for device in {b.device for b in self.tape.buffers if self.tape.nodes_by_thread}:
+                wait_for_autograd(device)
             replaying(self._finish)
             self._unmark_unguarded()
         return output, ended_in
