@@ -174,7 +174,7 @@ def test_an_inverse_that_holds_runs_each_branch_once_more():
 
 
 def test_an_inverse_that_never_holds_costs_a_logarithm_of_the_depth():
-    x = torch.randn(4096, 8)
+    x = torch.randn(16384, 8)  # large beside the blocks that an accelerator takes for each layer
 
     def costs(depth):
         model = ReversibleSequential(*(Wrong() for _ in range(depth)))

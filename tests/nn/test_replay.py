@@ -278,9 +278,11 @@ def test_a_stashed_activation_does_not_hold_earlier_calls():
             self.seen = super().forward(x).tanh()
             return self.seen
 
-    model, x = additive(2, lambda: Stashes(4, 4, 1)), images()
-    few, many = (held_bytes(lambda n=n: [model(x).shape for _ in range(n)]) for n in (3, 6))
-    assert many == few
+    def held_after(calls):
+        model, x = additive(2, lambda: Stashes(4, 4, 1)), images()
+        return held_bytes(lambda: [model(x).shape for _ in range(calls)])
+
+    assert held_after(6) == held_after(3)
 
 
 def test_an_inverse_sees_what_its_forward_pass_has_set():

@@ -61,6 +61,11 @@ def measured_steps(name, options=None):
 def test_real_models(name):
     _, (_, plain), expected = measured_steps(name)
     for options, limit in [({"budget": 0.6}, 0.61), ({"recompute": False}, 1.0)]:
+        if device_type() != "cpu" and "budget" not in options:
+            # Measuring kernels takes scratch beside all that is saved, once in a process. On the
+            # CPU that is on another thread, where the meter does not look.
+            model, peaks, _ = measured_steps(name, options)
+            assert peaks[0] <= min(memfit.report(model).planned_bytes, 1.02 * plain)
         model, peaks, actual = measured_steps(name, options)
         assert_identical(actual, expected)
         assert max(peaks) <= limit * plain

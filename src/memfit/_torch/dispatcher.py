@@ -41,15 +41,15 @@ def intercept(op: Any, handler: Callable[..., Any], key: str = "BackendSelect") 
     _library.impl(op, run, key, with_keyset=True)
 
 
-def before_set_data(handler: Callable[[Any, Any], None]) -> None:
+def before_set_data(handler: Callable[[Any, Any], bool]) -> None:
     """Call `handler(taker, giver)` when `taker.data = giver` involves a tensor subclass.
 
-    The assignment itself is no op, but it first asks one whether the two are compatible.
+    The assignment itself is no op, but it first asks one whether the two are compatible. The
+    handler returns True if it has made them so. torch would refuse that on a third party's device.
     """
 
     def ask(kernel: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        handler(*args)
-        return kernel(*args, **kwargs)
+        return handler(*args) or kernel(*args, **kwargs)
 
     intercept(torch.ops.aten._has_compatible_shallow_copy_type.default, ask, "PythonTLSSnapshot")
 

@@ -3,6 +3,7 @@
 accounting.py  what a tensor counts towards the budget
 graph.py       the autograd nodes, in the order in which the engine will run them
 costs.py       each distinct op, node and codec, measured alone on what operands.py provides
+checksums.py   what the guards against writes hold on an accelerator
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
 tiled_nodes.py that run's nodes with deferred values, and sweeps.py the cost of their tiles
 stages.py      which node needs which saved tensors
@@ -24,6 +25,7 @@ from memfit import _torch
 from memfit.analysis import problems
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.bench import Bench
+from memfit.analysis.checksums import Checksums
 from memfit.analysis.costs import Costs
 from memfit.analysis.gradients import dry_run
 from memfit.analysis.graph import Graph
@@ -123,6 +125,7 @@ class Analysis:
 
         self.occupancy = occupancy
         loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
+        checksums = Checksums(state, inputs)
 
         def measure(counted: Accounting) -> _Counted:
             costs = Costs(state, bench, counted)
@@ -131,7 +134,10 @@ class Analysis:
             stages = joined(each_node, state, counted)
             nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
-            problem, sweeps = problems.costed_problem(state, self.trace, costs, nodes, loss, added)
+            guarding = checksums.nbytes() if counted.is_worst_case else 0
+            problem, sweeps = problems.costed_problem(
+                state, self.trace, costs, nodes, loss, added, guarding
+            )
             return _Counted(run, each_node, stages, groups, problem, sweeps)
 
         # Plain PyTorch is counted at its best, so that a share of its peak holds in any case.
@@ -142,15 +148,13 @@ class Analysis:
 
         self.problem, self.groups = ours.problem, ours.groups
         self.tiled_places = _tiled_places(ours.sweeps, ours.stages)
-        self.ledger = Ledger(
-            ours.problem, state, ours.run, ours.stages, counted, inputs, plainly=False
-        )
+        self.ledger = Ledger(ours.problem, state, ours.run, ours.stages, counted, inputs, checksums)
         run, each_node, stages = plain.run, plain.each_node, plain.stages
         self.loads = [*zip(map(_torch.sequence_number, graph.order), run.loads, strict=True)]
         """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, at_best, plainly=True)
         self.plain = problems.plain_problem(state, plain.problem, plain_nodes, at_best)
-        self.plain_ledger = Ledger(self.plain, state, run, stages, at_best, inputs, plainly=True)
+        self.plain_ledger = Ledger(self.plain, state, run, stages, at_best, inputs, None)
         self.convolves = any(is_convolution(stage.name) for stage in stages)
         self.requests = requests_after(stages, self.problem.nodes)
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)

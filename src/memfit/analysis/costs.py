@@ -302,7 +302,7 @@ class Costs:
     ) -> Kernel:
         refs = refs_of(packed)
         storages, scratch_bytes = self.operands.storages(list(refs.values()), contents)
-        gradients = [layout and self.operands.gradient_like(layout) for layout in incoming]
+        gradients = self.operands.gradients_to_read(incoming, storages.values())
         stand_ins = {}
         for each in packed:
             if isinstance(each, Passthrough) and contents.applies_to(Layout.of(each.tensor)):
@@ -373,11 +373,12 @@ def _read_by(op: OpRecord) -> list[TensorRef]:
 
 
 def refs_of(packed: list[Any]) -> dict[Handle, TensorRef]:
+    """A stand-in that takes memory gets scratch too, or it would count as the node's workspace."""
     saves = {each: each.saved for each in packed if isinstance(each, Handle)}
     return {
         handle: TensorRef(saved.buffer.value.index, saved.layout, saved.offset)
         for handle, saved in saves.items()
-        if saved.need != "shape"
+        if saved.need != "shape" or not backend_of(saved.layout.device).has_free_zeros
     }
 
 

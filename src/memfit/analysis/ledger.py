@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from memfit.analysis.accounting import Accounting
+from memfit.analysis.checksums import Checksums
 from memfit.analysis.loads import DryRun, Load
 from memfit.analysis.problems import forward_levels
 from memfit.analysis.proportions import KernelFacts, Lookalikes, Workspaces, tensors_of
@@ -82,10 +83,11 @@ class Ledger:
         stages: list[Stage],
         counted: Accounting,
         inputs: Sequence[torch.Size],
-        plainly: bool,
+        checksums: Checksums | None,
     ) -> None:
-        """`inputs` are the shapes of the measured call's. `plainly` is for plain PyTorch's step."""
-        tape = state.tape
+        """`inputs` are the shapes of the measured call's. Plain PyTorch has no `checksums`."""
+        tape, plainly = state.tape, checksums is None
+        self.checksums = checksums if counted.is_worst_case else None
         self.problem, self.inputs = problem, inputs
         self.counted, self.plainly, self.dry_run = counted, plainly, dry_run
         self.ops = tuple(tape.ops)
@@ -136,6 +138,7 @@ class _Sums:
     def __init__(self, ledger: Ledger) -> None:
         problem, inputs = ledger.problem, ledger.inputs
         self._counted, self._is_upper = ledger.counted, not ledger.plainly
+        self._checksums = ledger.checksums
         self._raw = np.array(ledger.value_bytes, np.int64)
         self._on_host = np.array(ledger.on_host, np.bool_)
         self._inputs, self._elements = inputs, _elements(inputs)
@@ -189,7 +192,7 @@ class _Sums:
         return factors
 
     def tables(self, raw: Array, inputs: Sequence[torch.Size]) -> Tables:
-        """For values of these raw bytes. The ballast is the measured problem's."""
+        """For values of these raw bytes."""
         measured, factors, counted = self._measured, self.factors(raw), self.counted(raw)
         values, ops, nodes = measured.values.copy(), measured.ops.copy(), measured.nodes.copy()
         values["bytes"] = np.where(values["bytes"] > 0, counted, 0)
@@ -212,7 +215,11 @@ class _Sums:
         first_runs, replays, of_stages = np.split(workspaces, [count, 2 * count])
 
         before, after = self._forward_levels(counted)
-        ops["before"], ops["during"] = before + self._constant, after + self._constant
+        guarding = 0
+        if self._checksums:
+            guarding = self._checksums.nbytes(of_tensors) - self._checksums.nbytes()
+        constant = self._constant + guarding
+        ops["before"], ops["during"] = before + constant, after + constant
         ops["during"][:-1] += first_runs
         for level in ("before", "during"):
             ops[level][-1] += round(self._loss * before[-1])
@@ -229,7 +236,8 @@ class _Sums:
         passing = np.append(0, np.where(self._is_node, left, np.maximum(running, left)))
         starts = np.append(0, np.flatnonzero(self._is_node) + 1)
         nodes["approach"] = np.maximum.reduceat(passing, starts)
-        return measured._replace(values=values, ops=ops, nodes=nodes)
+        ballast = measured.ballast + guarding
+        return measured._replace(values=values, ops=ops, nodes=nodes, ballast=ballast)
 
     def time_factor(self, tables: Tables) -> float:
         now, then = (each.ops["seconds"].sum() + 1e-9 for each in (tables, self._measured))
@@ -293,7 +301,14 @@ def _with_numbers(problem: Problem, tables: Tables, time_factor: float) -> Probl
         replace(node, seconds=time_factor * node.seconds, approach=a, waiting=w, running=r)
         for node, (a, w, r) in zip(problem.nodes, levels, strict=True)
     )
-    return replace(problem, values=tuple(values), ops=ops, nodes=nodes, returned=rows[-1][1])
+    return replace(
+        problem,
+        values=tuple(values),
+        ops=ops,
+        nodes=nodes,
+        returned=rows[-1][1],
+        ballast=tables.ballast,
+    )
 
 
 def _op_facts(op: OpRecord, workspace: int, first_value: int, ledger: Ledger) -> KernelFacts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -26,6 +26,14 @@ class Operands:
             if saved.buffer.value.index in self._real
         ]
         """The logits. A plan may have room for just one tensor so large, so they stand for any."""
+        survivors = (buffer.value.index for buffer in state.survivors)
+        self._outputs = [self._real[value] for value in survivors if value in self._real]
+        self._dtypes = {
+            id(self._real[value]): layout.dtype
+            for op in self._tape.ops
+            for (_, value), layout in zip(op.created, op.layouts, strict=True)
+            if value in self._real
+        }
 
     def usable(
         self, refs: list[TensorRef], contents: Contents, written: Collection[int]
@@ -73,6 +81,25 @@ class Operands:
 
     def gradient_like(self, layout: Layout) -> Tensor:
         return layout.view(self._read_only(layout, layout.span))
+
+    def gradients_to_read(
+        self, layouts: Sequence[Layout | None], in_use: Iterable[UntypedStorage]
+    ) -> list[Tensor | None]:
+        """The call's outputs serve where they can, since the real pass may have freed them."""
+        taken, gradients = set(map(id, in_use)), list[Tensor | None]()
+        for layout in layouts:
+            if layout is None:
+                gradients.append(None)
+                continue
+            free = (each for each in self._outputs if id(each) not in taken)
+            output = next((each for each in free if self._can_show(each, layout)), None)
+            taken.add(id(output))
+            gradients.append(self.gradient_like(layout) if output is None else layout.view(output))
+        return gradients
+
+    def _can_show(self, storage: UntypedStorage, layout: Layout) -> bool:
+        form = self._dtypes.get(id(storage)), storage.device, storage.nbytes()
+        return form == (layout.dtype, layout.device, layout.span)
 
     def _read_only(self, layout: Layout, nbytes: int) -> UntypedStorage:
         lent = self.lent(layout, nbytes)

@@ -49,13 +49,13 @@ def costed_problem(
     nodes: tuple[plan.Node, ...],
     loss: int,
     tiling_seconds: float,
+    checksums: int,
 ) -> tuple[plan.Problem, dict[int, Tiled]]:
     """The call's problem, with what outlives it not yet taken to be held, and its sweeps by op.
 
-    `tiling_seconds` are what tiles add to the backward pass.
+    `tiling_seconds` are what tiles add to the backward pass. `checksums` are held all through.
     """
     before, after = _forward_bytes(state, costs.counted)
-    checksums = _checksum_bytes(state) if costs.counted.is_worst_case else 0
     before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
     records, recording = state.tape.ops, overheads.recording_units(trace)
     replays = costs.ops(records)
@@ -114,14 +114,6 @@ def with_held(problem: plan.Problem, held: dict[int, int]) -> plan.Problem:
         else:
             ballast += nbytes
     return replace(problem, values=tuple(values), ballast=ballast)
-
-
-def _checksum_bytes(state: CallState) -> int:
-    """What the write guards hold on an accelerator, and take for a moment to compare."""
-    guards = [guard for each in state.cache.guards.values() for guard in each.values()]
-    guards += [*state.replay_inputs.guards_of_copies(), *state.operand_guards]
-    sizes = [guard.nbytes for guard in guards]
-    return sum(sizes) + 3 * max(sizes, default=1024)
 
 
 def _death(state: CallState, buffer: Buffer, survivors: set[Buffer]) -> int:

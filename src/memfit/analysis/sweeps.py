@@ -11,6 +11,7 @@ from torch import Tensor
 
 from memfit.analysis.bench import Cost, Kernel
 from memfit.analysis.costs import Costs
+from memfit.device import allocated_bytes, backend_of
 from memfit.layout import Layout
 from memfit.ops import kinds
 from memfit.ops.work import flops
@@ -101,8 +102,18 @@ def measured_sweep(
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
     pace = (cost.seconds - fixed) / max(sum(work.values()), 1)
     repeated = (pace * sum(work[s] for s in work if s in steps) for steps in (known, swept))
-    workspace = costs.counted(cost.workspace, device) + pieces * costs.counted(tile, device)
+    workspace = _counted_as_tiles(cost.workspace, sweep, costs) + pieces * costs.counted(
+        tile, device
+    )
     return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, fixed, 0.0, *repeated)
+
+
+def _counted_as_tiles(nbytes: int, sweep: Sweep, costs: Costs) -> int:
+    """A workspace of small blocks has none that the allocator could leave unsplit."""
+    sums = [step.layout.nbytes for step in sweep.steps if isinstance(step, Reduction)]
+    device, largest = sweep.widest.device, max([sweep.share * sweep.widest.nbytes, *sums])
+    is_small = 2 * largest <= backend_of(device).unsplit_bytes  # a tile may be cast to float32
+    return allocated_bytes(nbytes, device) if is_small else costs.counted(nbytes, device)
 
 
 def _tile_for(root: Step, box: tuple[range, ...]) -> Tensor:

@@ -18,9 +18,11 @@ from memfit.device.backends import allocated_bytes, backend_of
 from memfit.layout import Layout
 
 Fingerprint = int | Tensor
-MOST_COLUMNS = 1000
+MOST_COLUMNS = 2000
 """About. Up to the square of this many words, a checksum sees any two that trade places."""
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+WORD_BYTES = 4
+"""Wider words would make a checksum larger, and no better at seeing a change."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def fingerprint_of(tensor: Tensor, layout: Layout, offset: int) -> Fingerprint:
@@ -66,6 +68,13 @@ def checksum_bytes(fingerprint: Fingerprint | None) -> int:
     return allocated_bytes(fingerprint.nbytes, fingerprint.device)
 
 
+def checksum_bytes_for(nbytes: int, device: torch.device) -> int:
+    """The same for a dense tensor of this size on an accelerator."""
+    words = nbytes // WORD_BYTES
+    widths = [width for _, _, width in _rows_for(words, _fewest_columns(words))]
+    return allocated_bytes(WORD_BYTES * sum(widths), device)
+
+
 def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:
     """A checksum in two kernels, which need no temporaries.
 
@@ -73,9 +82,9 @@ def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:
     move within their column, as shuffled samples do if each is as long as a row. So it is done for
     two lengths of row that have no common factor.
     """
-    size = math.gcd(start, length, 8)
+    size = math.gcd(start, length, WORD_BYTES)
     count, dtype = length // size, _WORDS[size]
-    shapes = _rows_for(count, _fewest_columns(length // 8))
+    shapes = _rows_for(count, _fewest_columns(length // WORD_BYTES))
     sums = torch.empty(sum(width for _, _, width in shapes), dtype=dtype, device=storage.device)
     parts = sums.split([width for _, _, width in shapes])
     for (rows, step, width), part in zip(shapes, parts, strict=True):

@@ -241,6 +241,9 @@ class _Accesses(torch.overrides.TorchFunctionMode):
             for each in _torch.flatten((args, kwargs))[0]:
                 if isinstance(each, Tensor) and _torch.is_ordinary(each):
                     self._real[id(each)] = each
+        if func is Tensor.tolist and id(args[0]) in self._real:
+            with _torch.without_dispatch_modes():  # or its copy to the host would be a fake
+                return func(*args)
         # A fake mode really does such arithmetic if no operand is fake, as in `self.steps += 1`.
         if _IN_PLACE_ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
             with _torch.without_torch_function(), _torch.without_dispatch_modes():

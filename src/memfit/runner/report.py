@@ -10,9 +10,11 @@ from memfit.runner.planning.planner import Decision
 
 def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
     planned = decision.peaks.first if refilled else decision.peaks.steady
+    if decision.is_idle:  # it takes what plain PyTorch does, and not the allocator's worst case
+        planned += decision.planner.plain_bytes - decision.peaks.steady
     return Report(
         decision.planner.plain_bytes,
-        decision.planner.plain_bytes if decision.is_idle and not refilled else planned,
+        planned,
         minimum_bytes,
         decision.slowdown,
         plans_made,

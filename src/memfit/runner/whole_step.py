@@ -97,6 +97,7 @@ class WholeStep:
         leaves = [node.variable for node in graph.order if is_accumulator(node)]
         self._meet(filter(lasts, leaves))
         own = sum(allocated_bytes(each.nbytes(), device) for each in made if each.device == device)
+        own += sum(guard.nbytes for guard in state.guards())
         return replace(self.census(caller), own_bytes=own, graph_leaves=leaves)
 
     def after_a_call_without_a_tape(self, outputs: Iterable[Tensor]) -> None:

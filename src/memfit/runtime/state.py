@@ -172,6 +172,10 @@ class CallState:
         if self.lower_budget:
             self.lower_budget()
 
+    def guards(self) -> list[WriteGuard]:
+        of_values = [guard for each in self.cache.guards.values() for guard in each.values()]
+        return [*of_values, *self.replay_inputs.guards_of_copies(), *self.operand_guards]
+
     # What autograd has saved
 
     def substitute(self, saved: SavedTensor, buffer: Buffer, offset: int) -> None:

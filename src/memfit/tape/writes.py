@@ -107,6 +107,10 @@ class WriteGuard:
         return guard
 
     @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    @property
     def nbytes(self) -> int:
         """Of the device's memory."""
         return checksum_bytes(self._fingerprint)

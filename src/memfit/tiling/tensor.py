@@ -149,15 +149,16 @@ def _watch_set_data() -> None:
 
 
 @_torch.never_compiled
-def _give_real_storage(taker: Tensor, giver: Tensor) -> None:
+def _give_real_storage(taker: Tensor, giver: Tensor) -> bool:
     """`real.data = deferred` copies the wrapper's storage, so that has to be the real one."""
     if type(giver) is not Deferred or type(taker) is Deferred:
-        return
+        return False
     giver.view_of_storage.storage.expose()
     real = giver.view_of_storage.whole()
     offset = int(real.storage_offset())
     with _torch.without_dispatch_modes():
         _torch.set_storage(giver, real.untyped_storage(), offset, real.shape, real.stride())
+    return _torch.is_ordinary(taker) and taker.device == real.device
 
 
 def _view_of(tensor: Deferred) -> DeferredView:
