@@ -151,7 +151,7 @@ def test_guards():
 
 
 def test_allocations_are_listed_in_order():
-    with profiler_events.cpu_allocations() as sizes:
+    with profiler_events.allocations() as sizes:
         first = torch.empty(1000)
         torch.empty(10)
         del first

@@ -38,6 +38,8 @@ class Report:
     slowdown: float
     plans_made: int
     rows: tuple[Row, ...]
+    measured_bytes: int | None = None
+    """The peak that the device has shown under this plan. None if it could not be read."""
 
     def to_dict(self) -> dict[str, Any]:
         rows = [asdict(row) | {"shape": list(row.shape)} for row in self.rows]
@@ -45,9 +47,11 @@ class Report:
 
     def __repr__(self) -> str:
         share = self.planned_bytes / max(self.plain_bytes, 1)
+        measured = self.measured_bytes
+        beside = "" if measured is None else f"measured {format_bytes(measured)}, "
         return (
             f"plain {format_bytes(self.plain_bytes)}, "
-            f"planned {format_bytes(self.planned_bytes)} ({share:.0%}), "
+            f"planned {format_bytes(self.planned_bytes)} ({share:.0%}), {beside}"
             f"minimum {format_bytes(self.minimum_bytes)}, "
             f"estimated slowdown {self.slowdown:.2f}, plans made: {self.plans_made}"
         )

@@ -196,9 +196,20 @@ def test_lengths_that_grow_and_shrink_take_few_compilations(compilations):
     assert len(compilations) <= 4
 
 
-def test_a_budget_out_of_reach_warns_once_and_names_one_that_holds():
+def test_a_budget_out_of_reach_is_refused_once_that_is_known():
     model, x = tower(depth=4), rows()
     compiled = compile_optimized(model, budget=ACTIVATION)
+    backprop(compiled, x)
+    model.zero_grad()
+    for _ in range(2):
+        with pytest.raises(memfit.BudgetError, match="No plan for the compiled code"):
+            backprop(compiled, x)
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_budget_out_of_reach_warns_once_and_names_one_that_holds():
+    model, x = tower(depth=4), rows()
+    compiled = compile_optimized(model, budget=ACTIVATION, strict=False)
     with pytest.warns(UserWarning, match="No plan for the compiled code") as caught:
         assert [backprop(compiled, x) for _ in range(3)] == [False, True, True]
     (message,) = (str(each.message) for each in caught if "memfit" in str(each.message))

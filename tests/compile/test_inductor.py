@@ -26,7 +26,8 @@ def test_the_budget_holds_and_the_graph_can_be_retained():
     model, x = tower(nn.Tanh, depth=4), rows()
     expected = run_step(model, model, x, backward_twice)[2]
     compiled = assert_keeps_budget(model, partial(compile_optimized, backend="inductor"), 0.6, x)
-    assert_near(run_step(model, compiled, x, backward_twice)[2], expected, 1e-4)
+    with pytest.warns(UserWarning, match="over its budget"):  # a retained graph frees nothing
+        assert_near(run_step(model, compiled, x, backward_twice)[2], expected, 1e-4)
 
 
 @pytest.mark.slow

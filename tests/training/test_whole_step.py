@@ -127,9 +127,7 @@ def test_calls_before_one_backward_pass_come_to_share_the_memory():
 
     held, model = already_held(), layers(WIDTH, DEPTH)
     memfit.optimize(model, memory=4 * WEIGHTS + held)
-    with pytest.warns(UserWarning, match="2 calls ran before one backward"):
-        step()
-    assert max(peak_bytes(step) for _ in range(3)) <= 3 * WEIGHTS
+    assert max(peak_bytes(step) for _ in range(4)) <= 3 * WEIGHTS
 
 
 def refusal_of(run):

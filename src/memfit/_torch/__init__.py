@@ -34,6 +34,7 @@ _USED_LATER = (
     "_C._select_conv_backend _subclasses.FakeTensorMode _C._set_mkldnn_enabled "
     "_C._autograd._saved_tensors_hooks_disable "
     "_C._autograd._push_saved_tensors_default_hooks _C._ExcludeDispatchKeyGuard "
+    "_C._accelerator_getDeviceStats _C._accelerator_isAllocatorInitialized "
     "_C._set_cudnn_enabled nn.parallel.DistributedDataParallel._active_ddp_module"
 )
 
@@ -384,6 +385,28 @@ def slots_of(name: str) -> tuple[str, ...] | None:
     return _saved_names(kind)[0] if isinstance(kind, type) else None
 
 
+@functools.cache
+def slots_by_op() -> dict[str, tuple[str, ...]]:
+    """`slots_of` the usual node of each op, by the op's name without its underscores."""
+    names = [name for name in dir(_C._functions) if name.endswith("Backward0")]
+    return {name.removesuffix("Backward0").lower(): slots_of(name) or () for name in names}
+
+
+def checkpoint_of(node: Any) -> Any:
+    """What all nodes of one region share, if `checkpoint` has saved for this one. Else None."""
+    for slot in slot_names(node):
+        with suppress(RuntimeError):  # a backward pass has freed it
+            raw = getattr(node, f"_raw_saved_{slot}")
+            for each in raw if isinstance(raw, tuple | list) else [raw]:
+                if each and is_checkpoints(each.unpack_hook):
+                    return each.unpack_hook
+    return None
+
+
+def is_checkpoints(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
 def packed_in(node: Any, slot: str) -> list[Any]:
     """What one slot of a node holds: a pack hook's results, or tensors where no hook ran."""
     try:
@@ -429,11 +452,23 @@ def synchronizing_group(module: torch.nn.Module) -> Any:
     return wrapper.process_group if wrapper and wrapper.require_backward_grad_sync else None
 
 
+def allocator_stats(device: torch.device) -> dict[str, Any]:
+    """`torch.accelerator.memory_stats` before it is flattened, which takes most of its time."""
+    if not _C._accelerator_isAllocatorInitialized():
+        return {}
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return _C._accelerator_getDeviceStats(index)  # type: ignore[no-any-return]
+
+
 # The state of this thread
 
 
 def dispatch_mode_is_set() -> bool:
     return bool(_C._len_torch_dispatch_stack())
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    return _top_hooks(True)  # type: ignore[no-any-return]
 
 
 def saved_tensor_hooks_are_set() -> bool:

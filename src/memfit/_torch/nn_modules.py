@@ -8,10 +8,25 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
+from memfit import _torch
+
 Hooks = dict[int, Any]
 
 BUILT_IN = frozenset(vars(nn.Module())) - {"training"}
 """The attributes that every module has."""
+
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""What `module(...)` calls in place of `call`, if it is not None. It is meant for
+`module.compile()`. Pickles and copies leave it out, and Dynamo goes past it."""
+
+
+def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Its hooks and its `forward`."""
+    return module._call_impl(*args, **kwargs)
+
+
+_torch.skip_frames(call, with_callees=False)
 
 
 def submodules_of(module: nn.Module) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ ALLOCATION_MARK = "memfit mark"
 
 
 @contextmanager
-def cpu_allocations() -> Iterator[list[int]]:
+def allocations(on_cuda: bool = False) -> Iterator[list[int]]:
     """The signed sizes of this thread's allocator events, in a list that is filled on exit.
 
     It has a 0 for each range that is named `ALLOCATION_MARK`.
@@ -78,16 +79,13 @@ def cpu_allocations() -> Iterator[list[int]]:
         if collecting:
             gc.enable()
         threads = _C._autograd._disable_profiler_legacy()
-    events = [
-        event
-        for thread in threads
-        for event in thread
-        if event.cpu_memory_usage() or event.name() == ALLOCATION_MARK
-    ]
-    sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+    for event in sorted(itertools.chain(*threads), key=lambda event: event.start_us()):
+        nbytes = event.cuda_memory_usage() if on_cuda else event.cpu_memory_usage()
+        if nbytes or event.name() == ALLOCATION_MARK:
+            sizes.append(nbytes)
 
 
-def stop_cpu_allocations() -> None:
-    """If an interrupt has left `cpu_allocations` running. No other profiler may be."""
+def stop_allocations() -> None:
+    """If an interrupt has left `allocations` running. No other profiler may be."""
     if _C._autograd._profiler_enabled():
         _C._autograd._disable_profiler_legacy()

@@ -93,4 +93,4 @@ def global_hook_tables() -> list[dict[int, Any]]:
 
 def has_compiled_call(module: torch.nn.Module) -> bool:
     """After `module.compile()`."""
-    return module._compiled_call_impl is not None
+    return hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")

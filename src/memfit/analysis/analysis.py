@@ -3,6 +3,8 @@
 accounting.py  what a tensor counts towards the budget
 graph.py       the autograd nodes, in the order in which the engine will run them
 costs.py       each distinct op, node and codec, measured alone on what operands.py provides
+checkpoints.py what a checkpoint region takes when it runs again
+guesses.py     the nodes that can't be measured, and observed.py what real passes show of them
 checksums.py   what the guards against writes hold on an accelerator
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
 tiled_nodes.py that run's nodes with deferred values, and sweeps.py the cost of their tiles
@@ -15,6 +17,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,13 +28,15 @@ from memfit import _torch
 from memfit.analysis import problems
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.bench import Bench
+from memfit.analysis.checkpoints import Checkpoints
 from memfit.analysis.checksums import Checksums
 from memfit.analysis.costs import Costs
 from memfit.analysis.gradients import dry_run
 from memfit.analysis.graph import Graph
+from memfit.analysis.guesses import Guesser
 from memfit.analysis.ledger import Ledger, Sizes
 from memfit.analysis.loads import DryRun, Load
-from memfit.analysis.occupancy import ALONE, Occupancy
+from memfit.analysis.occupancy import Occupancy
 from memfit.analysis.stages import (
     DeferredInfo,
     Stage,
@@ -104,7 +109,8 @@ class Analysis:
         ending: Hashable,
         quick: bool,
         inputs: Shapes,
-        occupancy: Occupancy = ALONE,
+        occupancy: Occupancy,
+        checkpoints: Checkpoints,
     ) -> None:
         """`quick` runs each kernel once only, which gives exact bytes and rougher seconds."""
         tape = state.tape
@@ -127,24 +133,35 @@ class Analysis:
         loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
         checksums = Checksums(state, inputs)
 
-        def measure(counted: Accounting) -> _Counted:
+        def measure(counted: Accounting, at_most: bool) -> _Counted:
             costs = Costs(state, bench, counted)
-            run = dry_run(graph, costs, dict(occupancy.gradient_uses))
+            guesser = Guesser(costs, checkpoints, at_most)
+            run = dry_run(graph, guesser, dict(occupancy.gradient_uses))
             each_node = stages_of(state, graph, run.loads)
             stages = joined(each_node, state, counted)
             nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
-            guarding = checksums.nbytes() if counted.is_worst_case else 0
+            constant = occupancy.findings.unforeseen + checksums.nbytes() * counted.is_worst_case
             problem, sweeps = problems.costed_problem(
-                state, self.trace, costs, nodes, loss, added, guarding
+                state, self.trace, costs, nodes, loss, added, constant
             )
             return _Counted(run, each_node, stages, groups, problem, sweeps)
 
         # Plain PyTorch is counted at its best, so that a share of its peak holds in any case.
         at_best = counted._replace(is_worst_case=False)
         with Bench(quick, self._held_bytes(state), self.device) as bench:
-            ours = measure(counted)
-            plain = measure(at_best) if counted.is_worst_case else ours
+            ours = plain = measure(counted, at_most=True)
+            self.is_in_doubt = bool(ours.run.guesses or checkpoints.starting_at)
+            is_hopeful = occupancy.findings.is_hopeful
+            if counted.is_worst_case or (self.is_in_doubt and is_hopeful):
+                plain = measure(at_best, at_most=not is_hopeful)
+
+        self.guesses = ours.run.guesses
+        self.at_best = plain.problem if is_hopeful and plain is not ours else None
+        """The problem if the allocator wastes nothing, and all guesses come out at their least."""
+        regions = checkpoints.starting_at.values()
+        self.checkpointed = frozenset(index for region in regions for index in region.ops)
+        self.region_bytes = max((region.at_most.peak for region in regions), default=0)
 
         self.problem, self.groups = ours.problem, ours.groups
         self.tiled_places = _tiled_places(ours.sweeps, ours.stages)
@@ -154,9 +171,11 @@ class Analysis:
         """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, at_best, plainly=True)
         self.plain = problems.plain_problem(state, plain.problem, plain_nodes, at_best)
+        if is_hopeful:  # the loss may be a mere sum
+            self.plain = replace(self.plain, returned=self.plain.returned - loss)
         self.plain_ledger = Ledger(self.plain, state, run, stages, at_best, inputs, None)
         self.convolves = any(is_convolution(stage.name) for stage in stages)
-        self.requests = requests_after(stages, self.problem.nodes)
+        self.requests = requests_after(stages, self.problem)
         self.gradient_bytes = max((stage.load.settled for stage in stages), default=0)
         self.node_of = {index: node for node, group in enumerate(self.groups) for index in group}
 
@@ -211,7 +230,7 @@ class Analysis:
         """An estimate of the problems, for values of these bytes."""
         other, inputs = copy.copy(self), inputs or self.ledger.inputs
         other.problem = self.ledger.problem_at(raw, inputs)
-        other.plain = self.plain_ledger.problem_at(raw, inputs)
+        other.plain, other.at_best = self.plain_ledger.problem_at(raw, inputs), None
         counted = self.ledger.counted_bytes(raw).tolist()
         other.survivors = {value: counted[value] for value in self.survivors}
         return other

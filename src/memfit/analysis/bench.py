@@ -184,7 +184,7 @@ def _leaving_no_profiler(work: Callable[[], Result]) -> Result:
     """Even if an interrupt strikes just as `work` starts or stops one."""
 
     def run(undo: settings.Undo) -> Result:
-        undo.append(profiler_events.stop_cpu_allocations)
+        undo.append(profiler_events.stop_allocations)
         return work()
 
     return settings.with_undo(run)

@@ -60,6 +60,7 @@ class Effect(NamedTuple):
     flows: tuple[Flow | None, ...]
     new_blocks: tuple[int, ...]
     cost: Cost
+    is_estimate: bool = False
 
 
 class _NodeKey(NamedTuple):
@@ -230,7 +231,7 @@ class Costs:
             return estimate
         # For an in-place op on a view, its node runs on a copy of that part of the gradient.
         part = Layout.contiguous(*form, device)
-        _, blocks, cost = self.node(inner, [part])
+        _, blocks, cost, _ = self.node(inner, [part])
         workspace = max(part.nbytes + sum(blocks) + cost.workspace, estimate.cost.workspace)
         return estimate._replace(cost=estimate.cost._replace(workspace=workspace))
 
@@ -337,7 +338,7 @@ class Costs:
             blocks += [self.counted(layout.nbytes, device)] if layout else []
         largest = max([*blocks, *(self.counted.of(layout) for layout in incoming if layout)])
         cost = Cost(self.copy_seconds(sum(blocks) + 2 * largest, device), 2 * largest + index_bytes)
-        return Effect(tuple(flows), tuple(blocks), cost)
+        return Effect(tuple(flows), tuple(blocks), cost, is_estimate=True)
 
 
 def run_node(

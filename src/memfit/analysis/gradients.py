@@ -17,8 +17,9 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.analysis.bench import Cost
-from memfit.analysis.costs import Costs
+from memfit.analysis.checkpoints import Region
 from memfit.analysis.graph import Graph, is_accumulator
+from memfit.analysis.guesses import Guesser
 from memfit.analysis.loads import Block, DryRun, Load
 from memfit.analysis.occupancy import GradientUse
 from memfit.analysis.sweeps import Tiled
@@ -58,8 +59,8 @@ class _Result(NamedTuple):
     overwrites: int | None = None
 
 
-def dry_run(graph: Graph, costs: Costs, gradient_uses: Mapping[int, GradientUse]) -> DryRun:
-    engine = _Engine(costs, gradient_uses)
+def dry_run(graph: Graph, guesser: Guesser, gradient_uses: Mapping[int, GradientUse]) -> DryRun:
+    engine = _Engine(guesser, gradient_uses)
     engine.find_deferred_saves(graph.order)
     for root in graph.roots:
         if isinstance(root, Deferred):
@@ -70,12 +71,14 @@ def dry_run(graph: Graph, costs: Costs, gradient_uses: Mapping[int, GradientUse]
     found = [engine.run(node) for node in graph.order]
     _, *totals = accumulate(engine.settled[place] for place in range(len(found) + 1))
     loads = [load._replace(settled=total) for load, total in zip(found, totals, strict=True)]
-    return DryRun(loads, engine.blocks, engine.changes)
+    return DryRun(loads, engine.blocks, engine.changes, guesser.guesses)
 
 
 class _Engine:
-    def __init__(self, costs: Costs, gradient_uses: Mapping[int, GradientUse]) -> None:
-        self.costs, self.gradient_uses = costs, gradient_uses
+    def __init__(self, guesser: Guesser, gradient_uses: Mapping[int, GradientUse]) -> None:
+        self.guesser, self.costs, self.gradient_uses = guesser, guesser.costs, gradient_uses
+        self.brought_back: list[tuple[int, _Gradient]] = []
+        """What a checkpoint region has saved in its second run, by the node that frees it."""
         self.live = self.peak = self.place = 0
         self.settled: Counter[int] = Counter()
         self.seconds = 0.0
@@ -85,7 +88,7 @@ class _Engine:
         self.blocks: list[Block] = []
         self.changes: list[int] = []
         self.given: tuple[int, ...] = ()
-        self.tiles = TiledNodes(costs)
+        self.tiles = TiledNodes(self.costs)
         self.deferred: Counter[DeferredStorage] = Counter()
         """How many gradients stand for each."""
         self.saved_until: dict[Any, int] = {}
@@ -191,23 +194,31 @@ class _Engine:
             return Load(waiting, self.peak + update, self.live, 0.0, update, 0, requests, marks)
 
         incoming = [inbox.get(position) for position in range(_torch.gradient_count(node))]
+        region = self.guesser.checkpoints.starting_at.get(node) if inbox else None
+        rerun_peak = self.bring_back(region) if region and not region.is_reentrant else 0
+        inner = [(self.new(dense(Layout.of(w))), w) for w in (region.weights if region else ())]
         is_tiled = inbox and tiled_node(node)
         result = self.run_tiled(node, incoming) if is_tiled else self.run_whole(node, incoming)
         edges = zip(result.gradients, node.next_functions, strict=True)
         outgoing = [(gradient, edge[0], edge[1]) for gradient, edge in edges if gradient]
-        workspace = result.cost.workspace
+        workspace = max(result.cost.workspace, waiting + rerun_peak - self.live)
         running, ran = self.live + workspace, len(self.changes)
         unmade = sum(each.expression.layout.nbytes for each in self.deferred)
         spared = self.unstored + unmade + result.spared
         self.unstored -= self.saved_until.get(node, 0)
         for gradient in inbox.values():
             self.release(gradient)
+        for gradient, weight in inner:
+            self.accumulate(gradient, weight)
+        sequence = self.guesser.checkpoints.sequence_of(node)
+        while self.brought_back and self.brought_back[-1][0] >= sequence:
+            self.release(self.brought_back.pop()[1])
         while self.unreduced and type(node).__name__ == _torch.FSDP_REDUCES:
             self.release(self.unreduced.pop())
         self.peak, released = self.live, len(self.changes)
         for delivery in outgoing:
             self.deliver(*delivery)
-        seconds = result.cost.seconds + self.seconds
+        seconds, workspace = result.cost.seconds + self.seconds, max(workspace, 0)
         requests = *result.new_blocks, workspace, *self.requests
         marks = start, ran, released, len(self.changes)
         blocks = *self.given, *[gradient.block.index for gradient, _, _ in outgoing]
@@ -221,9 +232,16 @@ class _Engine:
             overwrites=result.overwrites,
         )
 
+    def bring_back(self, region: Region) -> int:
+        """Returns the most that the region holds while it runs again."""
+        rerun = self.guesser.rerun_of(region)
+        self.brought_back += [(each.sequence, self.new(each.layout)) for each in rerun.saved]
+        self.brought_back.sort(key=lambda each: each[0])
+        return rerun.peak
+
     def run_whole(self, node: Any, incoming: list[_Gradient | None]) -> _Result:
         layouts = [each.layout if each else None for each in incoming]
-        flows, sizes, cost = self.costs.node(node, layouts)
+        flows, sizes, cost, _ = self.guesser.effect_of(node, self.place - 1, layouts)
         new = [Block(nbytes, made_by=self.place) for nbytes in sizes]
         gradients: list[_Gradient | None] = []
         for flow in flows:

@@ -23,6 +23,13 @@ def is_accumulator(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
+def _before_casts(node: Any) -> Any:
+    """Accelerate returns float32 copies of a model's outputs, also of those that the loss is of."""
+    while type(node).__name__ == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return node
+
+
 class Graph:
     def __init__(self, outputs: list[Tensor], *sequence_numbers: range) -> None:
         """Each thread that has made nodes for the call numbers them by itself."""
@@ -34,7 +41,7 @@ class Graph:
         self.roots = losses + [
             output
             for output in outputs
-            if output.numel() != 1 and output.grad_fn not in behind_a_loss
+            if output.numel() != 1 and _before_casts(output.grad_fn) not in behind_a_loss
         ]
         """Where backward is taken to start. Logits that come with their loss are not among them."""
         self.order = self._engine_order()

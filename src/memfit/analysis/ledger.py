@@ -175,7 +175,7 @@ class _Sums:
             for op, workspace in zip(ledger.ops, workspaces, strict=False)
         ]
         for stage, level in zip(stages, running.tolist(), strict=True):
-            workspace = stage.load.running + stage.extra_bytes - level
+            workspace = max(stage.load.running + stage.extra_bytes - level, 0)
             tensors = [-1, *stage.load.blocks, *(len(blocks) + value for value in stage.values)]
             convolves = is_convolution(stage.name)
             kernels.append(KernelFacts(workspace, tensors, stage.outside_bytes, convolves))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from memfit.analysis.observed import Guess
 from memfit.analysis.sweeps import Tiled
 
 
@@ -60,3 +61,4 @@ class DryRun(NamedTuple):
     blocks: list[Block]
     changes: list[int]
     """Each allocation as its block's index plus 1, and each release as the negative of that."""
+    guesses: list[Guess]

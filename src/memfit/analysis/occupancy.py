@@ -16,9 +16,20 @@ class GradientUse(NamedTuple):
     """The temporaries of that update."""
 
 
+class Findings(NamedTuple):
+    """What checking steps against the device has shown. Each change calls for a new analysis."""
+
+    unforeseen: int = 0
+    """The bytes that a step has taken beyond its plan."""
+    is_hopeful: bool = True
+    """Whether a budget is tried that fits only if the estimates come out at their least."""
+    observations: int = 0
+    """How often a node has turned out to be other than it was guessed."""
+
+
 @dataclass(frozen=True)
 class Occupancy:
-    """All but `gradient_uses` and `coming` is for `memory=`."""
+    """All but `gradient_uses`, `coming` and `findings` is for `memory=`."""
 
     gradient_uses: tuple[tuple[int, GradientUse], ...] = ()
     """By the parameter's id. Any other gradient just stays in `.grad`."""
@@ -34,6 +45,7 @@ class Occupancy:
     stepping_parts: Mapping[str, int] = field(default_factory=dict, compare=False)
     old_outputs: int = field(default=0, compare=False)
     """The part of `outside` that is the last call's outputs. This call's will take their place."""
+    findings: Findings = field(default_factory=Findings)
 
     def room(self, memory: int) -> int:
         return max((memory - self.outside) // self.calls, 1)

@@ -49,14 +49,14 @@ def costed_problem(
     nodes: tuple[plan.Node, ...],
     loss: int,
     tiling_seconds: float,
-    checksums: int,
+    constant: int,
 ) -> tuple[plan.Problem, dict[int, Tiled]]:
     """The call's problem, with what outlives it not yet taken to be held, and its sweeps by op.
 
-    `tiling_seconds` are what tiles add to the backward pass. `checksums` are held all through.
+    `tiling_seconds` are what tiles add to the backward pass. `constant` bytes are held all through.
     """
     before, after = _forward_bytes(state, costs.counted)
-    before, after = ([nbytes + checksums for nbytes in each] for each in (before, after))
+    before, after = ([nbytes + constant for nbytes in each] for each in (before, after))
     records, recording = state.tape.ops, overheads.recording_units(trace)
     replays = costs.ops(records)
     the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
@@ -83,7 +83,7 @@ def costed_problem(
         )
     overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
     problem = plan.Problem(
-        _values(state, costs), tuple(ops), nodes, before[-1] + loss, checksums, overhead
+        _values(state, costs), tuple(ops), nodes, before[-1] + loss, constant, overhead
     )
     return replace(problem, refills=not state.tape.is_sharded), sweeps
 

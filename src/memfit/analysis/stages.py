@@ -9,8 +9,8 @@ The search takes time for each node, and many need no data. So those are folded 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from memfit import _torch
@@ -20,7 +20,7 @@ from memfit.analysis.loads import Load
 from memfit.analysis.tiled_nodes import deferred_saves_in
 from memfit.device import backend_of
 from memfit.layout import Layout
-from memfit.plan import Node
+from memfit.plan import Node, Problem
 from memfit.runtime.handles import Handle, Passthrough, SavedTensor, parts_in
 from memfit.runtime.state import CallState
 from memfit.tiling.saves import DeferredSave
@@ -163,18 +163,24 @@ def nodes_of(
     return (*nodes, Node((), seconds, approach)), (*groups, ())
 
 
-def requests_after(stages: Iterable[Stage], nodes: Sequence[Node]) -> tuple[tuple[int, ...], ...]:
+def requests_after(stages: Iterable[Stage], problem: Problem) -> tuple[tuple[int, ...], ...]:
     """For each node, the largest blocks that autograd holds at once from there to the next."""
+    nodes, values = problem.nodes, problem.values
     made: list[list[int]] = [[]]
     for _, saves, load, *_ in stages:
         made += [[]] if any(saved.need != "shape" for saved in saves) else []
         made[-1] += load.requests
     found = []
     for (node, following), sizes in zip(pairwise(nodes), made[1:], strict=True):
-        sizes.sort(reverse=True)
         rise = max(node.running, following.approach) - node.waiting
-        count = sum(total < rise for total in accumulate(sizes, initial=0))
-        found.append(tuple(sizes[:count]))
+        # A gradient that is written over a saved value allocates nothing.
+        rise -= 0 if node.overwrites is None else values[node.overwrites].nbytes
+        held = []
+        for size in sorted(sizes, reverse=True):
+            if 0 < size <= rise:
+                held.append(size)
+                rise -= size
+        found.append(tuple(held))
     return tuple(found)
 
 

@@ -120,6 +120,13 @@ inline bool copy_for_replay(Call& call, const Operand& operand, const Tensor& te
                          std::memcmp(earlier.data(), storage.data(), storage.nbytes()) == 0);
 }
 
+// A copy is of the whole storage, which for a batch of labels may be all of the data set.
+inline bool is_slice_of_much_more(const Call& call, const Operand& operand, const Tensor& tensor) {
+  const Value& value = call.trace->values[operand.value];
+  size_t usual = std::max<size_t>(value.nbytes, tensor.nbytes());
+  return value.is_source && tensor.storage().nbytes() > std::max<size_t>(2 * usual, 1 << 14);
+}
+
 inline std::shared_ptr<Guard> new_guard(Call& call, const GuardedRead& read, const Tensor& tensor) {
   if (!read.is_native || !tensor.is_non_overlapping_and_dense()) {
     return nullptr;
@@ -161,6 +168,9 @@ inline Surprise hold_operands(Call& call, const Step& step, const Tensors& opera
   for (size_t i = 0; i < operands.size(); ++i) {
     const Operand& operand = step.operands[i];
     if (operand.is_copied()) {
+      if (is_slice_of_much_more(call, operand, operands[i])) {
+        return "a small input is now a slice of a large one";
+      }
       KeepingMarks marks;
       marks.keep(operands[i]);
       if (!copy_for_replay(call, operand, operands[i])) {

@@ -4,6 +4,7 @@
 
 #include "backward.h"
 #include "listener.h"
+#include "tally.h"
 
 namespace memfit {
 namespace {
@@ -159,6 +160,13 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("close", &Listener::close)
       .def("pack", &Listener::pack_hook)
       .def("finish_step", &Listener::finish_step);
+
+  py::class_<Tally>(module, "Tally", py::module_local())
+      .def(py::init<>())
+      .def("is_open", &Tally::is_open)
+      .def("count_this_thread", &Tally::count_this_thread)
+      .def("read", &Tally::read)
+      .def("close", &Tally::close);
 }
 
 }  // namespace memfit

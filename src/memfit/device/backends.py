@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from memfit import _torch
 from memfit.device import host_memory
 from memfit.errors import MemfitError
 
@@ -41,6 +42,8 @@ class Backend:
     """Whether batch norm in eval mode is known to give the same bits with its input as `out`."""
     gates_nan_unevenly = False
     """Whether `hardtanh`'s backward shuts at NaN in its vector loop, and opens in the remainder."""
+    reports_to_the_profiler = False
+    """Whether the legacy profiler hears of an accelerator's allocations."""
     widest_float = torch.float64
     block_bytes = 512
     """The allocator rounds each request up to a multiple of this."""
@@ -61,12 +64,19 @@ class Backend:
         """Puts back the random state of the host and of this device."""
         return torch.random.fork_rng([device], enabled, device_type=device.type)
 
+    def memory_stats(self, device: torch.device) -> dict[str, Any]:
+        """Those of an accelerator's allocator, in nested tables. They may be empty."""
+        try:
+            return _torch.allocator_stats(device) if is_accelerator(device) else {}
+        except RuntimeError:
+            return {}
+
     def has_memory_stats(self, device: torch.device) -> bool:
         """Without them, kernels' workspaces are not seen. Ask once it has had a tensor."""
-        try:
-            return is_accelerator(device) and bool(torch.accelerator.memory_stats(device))
-        except RuntimeError:
-            return False
+        return bool(self.memory_stats(device))
+
+    def take_lasting_workspaces(self, device: torch.device) -> None:
+        """Have its libraries take now what they would take for good at their first kernel."""
 
     def available_bytes(self, device: torch.device) -> int | None:
         module = _module_of(device)
@@ -88,6 +98,15 @@ class Backend:
 
 class CudaBackend(Backend):
     """Also ROCm."""
+
+    reports_to_the_profiler = True
+
+    def take_lasting_workspaces(self, device: torch.device) -> None:
+        """cuBLAS has one for each thread and stream, so for the backward thread too."""
+        with _torch.without_dispatch_modes(), _torch.without_autocast():
+            x = torch.ones(16, 16, device=device, requires_grad=True)
+            y = torch.nn.functional.linear(x, x, x[0]) @ x
+            torch.autograd.grad(y, x, y)
 
     def convolutions_repeat(self) -> bool:
         return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.deterministic)

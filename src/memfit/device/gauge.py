@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -20,24 +21,30 @@ class Gauge:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stack = device, contextlib.ExitStack()
         self._sizes: list[int] = []
+        self._window: PeakWindow | None = None
         self.readings: list[tuple[int, int]] = []
         """After the run, for each mark: the most bytes since the one before, and the bytes left."""
 
     def __enter__(self) -> Self:
-        if backend_of(self._device).is_host:
-            self._sizes = self._stack.enter_context(profiler_events.cpu_allocations())
-        else:
-            self._window = self._stack.enter_context(PeakWindow(self._device))
-            self._start = self._last = _Stats(self._device)
+        backend = backend_of(self._device)
+        if not backend.is_host:
+            window = self._stack.enter_context(PeakWindow(self._device))
+            self._start = self._last = Stats(self._device)
+            has_events = backend.reports_to_the_profiler and self._start.allocated
+            if window.is_fresh or not has_events or profiler_events.profiler_is_running():
+                self._window = window
+                return self
+        self._sizes = self._stack.enter_context(profiler_events.allocations(not backend.is_host))
         return self
 
     def mark(self) -> None:
-        if backend_of(self._device).is_host:
+        if self._window is None:
             with _torch.profiler_range(profiler_events.ALLOCATION_MARK):
                 return
-        before, now = self._last, _Stats(self._device)
-        # If the peak could not be reset, all that was allocated may have been held at once.
-        highest = min(now.peak, before.current + now.allocated - before.allocated)
+        before, now = self._last, Stats(self._device)
+        highest = now.peak
+        if not self._window.is_fresh:  # all that was allocated may have been held at once
+            highest = min(highest, before.current + now.allocated - before.allocated)
         self.readings.append((highest - self._start.current, now.current - self._start.current))
         self._last = now
         self._window.restart()
@@ -57,41 +64,63 @@ class PeakWindow:
     """Borrows an accelerator's peak statistic, which is the user's too.
 
     torch can reset it but not set it. So on exit it is raised again, by holding cached blocks for a
-    moment. Where the cache has too few for that, it is never reset.
+    moment. Where the cache has too few for that, it is left alone.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._owed = device, 0
+        self.is_fresh = False
+        """Whether the statistic shows nothing from before the last restart."""
 
     def __enter__(self) -> Self:
         self.restart()
         return self
 
     def restart(self) -> None:
-        stats = _Stats(self._device)
-        if stats.current < stats.peak <= stats.reserved + SPARE_BYTES:
-            self._owed = max(self._owed, stats.peak)
+        stats = Stats(self._device)
+        within_reach = stats.reserved + SPARE_BYTES
+        # cudaMallocAsync keeps no totals and tells no profiler, so there is no other way.
+        self.is_fresh = stats.peak <= within_reach or not stats.allocated
+        if self.is_fresh and stats.current < stats.peak:
+            self._owed = max(self._owed, min(stats.peak, within_reach))
             torch.accelerator.reset_peak_memory_stats(self._device)
 
     def __exit__(self, *_: object) -> None:
-        if not self._owed or _Stats(self._device).peak >= self._owed:
-            return
-        held, exact = [], backend_of(self._device).unsplit_bytes
-        with contextlib.suppress(torch.OutOfMemoryError), _torch.without_dispatch_modes():
-            while (gap := self._owed - _Stats(self._device).current) > 0:
-                # A large request may get more than it asks for, so end with small ones.
-                sizes = [PIECE_BYTES] * (gap // (PIECE_BYTES + exact)) or [min(gap, exact)]
-                held += [torch.UntypedStorage(size, device=self._device) for size in sizes]
+        owed, self._owed = self._owed, 0
+        if owed:
+            _raise_peak(self._device, owed)
 
 
-class _Stats:
-    """Of the allocator's bytes. All are 0 if it keeps none."""
+@contextlib.contextmanager
+def keeping_the_peak(device: torch.device) -> Iterator[None]:
+    """For a block that is allocated only to be cached, and is no part of what the user holds."""
+    before = Stats(device).peak
+    yield
+    if Stats(device).peak > before:
+        torch.accelerator.reset_peak_memory_stats(device)
+        _raise_peak(device, before)
+
+
+def _raise_peak(device: torch.device, nbytes: int) -> None:
+    if Stats(device).peak >= nbytes:
+        return
+    held, exact = [], backend_of(device).unsplit_bytes
+    with contextlib.suppress(torch.OutOfMemoryError), _torch.without_dispatch_modes():
+        while (gap := nbytes - Stats(device).current) > 0:
+            # A large request may get more than it asks for, so end with small ones.
+            sizes = [PIECE_BYTES] * (gap // (PIECE_BYTES + exact)) or [min(gap, exact)]
+            held += [torch.UntypedStorage(size, device=device) for size in sizes]
+
+
+class Stats:
+    """Of an accelerator's bytes, read without a wait. All are 0 if its allocator keeps none."""
+
+    __slots__ = ("allocated", "current", "peak", "reserved")
 
     def __init__(self, device: torch.device) -> None:
-        backend = backend_of(device)
-        has_any = not backend.is_host and backend.has_memory_stats(device)
-        stats = torch.accelerator.memory_stats(device) if has_any else {}
-        self.current, self.peak, self.allocated = (
-            stats.get(f"allocated_bytes.all.{name}", 0) for name in ("current", "peak", "allocated")
-        )
-        self.reserved = stats.get("reserved_bytes.all.current", 0)
+        self.current = self.peak = self.allocated = self.reserved = 0
+        if stats := backend_of(device).memory_stats(device):
+            used = stats["allocated_bytes"]["all"]
+            self.current, self.allocated = used["current"], used["allocated"]
+            self.peak = max(used["peak"], self.current)  # cudaMallocAsync's starts again from 0
+            self.reserved = stats["reserved_bytes"]["all"]["current"]

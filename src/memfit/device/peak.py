@@ -40,7 +40,7 @@ def peak_bytes(run: Run, device: torch.device) -> int:
 
 
 def _cpu_peak(run: Run) -> int:
-    with profiler_events.cpu_allocations() as sizes:
+    with profiler_events.allocations() as sizes:
         run()
     return max(accumulate(sizes, initial=0))
 

@@ -13,7 +13,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -27,8 +27,12 @@ from memfit.optimizers.partial_step import IS_COPY
 Thing = TypeVar("Thing")
 _clock = itertools.count()
 _known: dict[int, Sighting] = {}
-_listeners: list[weakref.ref[object]] = []
+_listeners: list[weakref.ref[Listener]] = []
 _hooks: list[RemovableHandle] = []
+
+
+class Listener(Protocol):
+    def before_step(self, optimizer: Optimizer) -> None: ...
 
 
 class Sighting:
@@ -78,7 +82,7 @@ def stepping(parameters: Collection[int]) -> list[tuple[Optimizer, Sighting]]:
     return found
 
 
-def listen(client: object) -> None:
+def listen(client: Listener) -> None:
     """The hook stays until each client has been released, or has died."""
     _listeners[:] = [*_others(client), weakref.ref(client)]
     if not _hooks:
@@ -91,7 +95,7 @@ def release(client: object) -> None:
         _hooks.pop().remove()
 
 
-def _others(client: object) -> list[weakref.ref[object]]:
+def _others(client: object) -> list[weakref.ref[Listener]]:
     return [other for other in _listeners if other() not in (None, client)]
 
 
@@ -99,3 +103,6 @@ def _others(client: object) -> list[weakref.ref[object]]:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling():
         note_use(optimizer)
+        for reference in _listeners:
+            if listener := reference():
+                listener.before_step(optimizer)

@@ -41,7 +41,8 @@ from memfit.optimizers.miniature import (
     TrialError,
     local,
     on_miniatures,
-    small_shape,
+    stand_in_shape,
+    stored_in,
 )
 from memfit.optimizers.partial_step import is_torchs_own, settings_of
 from memfit.utils.nested import tensors_in
@@ -93,7 +94,7 @@ class Footprint:
         self._optimizer = weakref.ref(optimizer)
         self._rates = _of_torchs_own if is_torchs_own(optimizer) else {}
         self._sorts: dict[int, tuple[int, _Rates, Hashable]] = {}
-        """By id, each parameter's group, its rates and its sort. No tensor is held."""
+        """By id, each parameter's group, its rates and its form. No tensor is held."""
 
     def state_bytes(self, parameter: Tensor) -> int:
         return self._rates_for(parameter).state_bytes(tuple(local(parameter).shape))
@@ -136,7 +137,7 @@ class Footprint:
         return sum(map(self.state_bytes, waiting))
 
     def _rates_for(self, parameter: Tensor) -> _Rates:
-        if (known := self._sorts.get(id(parameter))) is None or known[2] != _sort_of(parameter):
+        if (known := self._sorts.get(id(parameter))) is None or known[2] != _form_of(parameter):
             self._sort_all()
         return self._sorts[id(parameter)][1]
 
@@ -147,10 +148,10 @@ class Footprint:
         for number, group in enumerate(optimizer.param_groups):
             settings = type(optimizer), tuple(map(_switch, settings_of(group).items()))
             for p in group["params"]:
-                sort = _sort_of(p)
+                sort = stand_in_shape(optimizer, p), p.dtype, p.device
                 if (settings, sort) not in self._rates:
                     self._rates[settings, sort] = _measured(optimizer, group, p)
-                self._sorts[id(p)] = number, self._rates[settings, sort], sort
+                self._sorts[id(p)] = number, self._rates[settings, sort], _form_of(p)
 
 
 def chunks_of(parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]:
@@ -167,8 +168,8 @@ def chunks_of(parameters: Sequence[Tensor]) -> list[tuple[list[Tensor], list[Ten
     return list(pairwise([*chunks, []]))
 
 
-def _sort_of(parameter: Tensor) -> Hashable:
-    return small_shape(tuple(local(parameter).shape)), parameter.dtype, parameter.device
+def _form_of(parameter: Tensor) -> Hashable:
+    return local(parameter).shape, parameter.dtype, parameter.device
 
 
 def _switch(setting: tuple[str, Any]) -> tuple[str, object]:
@@ -181,7 +182,7 @@ def _switch(setting: tuple[str, Any]) -> tuple[str, object]:
 
 def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
     """An optimizer that can't be tried is taken to be like Adam."""
-    shape = small_shape(tuple(local(parameter).shape))
+    shape = stand_in_shape(optimizer, parameter)
     layout = Layout.contiguous(shape, parameter.dtype, parameter.device)
     like_adam = _Rates(shape, [layout] * 2, 2.0, 1.0, False)
     # The step of another library's optimizer may talk to other ranks.
@@ -195,7 +196,7 @@ def _measured(optimizer: Optimizer, group: Group, parameter: Tensor) -> _Rates:
         miniature.step()
         peak = max(_counted(miniature.step, parameter.device) for _ in range(TRIAL_STEPS - 1))
         state = tensors_in(miniature.optimizer.state.get(miniature.parameters[0], {}))
-        layouts = [Layout.of(t) for t in state if t.layout is torch.strided]
+        layouts = [Layout.of(t) for s in state for t in stored_in(s) if t.layout is torch.strided]
         del miniature, state
         # The host's kernels convert half precision in copies. An accelerator's do not.
         if backend_of(parameter.device).is_host:
@@ -220,7 +221,7 @@ def _allocated(make: Callable[[], Miniature]) -> int:
 
 
 def _gauged(make: Callable[[], Miniature], undo: Undo) -> int:
-    undo.append(profiler_events.stop_cpu_allocations)
+    undo.append(profiler_events.stop_allocations)
     # torch warns if it frees a tensor that is older than the profiler.
     with Gauge(HOST) as gauge:
         miniature = make()

@@ -25,7 +25,13 @@ from memfit.device import HOST
 from memfit.device.random_restorers import device_restorer
 from memfit.errors import MemfitError
 from memfit.ops.settings import Undo, with_undo
-from memfit.optimizers.partial_step import IS_COPY, attributes_of, parameters_of, settings_of
+from memfit.optimizers.partial_step import (
+    IS_COPY,
+    attributes_of,
+    is_torchs_own,
+    parameters_of,
+    settings_of,
+)
 from memfit.utils.text import first_line
 
 Result = TypeVar("Result")
@@ -37,12 +43,34 @@ SHRINKAGE, MOST_ELEMENTS = 16, 2**16
 """A stand-in has a part in so many of the elements, up to a limit."""
 SHORT = 16
 """No length shrinks to this or below, since optimizers factor or quantize only larger tensors."""
+FEWEST_QUANTIZED, BLOCK = 4096, 256
+"""The defaults of bitsandbytes and torchao, in elements."""
 MOST_OBLONG = 4
 """Nor is one over so many times the next, since optimizers build no preconditioner for those."""
 
 
 class TrialError(MemfitError):
     """A copy of the optimizer could not take a step."""
+
+
+def stand_in_shape(optimizer: Optimizer, parameter: Tensor) -> Shape:
+    shape = tuple(local(parameter).shape)
+    return small_shape(shape) if is_torchs_own(optimizer) else _quantizable_shape(shape)
+
+
+@lru_cache(maxsize=1024)
+def _quantizable_shape(shape: Shape) -> Shape:
+    """Other libraries quantize the state only of tensors that are large, and of whole blocks."""
+    small, count = small_shape(shape), math.prod(shape)
+    if count < FEWEST_QUANTIZED:
+        return small
+    if count <= 4 * FEWEST_QUANTIZED:
+        return shape
+    *others, _ = order = sorted(range(len(small)), key=small.__getitem__)
+    across = math.prod(small[dim] for dim in others)
+    step = BLOCK // math.gcd(BLOCK, across) if count % BLOCK == 0 else 1
+    length = max(small[order[-1]], 4 * FEWEST_QUANTIZED // across)
+    return tuple(-(-length // step) * step if d == order[-1] else n for d, n in enumerate(small))
 
 
 @lru_cache(maxsize=1024)
@@ -64,6 +92,20 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
 
 
+def stored_in(tensor: Tensor) -> list[Tensor]:
+    """The tensors that have its data. A quantized one may say that it is float32, and hold int8."""
+    tensor = local(tensor)
+    if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    names, _ = tensor.__tensor_flatten__()
+    inner = [getattr(tensor, name) for name in names]
+    return [each for part in inner if isinstance(part, Tensor) for each in stored_in(part)]
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    return sum(each.numel() * each.element_size() for each in stored_in(tensor))
+
+
 class Miniature:
     def __init__(
         self, original: Optimizer, members: Members, starts_with_state: bool, is_sparse: bool
@@ -71,7 +113,7 @@ class Miniature:
         self._is_sparse, self._dice = is_sparse, torch.Generator().manual_seed(0)
         chosen = [parameter for _, parameters in members for parameter in parameters]
         self.parameters: list[Tensor] = [
-            nn.Parameter(self._noise(small_shape(tuple(local(p).shape)), p)) for p in chosen
+            nn.Parameter(self._noise(stand_in_shape(original, p), p)) for p in chosen
         ]
         # No attribute of the copy may lead to a real parameter.
         copies: dict[int, Any] = {

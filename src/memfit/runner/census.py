@@ -27,7 +27,7 @@ from memfit.optimizers import discovery
 from memfit.optimizers.footprint import Footprint
 from memfit.optimizers.freed_gradient import FreedGradient
 from memfit.optimizers.in_backward import UpdateHook, move_update_last
-from memfit.optimizers.miniature import local
+from memfit.optimizers.miniature import local, stored_in
 from memfit.optimizers.partial_step import parameters_of
 from memfit.optimizers.passes import input_ids
 from memfit.optimizers.reserve import doubled_bytes
@@ -134,7 +134,7 @@ class Census:
         elif stepper:
             move_update_last(parameter)
             is_updated = stepper.expects_to_update(parameter, self.gradient_inputs)
-        nbytes = self._bytes_of(parameter)
+        nbytes = self._dense_bytes(parameter)
         if is_updated and owner:
             # A gradient that is added to zeros is there twice.
             again = nbytes if isinstance(parameter.grad, FreedGradient) else 0
@@ -161,7 +161,7 @@ class Census:
         """A few gradients that are missing, as of experts that got no token, change no plan."""
         kept = [p for p in self._here(self.leaves) if p.requires_grad and not self._is_consumed(p)]
         there = sum(self._gradient_bytes(p) for p in kept)
-        is_most = 2 * there > sum(map(self._bytes_of, kept))
+        is_most = 2 * there > sum(map(self._dense_bytes, kept))
         return self.may_accumulate and (is_most or self.calls > 1)
 
     def gradient_uses(self) -> tuple[tuple[int, GradientUse], ...]:
@@ -192,24 +192,26 @@ class Census:
         else:
             is_held = self._is_accumulating or id(parameter) not in self._leaf_ids
         is_held = is_held and self._gets_a_gradient(parameter)
-        return self._bytes_of(parameter) if is_held else self._gradient_bytes(parameter)
+        return self._dense_bytes(parameter) if is_held else self._gradient_bytes(parameter)
 
     def _gradient_during_step(self, parameter: Tensor) -> int:
         is_kept = self._gets_a_gradient(parameter) and not self._is_consumed(parameter)
-        return max(self._gradient_during_call(parameter), is_kept * self._bytes_of(parameter))
+        return max(self._gradient_during_call(parameter), is_kept * self._dense_bytes(parameter))
 
     # The optimizers
 
     @cached_property
     def _state_there(self) -> Counter[int]:
         """By the parameter's id. Mapped files are not torch's memory."""
-        found = Counter[int]()
+        found, seen = Counter[int](), set[int]()
         for owner in self._owners:
             stepper = stepper_of(owner.optimizer)
             offload = stepper and stepper.offload
             for key, entry in owner.optimizer.state.items():
                 for tensor in self._here(tensors_in(entry)):
-                    if not (offload and offload.is_away(key, tensor)):
+                    is_away = offload and offload.is_away(key, tensor)
+                    if not is_away and id(tensor) not in seen:  # a table of codes is shared
+                        seen.add(id(tensor))
                         found[id(key)] += self._bytes_of(tensor)
         return found
 
@@ -293,11 +295,21 @@ class Census:
     def _bytes_of(self, tensor: Tensor) -> int:
         if tensor.layout is torch.sparse_coo:
             return sum(map(self._bytes_of, _torch.parts_of_sparse(tensor)))
-        return lasting_bytes(local(tensor).numel() * tensor.element_size(), self.device)
+        sizes = (each.numel() * each.element_size() for each in stored_in(tensor))
+        return sum(lasting_bytes(nbytes, self.device) for nbytes in sizes)
+
+    def _dense_bytes(self, parameter: Tensor) -> int:
+        """Those of its gradient, which is not quantized even if it is."""
+        if parameter.layout is torch.sparse_coo:
+            return self._bytes_of(parameter)
+        return lasting_bytes(local(parameter).numel() * parameter.element_size(), self.device)
 
     def _once(self, tensor: Tensor, seen: set[int]) -> int:
         """Tied weights may be two tensors on one storage."""
         if not _torch.is_ordinary(tensor):
+            parts = stored_in(tensor)
+            if all(map(_torch.is_ordinary, parts)) and not hasattr(tensor, "to_local"):
+                return sum(self._once(part, seen) for part in parts)
             return self._bytes_of(tensor)
         if id(storage := tensor.untyped_storage()) in seen:
             return 0

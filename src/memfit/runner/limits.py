@@ -26,6 +26,7 @@ from torch import Tensor
 from memfit.analysis.occupancy import Occupancy
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES, Budget
 from memfit.device import HOST, available_bytes, backend_of
+from memfit.optimizers.miniature import stored_bytes
 
 COPIES_OF_A_WEIGHT = 3
 """Beside a trained weight, before any is measured: its gradient, and an optimizer's two moments."""
@@ -180,7 +181,7 @@ class StepMemory(Limit):
 
     def room_before_measuring(self, weights: Callable[[], list[Tensor]]) -> int:
         found = weights()
-        held = sum(weight.nbytes for weight in found)
+        held = sum(map(stored_bytes, found))
         return self.nbytes - held - COPIES_OF_A_WEIGHT * _trained_bytes(found)
 
     def is_short(self, situation: Situation, room: int | None) -> bool:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from memfit import _torch
+from memfit.analysis.analysis import Analysis, SavedInfo
 from memfit.analysis.occupancy import Occupancy
 from memfit.device import backend_of
 from memfit.errors import BudgetError
+from memfit.layout import Layout
 from memfit.optimizers import known
 from memfit.optimizers.miniature import local
 from memfit.plan.timeline import FORWARD
@@ -27,7 +31,10 @@ WORTH = 0.03
 """A remedy is named if it lowers the floor by this share."""
 SHOWN = 3
 """How many modules the message names."""
-_GROW_WITH_THE_BATCH = ("activations", "activation_gradients")
+MUCH = 0.15
+"""The share of the floor from which its cause is named."""
+PATIENT, MARGIN = 20, 1.25
+"""The longest step that is proposed, in plain steps, and the room for its estimate to vary."""
 _LAYER_INDEX = re.compile(r"(?<![^.])\d+(?=\.)")
 """A last index is left, since it tells the members of a `Sequential` block apart."""
 
@@ -75,17 +82,22 @@ def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None)
             f"{format_bytes(planner.plain_bytes)}."
         )
     useful = [r for r in _remedies(holding_all, floor, around) if r.nbytes <= (1 - WORTH) * least]
+    weights = floor.parts["parameters"] + floor.parts["buffers"]
     tries = "; ".join(f"{words} would need {format_bytes(nbytes)}" for words, nbytes in useful)
-    allow = "allow a higher max_slowdown" if settings.recompute else "allow recomputation"
-    other = (
-        "" if floor.is_in_step else f", or {'use another planner' if settings.planner else allow}"
-    )
+    last = f"{'Or raise' if tries else 'Raise'} the {'memory' if memory else 'budget'}"
+    if memory and weights >= memory:
+        last = f"The weights alone take {format_bytes(weights)}. Quantize them, or raise the memory"
+    elif settings.planner and not floor.is_in_step:
+        last += ", or use another planner"
+    elif not (settings.recompute or floor.is_in_step):
+        last += ", or allow recomputation"
     sentences = [
         opening,
         f"Its peak, in {'the optimizer' if floor.is_in_step else 'the call'}, is {_kinds(floor)}.",
         f"By module, most is in {_largest(floor.modules)}." if floor.modules.keys() - {""} else "",
+        *(() if floor.is_in_step else _obstacles(holding_all, least)),
         f"Next to try: {tries}." if tries else "",
-        f"{'Or raise' if tries else 'Raise'} the {'memory' if memory else 'budget'}{other}.",
+        f"{last}.",
     ]
     modules = dict((+floor.modules).most_common())
     return BudgetError(" ".join(filter(None, sentences)), least, floor.parts, modules)
@@ -99,10 +111,75 @@ def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> I
         yield Remedy("by an estimate, exact=False", max(in_call, occupancy.step_peak(0)))
     if around and around.census.optimizers:
         yield from _of_the_optimizer(planner, floor, around)
-    if not floor.is_in_step:
-        shrinking = sum(floor.parts[kind] for kind in _GROW_WITH_THE_BATCH)
-        halved = max(floor.nbytes - shrinking // 2, occupancy.step_peak(0))
-        yield Remedy("a smaller batch of half the size, by an estimate,", halved)
+    if floor.is_in_step or settings.planner:
+        return
+    if settings.recompute:
+        patient = Planner(planner.analysis, replace(settings, max_slowdown=PATIENT), frozenset())
+        slowdown = math.ceil(MARGIN * patient.decision(patient.smallest, False).slowdown)
+        # `smallest` may come out otherwise under another limit, so ask with the one that is named.
+        limit = max(slowdown, math.ceil(settings.max_slowdown) + 1)
+        if patient.minimum_bytes <= (1 - WORTH) * planner.minimum_bytes:
+            named = Planner(planner.analysis, replace(settings, max_slowdown=limit), frozenset())
+            yield Remedy(f"max_slowdown={limit}", _least(named, occupancy))
+    if halved := _at_half_the_size(planner):
+        words = "a smaller batch" if _batch_size(planner.analysis) > 1 else "a smaller input"
+        yield Remedy(f"{words} of half the size, by an estimate,", _least(halved, occupancy))
+
+
+def _data_read_by(analysis: Analysis) -> list[Layout]:
+    values, weights = analysis.trace.values, analysis.trace.weights
+    reads = (read for op in analysis.ops for read in op.call[2])
+    return [layout for v, layout, _ in reads if values[v].is_source and v not in weights]
+
+
+def _batch_size(analysis: Analysis) -> int:
+    """The first dimension of the largest input. A function may only close over its data."""
+    shapes = [tuple(shape) for shape in analysis.ledger.inputs]
+    shapes = shapes or [tuple(layout.size) for layout in _data_read_by(analysis)]
+    return (*max(shapes, key=math.prod, default=()), 1)[0]
+
+
+def _at_half_the_size(planner: Planner) -> Planner | None:
+    """What is made from the weights alone, as autocast's copies are, does not shrink."""
+    analysis, trace = planner.analysis, planner.analysis.trace
+    shrinks = {v.index for v in trace.values if v.is_source and v.index not in trace.weights}
+    for op in analysis.ops:
+        if any(value in shrinks for value, _, _ in op.call[2]):
+            shrinks.update(op.outputs)
+    raw = analysis.own_bytes(analysis.value_bytes)
+    halves = [value for value in shrinks if raw[value] > 8]
+    raw[halves] -= raw[halves] // 2
+    if not halves:
+        return None
+    shapes = [torch.Size([-(-s[0] // 2), *s[1:]]) if s else s for s in analysis.ledger.inputs]
+    return Planner(analysis.with_values(raw, shapes), planner.settings, planner.dropped)
+
+
+def _obstacles(planner: Planner, least: int) -> Iterator[str]:
+    """What no plan can lower, if it is much of the floor."""
+    analysis, pinned = planner.analysis, Counter[str]()
+    for saved in {saved.value: saved for saved in analysis.saved if saved.must_save}.values():
+        if not saved.shape_only and planner.settings.recompute:
+            pinned[_cause_of(saved)] += planner.simulator.problem.values[saved.value].nbytes
+    for cause, nbytes in pinned.most_common(1):
+        if nbytes >= MUCH * least:
+            yield f"{format_bytes(nbytes)} can't be recomputed, since {cause}."
+    if analysis.region_bytes >= MUCH * least:
+        yield (
+            f"A checkpoint region holds about {format_bytes(analysis.region_bytes)} when backward "
+            "runs it again. No plan applies inside it, so try without checkpointing."
+        )
+    if (unforeseen := analysis.occupancy.findings.unforeseen) >= MUCH * least:
+        yield (
+            f"An earlier step has taken {format_bytes(unforeseen)} beyond its plan, in work that "
+            "memfit does not see, such as a loss or a backward pass outside the call. Optimize a "
+            "function that includes it."
+        )
+
+
+def _cause_of(saved: SavedInfo) -> str:
+    """With the kernel's name. A custom `Function`'s is known only from the node that saves."""
+    return f"{saved.must_save} (saved by {saved.op})"
 
 
 def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> Iterator[Remedy]:
@@ -169,8 +246,7 @@ def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
     if peak.level.kind == FORWARD:
         op = peak.level.subject
         held = {v for v in plan.kept if problem.values[v].released <= op}
-        later = (s for s in analysis.saved if problem.values[s.value].released > op)
-        running = next((saved.module for saved in later if problem.values[saved.value].nbytes), "")
+        running = analysis.ops[op].module if op < len(analysis.ops) else ""
     else:
         running = peak.saved.module if peak.saved else ""
         first = analysis.node_of[peak.saved.save] if peak.saved else len(problem.nodes)

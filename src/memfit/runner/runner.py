@@ -12,12 +12,13 @@ backward starts, because only then is it known which outputs the caller still ho
 from __future__ import annotations
 
 import threading
-import warnings
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ from torch import nn
 
 from memfit import _torch
 from memfit.analysis.analysis import Analysis, outline_of
-from memfit.analysis.graph import Graph
 from memfit.analysis.ledger import Sizes
 from memfit.analysis.occupancy import Occupancy
 from memfit.device import capture
@@ -36,11 +36,16 @@ from memfit.optimizers import readers
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.rules import rule_names
+from memfit.runner import under_hooks
+from memfit.runner.calls import CallSummary, Recording
 from memfit.runner.census import Census
+from memfit.runner.checking.checker import CLOSE_CHECKS, Checker, likely_device
+from memfit.runner.checking.step import StepCheck, run_checked
 from memfit.runner.module_names import ModuleNames
+from memfit.runner.notices import Notices
 from memfit.runner.planning.cache import CacheEntry, PlanCache, Prediction, Resized
 from memfit.runner.planning.inputs import Inputs
-from memfit.runner.planning.planner import Decision, Planner, forward_bytes
+from memfit.runner.planning.planner import Decision, Planner
 from memfit.runner.refusal import Surroundings, refusal
 from memfit.runner.replay_reads import ReplayReads
 from memfit.runner.report import report_of
@@ -54,6 +59,7 @@ from memfit.runtime.state import CallState, Phase
 from memfit.runtime.watch import OutputWatch
 from memfit.tiling.plugin import plugin_for
 from memfit.utils.collector import without_collecting, without_full_passes
+from memfit.utils.log import logger
 from memfit.utils.nested import differentiable_outputs, tensors_in
 from memfit.utils.units import format_bytes
 
@@ -73,76 +79,22 @@ def collecting_runners() -> Iterator[set[Runner]]:
         _called.reset(token)
 
 
-@dataclass
-class CallSummary:
-    """What stays of a call after its forward pass, for choosing its plan and for `report`."""
-
-    entry: CacheEntry
-    planner: Planner
-    expected: Decision | None
-    """What it set out to follow."""
-    strayed_after: int | None = None
-    """For how many ops it did, if not to the end."""
-    resized: Resized | None = None
-    """If its sizes are not the entry's."""
-    outputs: OutputWatch | None = None
-    chosen: Decision | None = None
-    """What its backward pass follows."""
-    number: int = 0
-    """How many calls the runner had seen, with this one."""
-    trusted: frozenset[int] = frozenset()
-    """The ids of the parameters whose hooks must free their gradients, for the call to fit."""
-    without_trust: CacheEntry | None = None
-
-    def current_planner(self) -> Planner:
-        """The one for the outputs that the caller has let go of by now."""
-        if self.outputs:
-            self.planner = self.entry.planner_for(self.outputs.dropped())
-        return self.planner
-
-    def has_overshot(self) -> bool:
-        """Whether the plan that it strayed from had kept more than the budget allows."""
-        planner, budget = self.planner, self.planner.budget_bytes
-        if budget is None or planner.is_lowered or not (self.expected and self.strayed_after):
-            return False
-        problem = planner.simulator.problem
-        return forward_bytes(self.expected.plan, problem, self.strayed_after) > budget
-
-
-@dataclass
-class Recording:
-    """A call whose forward pass has just ended, and that can be analyzed."""
-
-    state: CallState
-    inputs: Inputs
-    caller: Callable[[], Caller]
-    names: ModuleNames
-    outputs: Any
-    nodes: range
-
-    @cached_property
-    def graph(self) -> Graph:
-        return Graph(self.outputs, self.nodes, *self.state.tape.nodes_by_thread.values())
-
-    @cached_property
-    def ending(self) -> Hashable:
-        return self.state.ending(), tuple(tensor.shape for tensor in self.outputs)
-
-    def key(self, occupancy: Occupancy) -> Hashable:
-        ops = self.state.tape.ops
-        return tuple(op.call for op in ops), tuple(op.result for op in ops), self.ending, occupancy
-
-
 class Runner:
+    _has_compiled_parts = False
+
     def __init__(self, settings: Settings, quiet: bool = False, tiles: bool = True) -> None:
         """Without `tiles`, its tapes show each tensor that plain PyTorch makes."""
         self.settings, self._tiles = settings, tiles
         self._lock = threading.RLock()
         self._plans = PlanCache(settings)
         self.whole_step = WholeStep(settings)
+        self.notices = Notices(quiet)
+        self.checker = Checker(settings, self.notices)
+        self.checks_steps = not quiet
         self._last: CallSummary | None = None
         self._calls = 0
-        self._warned = {"budget", "calls", "device", "hooks", "outputs", "path"} if quiet else set()
+        self._waiting: list[tuple[weakref.ref[CallState], CallSummary]] = []
+        """Under `memory`, the calls whose backward passes have not started."""
 
     def run(
         self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
@@ -150,11 +102,15 @@ class Runner:
         _called.get(set()).add(self)
         if self._steps_aside():
             return function(*args, **kwargs)
+        call, caller = partial(function, *args, **kwargs), partial(caller_of, module, args, kwargs)
+        if _torch.saved_tensor_hooks_are_set():
+            return self._run_under_hooks(call, caller())
         warm_up()
-        inputs, call = Inputs.of(module, args, kwargs), partial(function, *args, **kwargs)
-        caller = partial(_caller, module, args, kwargs)
+        inputs = Inputs.of(module, args, kwargs)
         with self._lock:
-            inputs = inputs._replace(occupancy=self.whole_step.before_call(caller))
+            self._prepare(caller)
+            self._displace_waiting_calls()
+            inputs = inputs._replace(occupancy=self._found(self.whole_step.before_call(caller)))
             parameters = () if module is None else module.parameters()
             prediction = self._plans.predict(inputs, parameters)
         entry, expected, resized, may_bypass, *_ = prediction
@@ -162,7 +118,9 @@ class Runner:
             expected = None
         self._calls += 1
         if entry and expected and may_bypass and self._calls % IDLE_CALLS:
-            self._last = CallSummary(entry, expected.planner, expected, resized=resized)
+            self._last = CallSummary(
+                entry, expected.planner, expected, inputs.size, resized=resized
+            )
             return run_as_call(None, call)
 
         rules = rule_names() if self.settings.rules is None else self.settings.rules
@@ -191,9 +149,13 @@ class Runner:
         """Run the forward pass, and see to it that backward will have a plan."""
         names, entry, expected = ModuleNames(module), prediction.entry, prediction.plan
         hooks = ForwardHooks(state, names, plugin_for(prediction.tiling if self._tiles else None))
-        first_node = _torch.next_sequence_number()
+        known = entry.measurements_of(expected) if entry and expected else None
+        if not (known and known.count >= CLOSE_CHECKS):  # the plan is new, and so are its blocks
+            self.whole_step.join_free_memory()
+        check = self.checker.start(known, inputs.size) if self.checks_steps else None
+        first_node = state.tape.first_node = _torch.next_sequence_number()
         try:
-            output, ended_in = hooks.run(call, self.settings.recompute)
+            output, ended_in = run_checked(check, hooks.run, call, self.settings.recompute)
             nodes = range(first_node, _torch.next_sequence_number())
             with self._lock, _torch.without_torch_function():
                 outputs = differentiable_outputs(output)
@@ -204,20 +166,93 @@ class Runner:
                     entry, resized = self._entry_for(recording, ended_in, entry, expected)
                     if prediction.on_trial_for not in (None, entry) and not entry.expected:
                         entry.predecessor, entry.is_on_trial = prediction.on_trial_for, True
-                    self._seal(recording, entry, expected, resized)
+                    summary = self._seal(recording, entry, expected, resized)
+                    self._go_on_checking(check, recording, summary)
         except BaseException:
             hooks.abandon_plan()
+            if check:
+                check.abandon()
             raise
         finally:
             hooks.close()
         return output
+
+    def _prepare(self, caller: Callable[[], Caller]) -> None:
+        if self.checker.device is None and self.checks_steps:
+            module, inputs = caller()
+            self.checker.prepare(
+                [*inputs, *islice(() if module is None else module.parameters(), 1)]
+            )
+
+    def _found(self, occupancy: Occupancy) -> Occupancy:
+        findings = self.checker.findings
+        return (
+            occupancy if findings == occupancy.findings else replace(occupancy, findings=findings)
+        )
+
+    def _go_on_checking(
+        self, check: StepCheck | None, recording: Recording, call: CallSummary
+    ) -> None:
+        analysis, state = call.entry.analysis, recording.state
+        self.checker.device = analysis.device
+        if check is None or check.device != analysis.device:
+            return
+        if check.is_close and not (state.follower or call.resized):
+            check.observe(analysis.guesses, recording.graph, state)
+        check.let_go = call.dropped_bytes
+        graph = recording.graph if check.is_close else None
+        outputs = [output for output in recording.outputs if recording.has_made(output)]
+        check.await_backward(outputs, graph, partial(self._judge, call))
+
+    def _judge(self, call: CallSummary, check: StepCheck) -> None:
+        with self._lock:
+            if self._has_compiled_parts:
+                return
+            if (decision := call.chosen or call.expected) is None:  # nothing was saved
+                decision = self._plans.decide(call.entry, call.current_planner())
+            self.checker.judge(check, call.expectation(decision, self.whole_step.calls))
+
+    def _run_under_hooks(self, call: Callable[[], Any], caller: Caller) -> Any:
+        limit = self.settings.limit
+        if limit.is_given:
+            self.notices.warn(
+                "hooks",
+                "no plan applies inside checkpoint, save_on_cpu or other saved-tensor hooks. "
+                + under_hooks.WAY_OUT,
+            )
+        if not (limit.has_figure and self._would_refuse) or _torch.in_backward():
+            return run_as_call(None, call)
+        module = caller.module
+        weights = [] if module is None else [*module.parameters(), *module.buffers()]
+        device = likely_device([*caller.inputs, *weights[:1]])
+        output, error = under_hooks.run_under_hooks(
+            partial(run_as_call, None, call), limit, device, weights, caller.inputs
+        )
+        if error and self.settings.strict:
+            raise error
+        if error:
+            self.notices.warn("budget", str(error))
+        return output
+
+    def _displace_waiting_calls(self) -> None:
+        """Under `memory`, one call more than the plans have room for makes the others let go."""
+        living = [(state, call) for each, call in self._waiting if (state := each())]
+        waiting = [(state, call) for state, call in living if state.phase is Phase.SEALED]
+        if len(waiting) < self.whole_step.calls:
+            self._waiting = [(weakref.ref(state), call) for state, call in waiting]
+            return
+        for state, call in waiting:
+            call.is_displaced = True
+            deoptimize(state, "another call needs its room")
+            state.abandon_plan()
+        self._waiting = []
 
     def room(self, module: nn.Module | None, args: Any, kwargs: Any) -> int | None:
         """Under `memory`, what a call that is not recorded may use now, with its backward pass."""
         if (step_bytes := self.settings.limit.step_bytes) is None:
             return None
         with self._lock:
-            occupancy = self.whole_step.before_call(partial(_caller, module, args, kwargs))
+            occupancy = self.whole_step.before_call(partial(caller_of, module, args, kwargs))
             return occupancy.room(step_bytes)
 
     def report(self) -> Report:
@@ -229,7 +264,9 @@ class Runner:
             entry, decision = self._outcome_of(last)
             is_followed = last.expected is not None and last.expected.plan == decision.plan
             refilled = not is_followed or last.strayed_after is not None
-            return report_of(decision, refilled, entry.minimum_bytes(decision), self._plans.made)
+            report = report_of(decision, refilled, entry.minimum_bytes(decision), self._plans.made)
+            measurements = last.entry.measurements_of(last.chosen or last.expected or decision)
+            return replace(report, measured_bytes=measurements.at(last.size))
 
     def _outcome_of(self, call: CallSummary) -> tuple[CacheEntry, Decision]:
         """The plan that its backward pass follows, at its own sizes."""
@@ -255,6 +292,11 @@ class Runner:
         with self._lock:
             return self._outcome_of(self._last)[1] if self._last else None
 
+    def learn_from(self, other: Runner) -> None:
+        """For new settings in the same loop, so that the size which a refusal has named holds."""
+        if bool(other.settings.limit.step_bytes) == bool(self.settings.limit.step_bytes):
+            self.checker.adopt(other.checker)
+
     def adopt_plans(self, other: Runner) -> None:
         with self._lock:
             self._plans.adopt(other._plans)
@@ -263,15 +305,7 @@ class Runner:
     def _steps_aside(self) -> bool:
         if not torch.is_grad_enabled() or inside_a_call() or _torch.is_transforming():
             return True
-        if capture.steps_aside(self):
-            return True
-        if (has_hooks := _torch.saved_tensor_hooks_are_set()) and self.settings.limit.is_given:
-            self._warn_once(
-                "hooks",
-                "no budget applies inside checkpoint, save_on_cpu or other saved-tensor hooks. "
-                "Remove them, or optimize the code around them.",
-            )
-        return has_hooks
+        return capture.steps_aside(self)
 
     def _entry_for(
         self,
@@ -304,18 +338,19 @@ class Runner:
         return self._entry_under(recording, occupancy), None
 
     def _census(self, recording: Recording) -> Census:
-        return self.whole_step.learn(recording.state, recording.graph, recording.caller())
+        return self.whole_step.learn(recording.state, recording.leaves(), recording.caller())
 
     def _entry_under(self, recording: Recording, occupancy: Occupancy) -> CacheEntry:
+        occupancy = self._found(occupancy)
         state, inputs = recording.state, recording.inputs._replace(occupancy=occupancy)
 
         def analyze() -> Analysis:
             quick = self._plans.has_seen(outline_of(state.tape))
-            graph, ending = recording.graph, recording.ending
-            analysis = Analysis(state, graph, ending, quick, inputs.shapes, occupancy)
+            graph, ending, regions = recording.graph, recording.ending, recording.checkpoints
+            analysis = Analysis(state, graph, ending, quick, inputs.shapes, occupancy, regions)
             if lacks := " and ".join(shortcomings(analysis.device)):
                 message = f"on this {analysis.device.type} device the numbers stay the same, but"
-                self._warn_once("device", f"{message} {lacks}.")
+                self.notices.warn("device", f"{message} {lacks}.")
             return analysis
 
         return without_collecting(self._plans.entry_for, recording.key(occupancy), inputs, analyze)
@@ -326,7 +361,7 @@ class Runner:
         entry: CacheEntry,
         expected: Decision | None,
         resized: Resized | None,
-    ) -> None:
+    ) -> CallSummary:
         state = recording.state
         census: Census | None = None
         doubted: CacheEntry | None = None
@@ -343,7 +378,8 @@ class Runner:
 
         planner = entry.expected.planner if entry.expected else entry.holding_all
         strayed_after = None if state.plan else state.ops_followed
-        self._last = summary = CallSummary(entry, planner, expected, strayed_after, resized)
+        summary = CallSummary(entry, planner, expected, inputs.size, strayed_after, resized)
+        self._last = summary
         summary.number, summary.without_trust = self._calls, doubted
         summary.trusted = census.hooks_that_free if census else frozenset()
         if (sized := (resized and resized.fit) or entry.holding_all).fills_the_host:
@@ -363,6 +399,9 @@ class Runner:
         if self.settings.limit.adapts_to_the_device:
             state.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         state.seal(partial(self._choose_plan, summary))
+        if self.settings.limit.step_bytes:
+            self._waiting.append((weakref.ref(state), summary))
+        return summary
 
     def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:
         with self._lock:
@@ -374,6 +413,9 @@ class Runner:
             if call.chosen is None:
                 self._watch_the_loop(call)
             planner = call.current_planner()
+            if call.is_displaced:
+                call.chosen = self._plans.beside_gradients(call.entry, planner, call.resized)
+                return call.chosen.execution_plan
             decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
             if call.entry.is_on_trial:  # it is too late to refuse what memfit itself proposed
                 self._plans.judge(call.entry, decision)
@@ -382,7 +424,7 @@ class Runner:
                 call.resized = self._plans.refit(call.entry, planner, call.resized)
                 call.chosen = call.resized.fit or decision
                 if not call.chosen.fits and not planner.is_lowered:
-                    self._warn_once(
+                    self.notices.warn(
                         "outputs",
                         "a call at a new size holds more of its outputs than the last one did, "
                         "and may exceed its budget.",
@@ -391,7 +433,7 @@ class Runner:
             if not decision.fits:
                 self._refuse(call.entry, planner)
             elif call.has_overshot():
-                self._warn_once(
+                self.notices.warn(
                     "path",
                     "a call took a new path after following the plan for another, and "
                     f"exceeded its budget of {format_bytes(planner.budget_bytes or 0)}.",
@@ -403,16 +445,14 @@ class Runner:
         self._count_calls_since(call.number)
         self.whole_step.watch_hooks(call.trusted, partial(self._refuse_after_all, call))
 
-    def _count_calls_since(self, number: int) -> None:
+    def _count_calls_since(self, number: int) -> bool:
+        """Returns whether more calls share the memory from now on."""
         calls = self._calls - number + 1
-        if self.settings.limit.step_bytes and calls > self.whole_step.calls:
-            self.whole_step.calls = calls
-            self._warn_once(
-                "calls",
-                f"{calls} calls ran before one backward pass, so this step may exceed its memory. "
-                "From now on they share it. For a better plan, optimize a function that makes "
-                "them all.",
-            )
+        if not self.settings.limit.step_bytes or calls <= self.whole_step.calls:
+            return False
+        self.whole_step.calls = calls
+        logger.info("%d calls ran before one backward pass, so they now share the memory.", calls)
+        return True
 
     def _refuse_after_all(self, call: CallSummary) -> None:
         if doubted := call.without_trust:
@@ -420,7 +460,7 @@ class Runner:
 
     @property
     def _would_refuse(self) -> bool:
-        return self.settings.strict or "budget" not in self._warned
+        return self.settings.strict or self.notices.is_new("budget")
 
     def _refuse(
         self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
@@ -429,13 +469,8 @@ class Runner:
             raise refusal(planner, entry.holding_all, around)
         if self._would_refuse:
             message = refusal(planner, entry.holding_all, around)
-            self._warn_once("budget", f"{message} Going on with the smallest plan.")
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(f"memfit: {message}", stacklevel=2)
+            self.notices.warn("budget", f"{message} Going on with the smallest plan.")
 
 
-def _caller(module: nn.Module | None, args: Any, kwargs: Any) -> Caller:
+def caller_of(module: nn.Module | None, args: Any, kwargs: Any) -> Caller:
     return Caller(module, list(tensors_in((args, kwargs))))

@@ -20,12 +20,12 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.optim import Optimizer
 
 from memfit import _torch
 from memfit.analysis.accounting import Accounting
-from memfit.analysis.graph import Graph, is_accumulator
 from memfit.analysis.occupancy import ALONE, Occupancy
-from memfit.device import HOST, allocated_bytes
+from memfit.device import HOST, allocated_bytes, segments
 from memfit.optimizers import discovery
 from memfit.optimizers.in_backward import UpdateHook, reserve_state
 from memfit.runner.census import Census
@@ -60,6 +60,8 @@ class WholeStep:
         """For the leaves with hooks of the user's: whether those have always left no gradient."""
         self._levels: list[int] = []
         self.calls = 1
+        self._is_short = False
+        """Whether the last call has found an accelerator so full that fragmentation matters."""
         self._ample: Occupancy | None = None
         """The last one, while so much is free that "auto" need not tell one from another."""
 
@@ -76,11 +78,21 @@ class WholeStep:
         return self.occupancy(self.census(caller()))
 
     def after_call(self, state: CallState, occupancy: Occupancy, is_short: bool) -> None:
+        self._is_short = is_short and self._device != HOST
         self._ample = occupancy if self._counts_all and not (self._memory or is_short) else None
         self._outputs = list(state.outputs.values()) if self._memory else []
 
-    def learn(self, state: CallState, graph: Graph, caller: Caller) -> Census:
-        """From a new kind of call, whose forward pass has just ended."""
+    def join_free_memory(self) -> None:
+        if self._is_short and self._device:
+            segments.join_free_memory(self._device, self._memory)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """New state would settle in the activations' segments, and keep them from being joined."""
+        if self._is_short and not optimizer.state:
+            torch.accelerator.empty_cache()
+
+    def learn(self, state: CallState, leaves: list[Tensor], caller: Caller) -> Census:
+        """From a new kind of call that has just returned, and all that gets a gradient from it."""
         self._device = device = Accounting.for_call(state).device
         made, read = list[UntypedStorage](), list[UntypedStorage]()
         for buffer, storage in state.tape.living():
@@ -94,7 +106,6 @@ class WholeStep:
                 return True
             return id(leaf.untyped_storage() if _torch.is_ordinary(leaf) else leaf) not in passing
 
-        leaves = [node.variable for node in graph.order if is_accumulator(node)]
         self._meet(filter(lasts, leaves))
         own = sum(allocated_bytes(each.nbytes(), device) for each in made if each.device == device)
         own += sum(guard.nbytes for guard in state.guards())

@@ -32,8 +32,10 @@ from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.follower import Follower
 from memfit.runtime.native.turns import take_turn
 from memfit.runtime.on_demand import possible, recompute_on_demand
+from memfit.runtime.replay_inputs import SMALL_BYTES
 from memfit.runtime.state import CallState, Phase
 from memfit.tape.replay import replaying
+from memfit.tape.tape import COPY
 from memfit.tape.writes import WriteGuard
 from memfit.utils.collector import without_collecting
 
@@ -50,6 +52,12 @@ class Recomputer:
         self.state = state
 
     def serve(self, handle: Handle) -> Tensor:
+        tensor = self._serve(handle)
+        if self.state.after_serving:
+            self.state.after_serving()
+        return tensor
+
+    def _serve(self, handle: Handle) -> Tensor:
         if self.state.follower and (tensor := self._serve_natively(handle)) is not None:
             return tensor
         if handle.by_value and not self.state.in_forward:
@@ -116,8 +124,18 @@ class Recomputer:
                 deoptimize(state, "backward has chosen another plan")
                 state.abandon_plan()  # a budget has no room for what two plans keep
             state.plan = chosen
+            if chosen.requests:
+                state.spare_copies = self._copies()
             state.move_to(Phase.BACKWARD)
         return state.plan if state.phase is Phase.BACKWARD else None
+
+    def _copies(self) -> dict[int, UntypedStorage]:
+        """The tiny ones that replays start from. A lower plan needs them after this one is done."""
+        state, follower = self.state, self.state.follower
+        values = follower.trace.values if follower else state.tape.values
+        find = follower.native.held if follower else state.cache.whole.get
+        tiny = [v.index for v in values if v.must_save == COPY and v.nbytes <= SMALL_BYTES]
+        return {value: storage for value in tiny if (storage := find(value)) is not None}
 
     def _tensor_for(self, handle: Handle) -> Tensor:
         saved, storage = handle.saved, handle.ready
@@ -251,6 +269,8 @@ class Recomputer:
     def _lower_plan(self, plan: ExecutionPlan) -> ExecutionPlan:
         """Memory has run out. Dropping all that can be replayed lets its blocks merge again."""
         state, cache, problem = self.state, self.state.cache, plan.simulator.problem
+        for value, storage in state.spare_copies.items():
+            cache.keep(value, storage)
         needs = [value for node in self._waiting(plan) for value in problem.nodes[node].needs]
         lasting = irreplaceable(problem, needs, cache.whole.keys(), cache.stored.keys())
         for value in cache.at_hand() - lasting - state.always_kept - cache.guards.keys():

@@ -247,9 +247,12 @@ class ForwardHooks:
 
     def after_op(self, op: OpRecord) -> None:
         state, values = self.state, self.tape.values
+        op.sequence = _torch.next_sequence_number() - self.tape.first_node
         if not (plan := state.plan):
+            op.module = self.module_name()
             return
         planned = plan.trace.steps[len(self.tape.ops)]
+        op.module = planned.module
         if op.call != planned.call or op.result != planned.result:
             if not is_like(op, planned):
                 self.abandon_plan()

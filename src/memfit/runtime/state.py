@@ -128,6 +128,10 @@ class CallState:
         self.scheduled_pass: int | None = None
         self.served: list[weakref.ref[Handle]] = []
         """The last node's handles, if the graph is retained and so does not free them."""
+        self.spare_copies: dict[int, UntypedStorage] = {}
+        """Where memory is short: what a lower plan may have to replay from."""
+        self.after_serving: Callable[[], None] | None = None
+        """For measuring a node apart from the replays that come before it."""
         self.loans: list[Loan] = []
         """What the last node may have written to, and other nodes have saved too."""
 

@@ -110,6 +110,9 @@ class OpRecord:
     """What the shortcut needs of the first run. It is among `inputs`."""
     returned: int = 0
     """How many tensors it returned."""
+    sequence: int = -1
+    """How many autograd nodes the call had made when it ran. Its own node is the last of them."""
+    module: str = ""
     arguments: Any = None
     """All but its tensors, in the form that the native follower reads, if that has heard it."""
 

@@ -36,6 +36,8 @@ class Tape:
         """Whether FSDP has gathered weights in this call."""
         self.streams: set[Stream] = set()
         """Those that the model's ops have run on."""
+        self.first_node = 0
+        """The sequence number of the call's first autograd node."""
         self.nodes_by_thread: dict[int, range] = {}
         """The sequence numbers of the nodes that were made on other threads than the call's."""
         self.by_address: dict[int, Buffer] = {}

@@ -95,6 +95,8 @@ class _Dispatch:
             return loss
         if family_of(info) == "nll_loss_backward":
             self._skip_input()
+        if info.name == "cat" and self.wide and (joined := self._joined()) is not None:
+            return self._wrapped(joined)
         results = self._in_tiles(self.call)
         if not results:
             return self._wrapped(self.call.mapped(DeferredView.read, DeferredView).run())
@@ -124,6 +126,22 @@ class _Dispatch:
         if len(steps) == 1 and (stays or self.wide):
             return [self._deferred(step, tensors, is_pending=not stays)]
         return [self._wrapped(result) for result in self.region.evaluate(steps, tensors)]
+
+    def _joined(self) -> Tensor | None:
+        """The gradient of a split, made one part at a time so that they are never all there."""
+        parts, dim = self.call.args[0], self.call.named.get("dim") or 0
+        if len(self.given) != len(parts) or not all(part.is_deferred for part in parts):
+            return None
+        symbolic = self.call.mapped(lambda view: Leaf(view.layout), DeferredView)
+        results = results_of(symbolic)
+        if not (results and all(isinstance(part.expression, Step) for part in parts)):
+            return None
+        size, stride, dtype, *_ = results[0][0]
+        joined = torch.empty_strided(size, stride, dtype=dtype, device=self.region.device)
+        places = joined.split([part.layout.size[dim] for part in parts], dim)
+        for place, part in zip(places, parts, strict=True):
+            place.copy_(self.region.evaluate([part.expression], part.storage.tensors)[0])
+        return joined
 
     def _deferred(
         self, step: Step, tensors: dict[Leaf, Tensor], is_pending: bool = False

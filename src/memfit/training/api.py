@@ -101,7 +101,7 @@ def optimize(
         if isinstance(target, nn.Module):
             wrappers.wrap_module(target, settings)
             return target
-        return wrappers.wrap_function(wrappers.unwrap_function(target), settings)
+        return wrappers.wrap_function(target, settings)
 
     return apply if target is None else apply(target)
 

@@ -61,6 +61,12 @@ class Bound(ABC):
         """The same wrapper for a shallow copy of its owner."""
 
 
+class Transient(Bound):
+    """A wrapper that pickles and deep copies leave out, since it is made again as they load."""
+
+    __slots__ = ()
+
+
 def _remove_wrappers(state: dict[str, Any], _: object) -> None:
     for name, item in list(state.items()):
         if isinstance(item, Bound) and item.owner and item.owner.is_(None):
@@ -101,7 +107,8 @@ class CopyHook(Bound):
             return (lambda: twin), ()
         if len(recipe) > 2 and isinstance(state := recipe[2], dict):
             # The wrappers install a new hook as they are restored.
-            return *recipe[:2], {k: v for k, v in state.items() if k != REDUCE}, *recipe[3:]
+            kept = {k: v for k, v in state.items() if k != REDUCE and not isinstance(v, Transient)}
+            return *recipe[:2], kept, *recipe[3:]
         return recipe
 
     def __reduce__(self) -> tuple[Any, ...]:

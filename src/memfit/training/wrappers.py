@@ -13,13 +13,16 @@ from torch import nn
 
 from memfit import _torch
 from memfit._torch.dynamo import choose_entry_again, inside_of, skipped
-from memfit.compile.calls.entry import call_outside_the_graph, stays_inline
+from memfit.compile.calls.entry import run_call
 from memfit.compile.calls.runner import CompilingRunner
 from memfit.errors import MemfitError, check_version
 from memfit.runner.settings import Settings
+from memfit.training.entries import Entries, MethodEntry
 from memfit.training.owners import REDUCE, Bound, CopyHook, Owner, rebind
+from memfit.training.ways_in import methods_of, parts_of
 
-PICKLE_VERSION = CALLABLE_PICKLE_VERSION = 1
+PICKLE_VERSION, CALLABLE_PICKLE_VERSION = 2, 1
+"""A model's version 2 also lists the submodules and methods that are covered."""
 MARK = "__memfit__"
 
 
@@ -29,19 +32,29 @@ class OptimizedForward(Bound):
     Pickles name this class and `Replicator`, so both must stay where they are.
     """
 
-    __slots__ = ("_owner", "replaced", "runner")
+    __slots__ = ("_owner", "entries", "replaced", "runner")
 
     def __init__(self, module: nn.Module, runner: CompilingRunner, replaced: Any) -> None:
         self._owner, self.runner = Owner(module), runner
         self.replaced = replaced
         """The `forward` that the instance had of its own, if any."""
+        self.entries: Entries | None = None
 
     @skipped
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and self.replaced is None:
             # The compiler of torch 2.11 can't follow `__get__`.
-            return _run(self.runner, type(self.module).forward, None, (self.module, *args), kwargs)
-        return _run(self.runner, self.__wrapped__, self.module, args, kwargs)
+            return run_call(
+                self.runner, type(self.module).forward, None, (self.module, *args), kwargs
+            )
+        return run_call(self.runner, self.__wrapped__, self.module, args, kwargs)
+
+    def cover(self) -> None:
+        """Have the model's other methods and its submodules start calls too."""
+        module = self.module
+        if self.entries:
+            self.entries.remove()
+        self.entries = Entries(module, parts_of(module), methods_of(module), _runner_of_model)
 
     @property
     def owner(self) -> Owner:
@@ -57,7 +70,9 @@ class OptimizedForward(Bound):
         replaced = self.replaced
         if isinstance(replaced, Bound) and replaced.owner and replaced.owner.is_(self.module):
             replaced = replaced.bound_to(twin)
-        return type(self)(twin, self.runner, replaced)
+        forward = type(self)(twin, self.runner, replaced)
+        forward.entries = self.entries and Entries(twin, (), self.entries.methods, _runner_of_model)
+        return forward
 
     @property
     @skipped
@@ -80,6 +95,8 @@ class OptimizedForward(Bound):
             "version": PICKLE_VERSION,
             "module": self.module,
             "replaced": self.replaced,
+            "parts": self.entries.parts() if self.entries else [],
+            "methods": self.entries.methods if self.entries else [],
             "settings": dict(vars(self.runner.settings)),
         }
 
@@ -88,6 +105,11 @@ class OptimizedForward(Bound):
         self._owner, self.replaced = Owner(state["module"]), state["replaced"]
         self.runner = CompilingRunner(Settings(**state["settings"]))
         CopyHook.install(state["module"])
+        # The module does not have its own state yet, so it can't be asked for its submodules.
+        parts, methods = state.get("parts", []), state.get("methods", [])
+        self.entries = Entries(state["module"], parts, methods, _runner_of_model)
+        if state["version"] == 1:
+            self.runner.on_first_call = functools.partial(_cover, weakref.ref(state["module"]))
 
 
 class Replicator(Bound):
@@ -116,16 +138,32 @@ def forward_of(module: nn.Module) -> OptimizedForward | None:
     return replicator.forward if isinstance(replicator, Replicator) else None
 
 
-def wrap_module(module: nn.Module, settings: Settings) -> None:
+def _runner_of_model(module: nn.Module) -> CompilingRunner | None:
     forward = forward_of(module)
+    return forward.runner if forward else None
+
+
+def _cover(reference: weakref.ref[nn.Module]) -> None:
+    if (module := reference()) is not None and (forward := forward_of(module)):
+        forward.cover()
+
+
+def wrap_module(module: nn.Module, settings: Settings) -> None:
+    forward, runner = forward_of(module), CompilingRunner(settings)
     if forward and forward.module is not module:  # its `__dict__` was copied
         unwrap_module(module)
-    elif forward:
-        forward.runner = CompilingRunner(settings)
-        return
-    forward = OptimizedForward(module, CompilingRunner(settings), vars(module).get("forward"))
-    vars(module).update({"forward": forward, _torch.REPLICATE: Replicator(forward)})
-    CopyHook.install(module)
+        forward = None
+    if forward:
+        runner.learn_from(forward.runner)
+        forward.runner = runner
+    else:
+        forward = OptimizedForward(module, runner, vars(module).get("forward"))
+        vars(module).update({"forward": forward, _torch.REPLICATE: Replicator(forward)})
+        CopyHook.install(module)
+    forward.cover()
+    assert forward.entries
+    forward.entries.watch(module)
+    runner.on_first_call = forward.entries.stop_watching
 
 
 def unwrap_module(module: nn.Module) -> None:
@@ -136,11 +174,14 @@ def unwrap_module(module: nn.Module) -> None:
             choose_entry_again(module)
         return
     replaced = forward.replaced
+    entries = forward.entries if forward.module is module else None
     if vars(module).get("forward") is not forward:
         raise MemfitError(
             f"Something has replaced {type(module).__name__}.forward since it was optimized. "
             "Undo that first, then call memfit.restore."
         )
+    if entries:
+        entries.remove()
     del vars(module)["forward"], vars(module)[_torch.REPLICATE]
     if replaced is not None:
         vars(module)["forward"] = replaced
@@ -189,7 +230,7 @@ class OptimizedCallable(Bound):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._owner is not None:
             args = self._owner(), *args
-        return _run(self._runner, self._function, _leading_module(args), args, kwargs)
+        return run_call(self._runner, self._function, _leading_module(args), args, kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -224,8 +265,10 @@ def _leading_module(args: tuple[Any, ...]) -> nn.Module | None:
     return args[0] if args and isinstance(args[0], nn.Module) else None
 
 
-def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
-    runner = CompilingRunner(settings)
+def wrap_function(target: Callable[..., Any], settings: Settings) -> Callable[..., Any]:
+    runner, function = CompilingRunner(settings), unwrap_function(target)
+    if function is not target and (earlier := runner_of(target)):
+        runner.learn_from(earlier)
     # What a class would bind as a method stays a function, so that it still is bound.
     if isinstance(function, MethodType | functools.partial) or not hasattr(function, "__get__"):
         return OptimizedCallable(function, runner)
@@ -233,7 +276,7 @@ def wrap_function(function: Callable[..., Any], settings: Settings) -> Callable[
     @functools.wraps(function, updated=())
     @skipped
     def optimized(*args: Any, **kwargs: Any) -> Any:
-        return _run(runner, function, _leading_module(args), args, kwargs)
+        return run_call(runner, function, _leading_module(args), args, kwargs)
 
     setattr(optimized, MARK, Mark(function, runner))
     return optimized
@@ -248,6 +291,8 @@ def runner_of(target: Callable[..., Any]) -> CompilingRunner | None:
 
 
 def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(wrapper, MethodEntry):
+        return wrapper.__wrapped__
     if isinstance(wrapper, OptimizedCallable):
         _remove_idle_hook(wrapper.owner and wrapper.owner(), leaving=wrapper)
         return wrapper.__wrapped__
@@ -259,16 +304,3 @@ def unwrap_function(wrapper: Callable[..., Any]) -> Callable[..., Any]:
         return wrapper
     owner = getattr(wrapper, "__self__", None)
     return function if owner is None else MethodType(function, owner)
-
-
-@skipped
-def _run(
-    runner: CompilingRunner,
-    function: Callable[..., Any],
-    module: nn.Module | None,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    if torch.compiler.is_compiling() and (not torch.is_grad_enabled() or stays_inline(runner.name)):
-        return function(*args, **kwargs)
-    return call_outside_the_graph(runner, function, module, args, kwargs)

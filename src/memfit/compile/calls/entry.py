@@ -10,12 +10,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from memfit import _torch
 from memfit._torch import dynamo
 from memfit.compile.calls.calls import DeferringBackend, current_call
 from memfit.compile.calls.runner import CompilingRunner, by_name
+
+
+@dynamo.skipped
+def run_call(
+    runner: CompilingRunner,
+    function: Callable[..., Any],
+    module: nn.Module | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if torch.compiler.is_compiling() and (not torch.is_grad_enabled() or stays_inline(runner.name)):
+        return function(*args, **kwargs)
+    return call_outside_the_graph(runner, function, module, args, kwargs)
 
 
 @dynamo.breaks_the_graph
@@ -37,6 +51,7 @@ def call_outside_the_graph(
 def stays_inline(name: str) -> bool:
     """Whether the model's code goes into the graph that is being traced."""
     dynamo.check_dynamo()
+    by_name[name].note_call()
     if (tracer := dynamo.tracer()) is None or current_call():
         return True
     if dynamo.may_break(tracer):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from memfit._torch.dynamo import Compiled
+from memfit.analysis.occupancy import Occupancy
 from memfit.compile.graphs.graph import Graph, Symbols
+from memfit.errors import BudgetError
 from memfit.reports import Report, Row
+from memfit.runner.checking.checker import Measurements
 from memfit.runner.planning.inputs import Inputs
 from memfit.runner.runner import Runner
 
@@ -47,6 +50,12 @@ class CallPlan:
     slowdown: float
     rows: tuple[Row, ...]
     find_minimum: Callable[[], int]
+    room: int | None
+    """What the limit allows the call."""
+    occupancy: Occupancy
+    shortfall: BudgetError | None = None
+    """Why it does not fit. That shows only once the call that was observed is over."""
+    measurements: Measurements = field(default_factory=Measurements)
 
     @functools.cached_property
     def run_count(self) -> int:
@@ -72,6 +81,6 @@ class CallPlan:
             return False
         return all(size <= known.symbols[s] * (self.growth or 1) for s, size in symbols.items())
 
-    def report(self, plans_made: int) -> Report:
+    def report(self, plans_made: int, size: int) -> Report:
         figures = self.plain_bytes, self.planned_bytes, self.find_minimum()
-        return Report(*figures, self.slowdown, plans_made, self.rows)
+        return Report(*figures, self.slowdown, plans_made, self.rows, self.measurements.at(size))

@@ -6,6 +6,7 @@ compiled as its backward pass ends, since only then is it known which outputs th
 
 from __future__ import annotations
 
+import copy
 import gc
 import itertools
 import math
@@ -15,20 +16,25 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from memfit import _torch
 from memfit._torch import dynamo
 from memfit._torch.dynamo import Callback
+from memfit.analysis.graph import Graph
 from memfit.compile.calls.calls import Observation, PlannedCall, current_call, rough_runner
 from memfit.compile.calls.planning import CallPlanner, Store
 from memfit.compile.calls.plans import ALLOWED, CallPlan, CompiledGraph, Signature
+from memfit.errors import BudgetError
 from memfit.reports import Report
+from memfit.runner.checking.checker import Checker, Expectation
+from memfit.runner.checking.step import StepCheck, run_checked
 from memfit.runner.planning.cache import CacheEntry
 from memfit.runner.planning.inputs import Inputs
 from memfit.runner.planning.planner import Planner
 from memfit.runner.refusal import Surroundings
-from memfit.runner.runner import Runner
+from memfit.runner.runner import Runner, caller_of
 from memfit.runner.settings import Settings
 from memfit.utils.log import logger
 from memfit.utils.nested import differentiable_outputs, tensors_in
@@ -52,7 +58,14 @@ class CompilingRunner(Runner):
         self._pending: list[tuple[Signature, Observation]] = []
         self._strayed: set[Signature] = set()
         self._followed: CallPlan | None = None
-        self._has_compiled_parts = False
+        self.on_first_call: Callable[[], None] | None = None
+        self._size = 0
+        """The number of elements in the last call's inputs."""
+
+    def note_call(self) -> None:
+        callback, self.on_first_call = self.on_first_call, None
+        if callback:
+            callback()
 
     def call(
         self,
@@ -63,6 +76,8 @@ class CompilingRunner(Runner):
         kwargs: Any,
     ) -> Any:
         """`callback` is Dynamo's, if the call comes from compiled code."""
+        if self.on_first_call and torch.is_grad_enabled():
+            self.note_call()
         if not dynamo.is_loaded():
             return self.run(function, module, args, kwargs)
         if dynamo.missing_from_dynamo():
@@ -70,8 +85,10 @@ class CompilingRunner(Runner):
             if callback or dynamo.is_compiled(function):
                 dynamo.check_dynamo()
             return self.run(function, module, args, kwargs)
-        backend = dynamo.backend_of(callback)
-        if current_call() or self._steps_aside() or (callback and backend is None):
+        backend, has_hooks = dynamo.backend_of(callback), _torch.saved_tensor_hooks_are_set()
+        if callback and has_hooks and not (current_call() or self._steps_aside()):
+            return self.run(partial(dynamo.call_with, callback, function), module, args, kwargs)
+        if current_call() or self._steps_aside() or has_hooks or (callback and backend is None):
             plainly = partial(dynamo.call_with, callback, function) if callback else function
             return (
                 plainly(*args, **kwargs)
@@ -87,6 +104,9 @@ class CompilingRunner(Runner):
             return self._follow(plans, signature, callback, function, module, args, kwargs)
         observation = Observation(rough_runner(self.settings))
         observation.runner.whole_step = self.whole_step
+        # It is only to say so if it goes over. The compiled code will have other kernels.
+        observation.runner.checker = Checker(self.settings, self.notices)
+        observation.runner.checks_steps = self.settings.limit.has_figure
         self._calls += 1
         output = observation.runner.run(
             observation.around(function, callback), module, args, kwargs
@@ -119,7 +139,9 @@ class CompilingRunner(Runner):
         self, backend: object, module: nn.Module | None, args: Any, kwargs: Any
     ) -> Signature:
         name = backend and getattr(backend, "compiler_name", id(backend))
-        return Signature(Inputs.of(module, args, kwargs), name, self.room(module, args, kwargs))
+        inputs = Inputs.of(module, args, kwargs)
+        inputs = inputs._replace(occupancy=self._found(inputs.occupancy))
+        return Signature(inputs, name, self.room(module, args, kwargs))
 
     def _settings_for(self, signature: Signature) -> Settings:
         return (
@@ -146,11 +168,28 @@ class CompilingRunner(Runner):
         args: Any,
         kwargs: Any,
     ) -> Any:
+        if plans[0].shortfall:
+            self._fall_short(plans[0].shortfall)
         call = PlannedCall(plans, self._settings_for(signature))
         inside, runner = call.around(function, callback), plans[0].eager_runner
-        output = runner.run(inside, module, args, kwargs) if runner else inside(*args, **kwargs)
+        self._prepare(partial(caller_of, module, args, kwargs))
+        check = self.checker.start(plans[0].measurements, signature.inputs.size)
+        first_node = _torch.next_sequence_number()
+        if runner:
+            output = run_checked(check, runner.run, inside, module, args, kwargs)
+        else:
+            output = run_checked(check, partial(inside, *args, **kwargs))
         with self._lock:
-            self._followed = call.plans[0]
+            self._followed, self._size = call.plans[0], signature.inputs.size
+            if check and not call.has_strayed and call.counts.total() == self._followed.run_count:
+                nodes = range(first_node, _torch.next_sequence_number())
+                self._check_backward(check, output, nodes, signature)
+            elif self._followed.graphs and not call.counts and self.settings.limit.has_figure:
+                self.notices.warn(
+                    "uncompiled",
+                    "torch.compile has given up on a call, which then ran with no plan and may "
+                    "have exceeded its budget. The next one like it is planned.",
+                )
             if self.settings.limit.step_bytes:
                 self.whole_step.after_a_call_without_a_tape(tensors_in(output))
             if call.has_strayed or (self._followed.graphs and not call.counts):
@@ -158,6 +197,25 @@ class CompilingRunner(Runner):
                 for plan in plans:
                     plan.growth = plan.growth if plan.signature.inputs == signature.inputs else None
         return output
+
+    def _check_backward(
+        self, check: StepCheck, output: Any, nodes: range, signature: Signature
+    ) -> None:
+        plan, outputs = self._followed, differentiable_outputs(output)
+        assert plan
+        outputs = [each for each in outputs if _torch.sequence_number(each.grad_fn) in nodes]
+        is_own_size = signature.inputs == plan.signature.inputs
+        room = plan.room if is_own_size or self.settings.limit.share is None else None
+        # Its own plan is for the graphs alone, so only going over the limit is a lesson.
+        planned, occupancy = room or plan.planned_bytes, plan.occupancy
+        expected = Expectation(plan.measurements, self._size, planned, room, occupancy)
+        graph = Graph(outputs, nodes) if check.is_close else None
+        check.await_backward(outputs, graph, partial(self.checker.judge, expected=expected))
+
+    def _fall_short(self, error: BudgetError) -> None:
+        if self.settings.strict:
+            raise copy.copy(error)
+        self.notices.warn("budget", f"{error} Going on with the smallest plan.")
 
     def _await_backward(self, signature: Signature, observation: Observation, output: Any) -> None:
         if not observation.is_complete:
@@ -171,7 +229,12 @@ class CompilingRunner(Runner):
         @_torch.never_compiled
         def compile_pending() -> None:
             if runner := reference():
-                runner._count_calls_since(number)
+                if runner._count_calls_since(number):
+                    runner.notices.warn(
+                        "calls",
+                        "several compiled calls ran before one backward pass, so this step may "
+                        "exceed its memory. From now on they share it.",
+                    )
                 runner._compile_pending()
 
         @_torch.never_compiled
@@ -188,26 +251,32 @@ class CompilingRunner(Runner):
                 if decision := observation.runner.last_decision():
                     plan = self._plan(signature, observation, decision.planner)
                     self._call_plans = [*self._call_plans[1 - MOST_PLANS :], plan]
-                    self._followed = plan
+                    self._followed, self._size = plan, signature.inputs.size
 
     def _plan(self, signature: Signature, observation: Observation, eager: Planner) -> CallPlan:
         if self.settings.limit.step_bytes:  # the first call has only just shown what is beside it
             signature = signature._replace(room=eager.budget_bytes)
-        settings = self._settings_for(signature)
+        settings, excess = self._settings_for(signature), self.checker.findings.unforeseen
+        if excess and eager.budget_bytes:
+            settings = settings.with_budget(max(eager.budget_bytes - excess, 1))
+        known = eager.room, self._found(eager.analysis.occupancy)
         planner = CallPlanner(eager, observation.runs, settings, self._store)
         codes, budget = planner.compile(), planner.budget_bytes
         self._searches += planner.searches
         logger.info("Planned %d compiled graphs: a new kind of call.", len(codes))
         if not codes:
             runner = _EagerRunner(settings, self, eager, 0)
-            return CallPlan(signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int)
+            return CallPlan(
+                signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int, *known
+            )
 
         peak, minimum, between = planner.peak, planner.minimum_finder(), None
+        shortfall = None
         if planner.plans_eager_ops:
             rest = settings if budget is None else settings.with_budget(max(budget - peak, 1))
             between = _EagerRunner(rest, self, eager, peak)
         elif budget is not None and not (peak <= ALLOWED * budget and eager.admits(0)):
-            self._warn_once("budget", _shortfall(eager, budget, minimum()))
+            shortfall = _shortfall(eager, budget + excess, minimum() + excess)
         graphs = {}
         for graph, count in planner.run_counts().items():
             runs = [run.symbols for run in planner.runs if run.graph is graph]
@@ -220,7 +289,10 @@ class CompilingRunner(Runner):
             growth = max(math.sqrt(budget / peak), 1) if budget and has_room else 1.0
             growth = math.inf if budget is None else growth
         figures = planner.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
-        return CallPlan(signature, graphs, between, growth, *figures)
+        plan = CallPlan(signature, graphs, between, growth, *figures, *known)
+        if shortfall:
+            plan.shortfall, plan.room = shortfall, None
+        return plan
 
     def _refuse(
         self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
@@ -233,7 +305,7 @@ class CompilingRunner(Runner):
         self._compile_pending()
         if (plan := self._followed) is None:
             return super().report()
-        graphs, runner = plan.report(self._searches), plan.eager_runner
+        graphs, runner = plan.report(self._searches, self._size), plan.eager_runner
         if runner is None or runner.last_decision() is None:
             return graphs
         eager = runner.report()
@@ -244,30 +316,30 @@ class CompilingRunner(Runner):
             max(graphs.slowdown, eager.slowdown),
             graphs.plans_made + eager.plans_made,
             graphs.rows + eager.rows,
+            graphs.measured_bytes,
         )
 
 
 class _EagerRunner(Runner):
-    """For the ops between graphs. It has what those leave of the budget, and never refuses."""
+    """For the ops between graphs. It has what those leave of the budget."""
 
     def __init__(
         self, settings: Settings, owner: CompilingRunner, whole: Planner, taken: int
     ) -> None:
         super().__init__(replace(settings, strict=False, exact=True))
+        self.checks_steps = False
         self._owner, self._whole, self._taken = weakref.ref(owner), whole, taken
 
     def _refuse(
         self, entry: CacheEntry, planner: Planner, around: Surroundings | None = None
     ) -> None:
-        self._warned.add("budget")
         if owner := self._owner():
             least = self._taken + entry.holding_all.minimum_bytes
-            owner._warn_once(
-                "budget", _shortfall(self._whole, self._whole.budget_bytes or 0, least)
-            )
+            owner._fall_short(_shortfall(self._whole, self._whole.budget_bytes or 0, least))
+        self.notices.note("budget")
 
 
-def _shortfall(whole: Planner, given: int, least: int) -> str:
+def _shortfall(whole: Planner, given: int, least: int) -> BudgetError:
     """`whole` is the eager planner of the observed call, and the sizes are for the call alone."""
     name = "budget"
     if memory := whole.settings.limit.step_bytes:
@@ -275,8 +347,11 @@ def _shortfall(whole: Planner, given: int, least: int) -> str:
         in_call = occupancy.outside + occupancy.calls * least
         name, given = "memory", memory
         least = math.ceil(ROOM_FOR_THE_LOOP * max(in_call, occupancy.step_peak(whole.held_bytes)))
-    return (
+    message = (
         f"No plan for the compiled code fits a {name} of {format_bytes(given)}. The least that "
-        f"does is {format_bytes(least)} ({name}={least}). Going on with the smallest plan. Raise "
-        f"the {name}, or use a smaller batch."
+        f"does is {format_bytes(least)} ({name}={least}). Raise the {name}, or use a smaller "
+        "batch."
     )
+    if not whole.settings.exact:
+        message += " Nothing is tiled under torch.compile, so the eager model may need less."
+    return BudgetError(message, least)

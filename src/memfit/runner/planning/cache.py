@@ -22,9 +22,11 @@ from torch import Tensor
 
 from memfit.analysis.analysis import Analysis
 from memfit.analysis.ledger import Sizes
+from memfit.analysis.occupancy import Findings
 from memfit.budgets import AUTO_SHARE, LEAST_BYTES
 from memfit.device import backend_of
 from memfit.plan import Plan
+from memfit.runner.checking.checker import Measurements
 from memfit.runner.following import TraceChoice
 from memfit.runner.planning import tilings
 from memfit.runner.planning.forecast import Bounds, Forecast
@@ -55,6 +57,8 @@ MOST_GROWTH = 20
 """A value that has grown by more, from nothing perhaps, says little about its kernels."""
 LOWERING = 0.93
 """The share of a plan's peak that is tried next, after memory has run out under it."""
+SHORTER = 0.9
+"""Of another path's plain peak."""
 NEGLIGIBLE = 0.002
 """Dropped outputs that are less than this share of the plain peak are taken to be held."""
 
@@ -80,13 +84,15 @@ class CacheEntry:
         self._start_over(None)
         if limit.step_bytes and self.holding_all.fills_the_device:
             # A limit that is the device's own size leaves no room for fragmentation.
-            free = self.holding_all.situation.free_bytes() or 0
+            # The outputs are part of the call, so what they hold now is free for its plan.
+            free = (self.holding_all.situation.free_bytes() or 0) + self.holding_all.held_bytes
             spare = SPARE_BLOCKS * backend_of(analysis.device).unsplit_bytes
             free = max(min(int(AUTO_SHARE * free), free - spare), LEAST_BYTES)
             if free < (self.holding_all.budget_bytes or 0):
-                self._lower_to(free, frozenset())
+                self._start_over(free)
         self.traces = TraceChoice(analysis.trace)
         self.has_proposed = False
+        self.calls_since_seen = 0
         self.predecessor: CacheEntry | None = None
         """The entry that has discovered what to tile, if this one is what it proposed."""
         self.is_on_trial = self.is_superseded = False
@@ -98,6 +104,10 @@ class CacheEntry:
         self.decisions: dict[Planner, Decision] = {}
         self.resizers: dict[Planner, Resizer] = {}
         self.expected: Decision | None = None
+        self._measurements: dict[int, Measurements] = {}
+
+    def measurements_of(self, decision: Decision) -> Measurements:
+        return self._measurements.setdefault(id(decision.plan), Measurements())
 
     def distance_to(self, inputs: Inputs) -> float:
         """The factor between these inputs and its own. It is infinite if it can't serve them."""
@@ -120,10 +130,7 @@ class CacheEntry:
         """Memory has run out under this plan, so the next must take less, if any can."""
         room = int(LOWERING * failed.peaks.first)
         logger.info("Memory ran out, so the next plan aims for %s.", format_bytes(room))
-        self._lower_to(room, failed.planner.dropped)
-
-    def _lower_to(self, room: int, dropped: frozenset[int]) -> None:
-        lowered = Planner(self.analysis, self.settings, dropped, room)
+        lowered = Planner(self.analysis, self.settings, failed.planner.dropped, room)
         self._start_over(room if lowered.surely_fits else max(room, lowered.minimum_bytes))
 
     def planner_for(self, dropped: frozenset[int]) -> Planner:
@@ -275,6 +282,20 @@ class PlanCache:
         fit = resizer.fit(bounds, call.inputs.shapes, refills=True, insist=True)
         return call._replace(fit=fit)
 
+    def beside_gradients(
+        self, entry: CacheEntry, planner: Planner, call: Resized | None
+    ) -> Decision:
+        """For a call whose backward pass comes after another's, where its plan foresaw none."""
+        room = max((planner.budget_bytes or 0) - entry.analysis.gradient_bytes, LEAST_BYTES)
+        lowered = Planner(entry.analysis, self.settings, planner.dropped, room)
+        decision = without_collecting(lowered.decide, self._hints(lowered, self._relatives(entry)))
+        decision.log("more calls share the memory than before")
+        if call is None:
+            return decision
+        raw = entry.analysis.own_bytes(call.sizes.values)
+        resizer = Resizer(decision, [])
+        return resizer.fit(Bounds(raw, raw), call.inputs.shapes, refills=True, insist=True)
+
     def resizer(self, entry: CacheEntry, planner: Planner) -> Resizer:
         if planner not in entry.resizers:
             hints = self._hints(planner, self._relatives(entry))
@@ -286,7 +307,24 @@ class PlanCache:
         last = self._last_resized
         self._repeats = self._repeats + 1 if resized and last and resized[:2] == last[:2] else 0
         self._latest, self._last_resized = entry, resized
-        _remember(self._by_inputs, inputs, (entry, resized and resized._replace(fit=None)))
+        if not self._must_expect_less(inputs, entry):
+            _remember(self._by_inputs, inputs, (entry, resized and resized._replace(fit=None)))
+
+    def _must_expect_less(self, inputs: Inputs, entry: CacheEntry) -> bool:
+        """Under a share, a short path would exceed its budget by following a long one's plan.
+
+        So where the same inputs take either, calls start as the short one, while that still comes.
+        """
+        other = self._by_inputs.get(inputs, (None,))[0]
+        entry.calls_since_seen = 0
+        if other is None or other is entry or self.settings.limit.share is None:
+            return False
+        other.calls_since_seen += 1
+        is_shorter = other.holding_all.plain_bytes < SHORTER * entry.holding_all.plain_bytes
+        is_other_path = other.analysis.tiling == entry.analysis.tiling and (
+            other.analysis.outline != entry.analysis.outline
+        )
+        return is_shorter and is_other_path and other.calls_since_seen < SETTLED
 
     def is_known(self, tape: Hashable) -> bool:
         return tape in self._by_tape
@@ -386,6 +424,8 @@ def _reason_for(entry: CacheEntry) -> str:
         return "the device has less room than the limit"
     if entry.predecessor:
         return "other tiles are tried"
+    if entry.analysis.occupancy.findings != Findings() and len(entry.decisions) == 1:
+        return "it is corrected by what the device has shown"
     if len(entry.decisions) > 1:
         return "the caller holds other outputs"
     return f"a new kind of call, with inputs {[tuple(shape) for shape in entry.inputs.shapes]}"

@@ -37,6 +37,10 @@ class Inputs(NamedTuple):
     def dims(self) -> tuple[int, ...]:
         return tuple([dim for shape in self.shapes for dim in shape])
 
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
     def factors_over(self, other: Inputs) -> tuple[float, float]:
         """The least and the most by which a tensor or a dimension is larger than in the others.
 

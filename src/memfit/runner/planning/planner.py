@@ -45,7 +45,7 @@ class Planner:
         self.is_lowered = room is not None
         limit, occupancy = settings.limit, analysis.occupancy
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
-        self.held_bytes = sum(held.values())
+        self._held, self.held_bytes = held, sum(held.values())
         self._step_fits = occupancy.step_peak(self.held_bytes) <= (limit.step_bytes or math.inf)
         """Whether the optimizer's step does, which no plan can change."""
 
@@ -73,10 +73,25 @@ class Planner:
         without_tiles = replace(problem, overhead_seconds=problem.overhead_seconds - lost)
         return self.settings.slowdown_limit(without_tiles) + tile_allowance
 
+    @property
+    def room(self) -> int | None:
+        step_bytes = self.settings.limit.step_bytes
+        return self.analysis.occupancy.room(step_bytes) if step_bytes else self.budget_bytes
+
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
-        room = self.budget_bytes
-        return room is None or (self._step_fits and (peak <= room or room >= self.plain_bytes))
+        room, findings = self.budget_bytes, self.analysis.occupancy.findings
+        if room is None:
+            return True
+        suits_plain = findings.is_hopeful and room >= self.plain_bytes + findings.unforeseen
+        return self._step_fits and (peak <= room or suits_plain)
+
+    def _may_fit(self, plan: Plan) -> bool:
+        """Whether it does if all goes well. The first step will tell."""
+        if self.analysis.at_best is None or not self._step_fits:
+            return False
+        simulator = Simulator(with_held(self.analysis.at_best, self._held))
+        return self.admits(simulator.peak_of(plan, first_call=True))
 
     def _is_within_memory(self, peak: int) -> bool:
         """Room that was lowered for fragmentation is an aim. Only the user's limit may refuse."""
@@ -147,6 +162,7 @@ class Planner:
         # Listening alone may take more than the time allowed, and then has to be worth more.
         is_slow = self.simulator.slowdown(outcome.seconds) > self.max_slowdown
         saves_little = peaks.steady >= (0.9 if is_slow else 0.99) * self.plain_bytes
+        fits = self.admits(peaks.first) or self._is_within_memory(peaks.first)
         settings = self.settings
         is_left_to_plain = settings.recompute and not (settings.planner or outcome.seconds)
         return Decision(
@@ -154,8 +170,9 @@ class Planner:
             plan=plan,
             execution_plan=self._execution_plan(plan, peaks),
             peaks=peaks,
+            room=self.room,
             seconds=outcome.seconds,
-            fits=self.admits(peaks.first) or self._is_within_memory(peaks.first),
+            fits=fits or self._may_fit(plan),
             fills_the_host=self.fills_the_host,
             searched=searched,
             is_idle=is_left_to_plain and settings.limit.is_met_by_plain(saves_little),
@@ -193,6 +210,8 @@ class Decision:
     plan: Plan
     execution_plan: ExecutionPlan
     peaks: Peaks
+    room: int | None
+    """What the user's limit allows. A plan may aim lower."""
     seconds: float
     """What its replays and codes add, at the measured size."""
     fits: bool

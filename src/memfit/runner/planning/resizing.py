@@ -147,6 +147,7 @@ class Resizer:
             known.decision,
             execution_plan=replace(known.decision.execution_plan, limits=limits, requests=requests),
             peaks=Peaks(peak, peak),
+            room=step.budget if planner.settings.limit.share else planner.room,
             fits=step.allows(outcome),
             fills_the_host=is_short and is_host,
             is_idle=False,

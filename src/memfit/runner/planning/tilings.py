@@ -75,7 +75,9 @@ def proposal(decision: Decision) -> Tiling | None:
 def least_if_inexact(planner: Planner) -> int | None:
     """An estimate of the least budget with `exact=False`. None if no product is wide."""
     analysis, widths, wide = planner.analysis, Widths(LEAST_BYTES), dict[int, Layout]()
-    for op in analysis.ops:
+    for index, op in enumerate(analysis.ops):
+        if index in analysis.checkpointed:  # nothing is tiled there
+            continue
         info, read = op_info(op.func), [ref.layout for ref in op.refs]
         widest = max((math.prod(wide[v].size) for v in op.inputs if v in wide), default=0)
         if info.name in kinds.MATRIX_PRODUCTS:
@@ -85,7 +87,9 @@ def least_if_inexact(planner: Planner) -> int | None:
         for (_, value), layout in zip(op.created, op.layouts, strict=True):
             if is_wide and math.prod(layout.size) >= widest / 2:
                 wide[value] = layout
-    if not wide:
+    # What a kernel from outside takes a pointer to has to be whole.
+    pinned = {value.first for value in analysis.trace.values if value.must_save}
+    if not (wide := {value: layout for value, layout in wide.items() if value not in pinned}):
         return None
     raw = analysis.own_bytes(analysis.value_bytes)
     for value, layout in wide.items():

@@ -1,0 +1,77 @@
+"""Reading a device's peak while the user's own code runs, with no wait and no profiler."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from memfit.device import backend_of
+from memfit.device.gauge import PeakWindow, Stats
+from memfit.runtime.native.extension import extension
+
+ROUNDING = 1024
+"""A peak that was borrowed may have been given back higher by this much."""
+
+
+class Reading(NamedTuple):
+    level: int
+    peak: int | None
+    """The highest level since the last reading. None if an earlier peak hides it."""
+
+
+class Meter(Protocol):
+    def read(self, closely: bool = False) -> Reading:
+        """`closely` asks that no earlier peak hide the next one. Undo that with `give_back`."""
+
+    def give_back(self) -> None:
+        """Before the user's code runs, which may look at the statistics."""
+
+    def close(self) -> None: ...
+
+
+def meter_for(device: torch.device) -> Meter | None:
+    backend = backend_of(device)
+    if not backend.is_host:
+        return _AllocatorMeter(device) if backend.has_memory_stats(device) else None
+    tally = (module := extension()) and module.Tally()
+    return _HostMeter(tally) if tally and tally.is_open() else None
+
+
+class _HostMeter:
+    """Its level is what the threads that read it have allocated since, and not yet freed."""
+
+    def __init__(self, tally: Any) -> None:
+        self._tally = tally
+
+    def read(self, closely: bool = False) -> Reading:
+        self._tally.count_this_thread()
+        return Reading(*self._tally.read())
+
+    def give_back(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._tally.close()
+
+
+class _AllocatorMeter:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._window = device, PeakWindow(device)
+        self._hidden_below = 0
+
+    def read(self, closely: bool = False) -> Reading:
+        stats = Stats(self._device)
+        peak = stats.peak if stats.peak >= self._hidden_below else None
+        if closely:
+            self._window.restart()
+        is_fresh = stats.peak == stats.current or (closely and self._window.is_fresh)
+        self._hidden_below = 0 if is_fresh else stats.peak + ROUNDING
+        return Reading(stats.current, peak)
+
+    def give_back(self) -> None:
+        self._window.__exit__()
+        self.read()
+
+    def close(self) -> None:
+        pass
