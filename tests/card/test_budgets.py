@@ -1,5 +1,8 @@
 """Budgets, by the count of CUDA's own allocator."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import nullcard
@@ -8,6 +11,7 @@ import pytest
 import torch
 import workloads
 from nullcard import measure
+from torch import nn
 
 import memfit
 
@@ -57,3 +61,92 @@ def test_a_step_runs_on_a_card_that_is_too_small_for_plain_pytorch():
         memfit.optimize(work.model, budget=0.5)
         steps(work)
     assert all(parameter.grad is not None for parameter in work.model.parameters())
+
+
+def test_the_first_step_has_room_for_the_workspaces_of_cublas():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(12)))
+        x = torch.ones(8192, 512)
+    for mebibytes in range(160, 176, 5):
+        torch._C._cuda_clearCublasWorkspaces()
+        memfit.optimize(model, budget=mebibytes * 2**20).zero_grad()
+        assert measure(lambda: model(x).sum().backward()).rise <= mebibytes * 2**20
+
+
+def test_an_earlier_peak_changes_no_plan_and_stays():
+    def least(length):
+        with torch.device("cuda"):
+            work = workloads.language_model(workloads.llama(256, 1024, 8000, layers=2), 2, length)
+        memfit.optimize(work.model, budget="min", exact=False)
+        work.step()
+        return memfit.report(work.model).minimum_bytes
+
+    usual = least(2048)
+    torch.empty(2**33, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    assert least(2040) <= 1.05 * usual
+    assert torch.cuda.max_memory_allocated() >= 2**33
+
+
+@pytest.mark.parametrize("gibibytes", [1.25, 1.5])
+def test_a_card_that_memory_fills_has_no_failed_allocation(gibibytes):
+    with nullcard.card(gibibytes):
+        with torch.device("cuda"):
+            work = workloads.language_model(workloads.llama(512, 2048, 16000, layers=5), 2, 3000)
+        memfit.optimize(work.model, memory=f"{gibibytes}GiB")
+        optimizer, failures = torch.optim.AdamW(work.model.parameters()), 0
+        for _ in range(5):
+            work.clear()
+            failures += measure(work.step).failures + measure(optimizer.step).failures
+    assert failures == 0
+
+
+def test_memory_covers_the_casts_that_trainer_puts_around_forward(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    with torch.device("cuda"):
+        model = memfit.optimize(workloads.llama(256, 1024, 16000, layers=3), memory="700MiB")
+    tokens = torch.zeros(2048, dtype=torch.long)
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=2, max_steps=4, bf16=True, save_strategy="no"
+    )
+    data = [{"input_ids": tokens, "labels": tokens}] * 8
+    assert (
+        measure(transformers.Trainer(model, arguments, train_dataset=data).train).peak
+        <= 700 * 2**20
+    )
+
+
+def test_what_checkpointing_takes_in_autocast_is_not_refused():
+    """Its many copies of 2 MiB would each count as 3, if the allocator were at its worst."""
+    with torch.device("cuda"):
+        theirs, ours = (
+            workloads.language_model(workloads.llama(1024, 1024, 512, layers=12), 4, 256)
+            for _ in range(2)
+        )
+    theirs.context = ours.context = partial(torch.autocast, "cuda", torch.bfloat16)
+    budget = steps(theirs, peers.block_checkpoint(theirs))[-1].rise
+    memfit.optimize(ours.model, budget=budget)
+    assert max(reading.rise for reading in steps(ours)) <= 1.01 * budget
+
+
+def test_the_least_budget_holds_with_cuda_malloc_async():
+    code = """if True:
+        import memfit, nullcard, torch, workloads
+        with torch.device("cuda"):
+            work = workloads.language_model(workloads.llama(256, 1024, 8000, layers=2), 2, 2048)
+        work.step()
+        memfit.optimize(work.model, budget="1MiB")
+        try:
+            work.step()
+        except memfit.BudgetError as error:
+            least = error.minimum_bytes
+        memfit.optimize(work.model, budget=least)
+        for _ in range(3):
+            work.clear()
+            assert nullcard.measure(work.step).rise <= least
+    """
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -32,7 +31,7 @@ from memfit.analysis.checkpoints import Checkpoints
 from memfit.analysis.checksums import Checksums
 from memfit.analysis.costs import Costs
 from memfit.analysis.gradients import dry_run
-from memfit.analysis.graph import Graph
+from memfit.analysis.graph import Graph, is_accumulator, op_name
 from memfit.analysis.guesses import Guesser
 from memfit.analysis.ledger import Ledger, Sizes
 from memfit.analysis.loads import DryRun, Load
@@ -56,6 +55,7 @@ from memfit.runtime.execution_plan import is_like
 from memfit.runtime.handles import SavedTensor
 from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
+from memfit.tape import marks
 from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
 
@@ -129,8 +129,15 @@ class Analysis:
         self.roots = {_value_of(state, each) for root in graph.roots for each in operands_of(root)}
         """The survivors that a loss is taken of. Whatever computes it is likely to hold them."""
 
+        leaves = (node.variable for node in graph.order if is_accumulator(node))
+        copies = marks.lazy_copies_of(leaves) if state.tiling else []
+        self.shared_weight_bytes = sum(counted(copy.nbytes(), copy.device) for copy in copies)
+        """Deferred outputs share so much with the weights, and get a copy when those change."""
+        self.first_node = tape.first_node
+
         self.occupancy = occupancy
-        loss = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
+        guessed = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
+        loss = max(guessed, occupancy.findings.loss)
         checksums = Checksums(state, inputs)
 
         def measure(counted: Accounting, at_most: bool) -> _Counted:
@@ -161,6 +168,13 @@ class Analysis:
         """The problem if the allocator wastes nothing, and all guesses come out at their least."""
         regions = checkpoints.starting_at.values()
         self.checkpointed = frozenset(index for region in regions for index in region.ops)
+        custom = [node for node in graph.order if _torch.is_custom(node)]
+        self.functions = {
+            index: op_name(type(node).__name__, is_generated=False)
+            for node in custom
+            for index in checkpoints.ops_of(node)
+        }
+        """For each op that ran inside a custom `Function`, the name of that."""
         self.region_bytes = max((region.at_most.peak for region in regions), default=0)
 
         self.problem, self.groups = ours.problem, ours.groups
@@ -171,8 +185,7 @@ class Analysis:
         """Of each node, in the engine's order, with its sequence number."""
         plain_nodes, self.plain_groups = nodes_of(stages, at_best, plainly=True)
         self.plain = problems.plain_problem(state, plain.problem, plain_nodes, at_best)
-        if is_hopeful:  # the loss may be a mere sum
-            self.plain = replace(self.plain, returned=self.plain.returned - loss)
+        self.loss_bytes = loss
         self.plain_ledger = Ledger(self.plain, state, run, stages, at_best, inputs, None)
         self.convolves = any(is_convolution(stage.name) for stage in stages)
         self.requests = requests_after(stages, self.problem)
@@ -192,6 +205,11 @@ class Analysis:
     @property
     def ops(self) -> tuple[OpRecord, ...]:
         return self.trace.steps
+
+    def module_of_node(self, sequence: int) -> str:
+        """That which ran the op of the node with this sequence number."""
+        own = sequence + 1 - self.first_node
+        return next((op.module for op in self.ops if op.sequence >= own), "")
 
     def seconds_lost_to_smallest_tiles(self) -> float:
         scales = self.tiling.scales if self.tiling else ()
@@ -230,6 +248,7 @@ class Analysis:
         """An estimate of the problems, for values of these bytes."""
         other, inputs = copy.copy(self), inputs or self.ledger.inputs
         other.problem = self.ledger.problem_at(raw, inputs)
+        other.loss_bytes = 0
         other.plain, other.at_best = self.plain_ledger.problem_at(raw, inputs), None
         counted = self.ledger.counted_bytes(raw).tolist()
         other.survivors = {value: counted[value] for value in self.survivors}

@@ -16,6 +16,8 @@ from memfit.analysis.costs import Costs, Effect
 from memfit.analysis.observed import Guess, known_rise
 from memfit.layout import Layout
 
+REACH = 4
+"""By what factor sizes may differ from those of a node that has been observed."""
 GRADIENTS_AT_ONCE = 3
 """In a region's own backward pass: one that comes in, one that goes out, and a workspace."""
 
@@ -44,7 +46,9 @@ class Guesser:
         # A reading of a node inside a region would have the region's second run in it.
         if node not in self.checkpoints.nodes:
             details, size = self._details_of(node, incoming, effect)
-            if (known := known_rise(type(node), details, size, self.at_most)) is not None:
+            # A region's ops tell its memory at a new size better than scaling would.
+            reach = 1 if region else REACH
+            if (known := known_rise(type(node), details, size, reach, self.at_most)) is not None:
                 rise = known
             self.guesses.append(Guess(position, weakref.ref(type(node)), details, size, rise))
         return effect._replace(cost=effect.cost._replace(workspace=rise - returned))
@@ -53,8 +57,9 @@ class Guesser:
         rerun = self.rerun_of(region)
         saved = sum(self.costs.counted.of(each.layout) for each in rerun.saved)
         if self.at_most:
-            return max(rerun.peak, saved) + GRADIENTS_AT_ONCE * rerun.largest + returned
-        return max(rerun.peak, saved + rerun.largest, returned)
+            in_backward = saved + GRADIENTS_AT_ONCE * rerun.largest
+            return max(rerun.peak + rerun.largest, in_backward) + returned
+        return max(saved, returned)
 
     def _details_of(
         self, node: Any, incoming: Sequence[Layout | None], effect: Effect

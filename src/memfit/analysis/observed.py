@@ -35,11 +35,13 @@ class Guess(NamedTuple):
     """The most that it is taken to allocate."""
 
 
-def known_rise(kind: type, details: Hashable, size: int, at_most: bool) -> int | None:
+def known_rise(kind: type, details: Hashable, size: int, reach: int, at_most: bool) -> int | None:
     if not (rises := _rises.get(kind, {}).get(details)):
         return None
     nearest = min(rises, key=lambda known: abs(known - size))
     growth = size / nearest
+    if max(growth, 1 / growth) > reach:
+        return None
     factors = growth, growth**2  # attention's memory grows as the square
     return round(rises[nearest] * (max(factors) if at_most else min(factors)))
 

@@ -21,6 +21,8 @@ class Findings(NamedTuple):
 
     unforeseen: int = 0
     """The bytes that a step has taken beyond its plan."""
+    loss: int = 0
+    """Under `memory`, the most that the loop has taken between a call and its backward pass."""
     is_hopeful: bool = True
     """Whether a budget is tried that fits only if the estimates come out at their least."""
     observations: int = 0

@@ -59,8 +59,10 @@ class Operands:
                 nbytes = max(_reach(other) for other in refs if other.value == ref.value)
                 is_written = ref.value in written or contents.applies_to(ref.layout)
                 may_borrow = contents.takes_any_float and not is_written
-                make = self._read_only if may_borrow else scratch_storage
-                storages[ref.value] = make(ref.layout, nbytes)
+                if may_borrow:
+                    storages[ref.value] = self._read_only(ref.layout, nbytes, storages.values())
+                else:
+                    storages[ref.value] = scratch_storage(ref.layout, nbytes)
                 scratch_bytes += nbytes
         for ref in refs:
             contents.fill(ref.layout.view(storages[ref.value], ref.offset))
@@ -75,35 +77,38 @@ class Operands:
             if ref.value not in storages:
                 if (storage := shared.get(ref.value)) is None:
                     nbytes = self._tape.values[ref.value].nbytes
-                    storage = shared[ref.value] = self._read_only(ref.layout, nbytes)
+                    in_use = [*storages.values(), *shared.values()]
+                    storage = shared[ref.value] = self._read_only(ref.layout, nbytes, in_use)
                 storages[ref.value] = storage
         return storages
 
     def gradient_like(self, layout: Layout) -> Tensor:
-        return layout.view(self._read_only(layout, layout.span))
+        """For a formula that may write over it, and so must not be given an output."""
+        lent = self.lent(layout, layout.span)
+        return layout.view(scratch_storage(layout, layout.span) if lent is None else lent)
 
     def gradients_to_read(
         self, layouts: Sequence[Layout | None], in_use: Iterable[UntypedStorage]
     ) -> list[Tensor | None]:
-        """The call's outputs serve where they can, since the real pass may have freed them."""
-        taken, gradients = set(map(id, in_use)), list[Tensor | None]()
+        in_use, gradients = list(in_use), list[Tensor | None]()
         for layout in layouts:
-            if layout is None:
-                gradients.append(None)
-                continue
-            free = (each for each in self._outputs if id(each) not in taken)
-            output = next((each for each in free if self._can_show(each, layout)), None)
-            taken.add(id(output))
-            gradients.append(self.gradient_like(layout) if output is None else layout.view(output))
+            if layout is not None:
+                in_use.append(self._read_only(layout, layout.span, in_use))
+            gradients.append(layout and layout.view(in_use[-1]))
         return gradients
 
-    def _can_show(self, storage: UntypedStorage, layout: Layout) -> bool:
-        form = self._dtypes.get(id(storage)), storage.device, storage.nbytes()
-        return form == (layout.dtype, layout.device, layout.span)
-
-    def _read_only(self, layout: Layout, nbytes: int) -> UntypedStorage:
-        lent = self.lent(layout, nbytes)
-        return scratch_storage(layout, nbytes) if lent is None else lent
+    def _read_only(
+        self, layout: Layout, nbytes: int, in_use: Iterable[UntypedStorage]
+    ) -> UntypedStorage:
+        """The call's outputs serve where they can, since a plan may count on their being freed."""
+        if (lent := self.lent(layout, nbytes)) is not None:
+            return lent
+        taken = set(map(id, in_use))
+        for storage in self._outputs if is_floating(layout) else ():
+            form = self._dtypes.get(id(storage)), storage.device, storage.nbytes()
+            if id(storage) not in taken and form == (layout.dtype, layout.device, nbytes):
+                return storage
+        return scratch_storage(layout, nbytes)
 
     def lent(self, layout: Layout, nbytes: int) -> UntypedStorage | None:
         for dtype, storage in self._lenders:

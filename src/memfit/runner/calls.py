@@ -93,10 +93,6 @@ class CallSummary:
             self.planner = self.entry.planner_for(self.outputs.dropped())
         return self.planner
 
-    def dropped_bytes(self) -> int:
-        sizes = self.entry.analysis.survivors
-        return sum(sizes[value] for value in self.outputs.dropped()) if self.outputs else 0
-
     def has_overshot(self) -> bool:
         """Whether the plan that it strayed from had kept more than the budget allows."""
         planner, budget = self.planner, self.planner.budget_bytes
@@ -119,6 +115,8 @@ class CallSummary:
             room,
             analysis.occupancy,
             analysis.gradient_bytes + decision.planner.held_bytes,
+            analysis.loss_bytes,
+            lambda: decision.planner.minimum_bytes,
             analysis.is_in_doubt,
             teaches=is_as_planned and not self.is_displaced,
         )

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from torch import nn
 
 from memfit import _torch
 from memfit.analysis.analysis import Analysis, SavedInfo
+from memfit.analysis.loads import Load
 from memfit.analysis.occupancy import Occupancy
 from memfit.device import backend_of
 from memfit.errors import BudgetError
 from memfit.layout import Layout
 from memfit.optimizers import known
 from memfit.optimizers.miniature import local
+from memfit.plan.schedule import APPROACH
 from memfit.plan.timeline import FORWARD
 from memfit.runner.breakdown import Moment, moments
 from memfit.runner.census import Census, StepOptions
@@ -157,29 +160,44 @@ def _at_half_the_size(planner: Planner) -> Planner | None:
 
 def _obstacles(planner: Planner, least: int) -> Iterator[str]:
     """What no plan can lower, if it is much of the floor."""
-    analysis, pinned = planner.analysis, Counter[str]()
-    for saved in {saved.value: saved for saved in analysis.saved if saved.must_save}.values():
-        if not saved.shape_only and planner.settings.recompute:
-            pinned[_cause_of(saved)] += planner.simulator.problem.values[saved.value].nbytes
-    for cause, nbytes in pinned.most_common(1):
-        if nbytes >= MUCH * least:
-            yield f"{format_bytes(nbytes)} can't be recomputed, since {cause}."
+    analysis, reasons = planner.analysis, Counter[str]()
+    pinned = [saved for saved in analysis.saved if saved.must_save and not saved.shape_only]
+    for value, reason in {saved.value: str(saved.must_save) for saved in pinned}.items():
+        reasons[reason] += planner.simulator.problem.values[value].nbytes
+    if planner.settings.recompute and reasons.total() >= MUCH * least:
+        ((reason, _),) = reasons.most_common(1)
+        function = _function_behind(pinned, analysis)
+        yield (
+            f"{format_bytes(reasons.total())} can't be recomputed, mostly because {reason}"
+            + (f", as in the Function {function}." if function else ".")
+        )
     if analysis.region_bytes >= MUCH * least:
         yield (
             f"A checkpoint region holds about {format_bytes(analysis.region_bytes)} when backward "
             "runs it again. No plan applies inside it, so try without checkpointing."
         )
-    if (unforeseen := analysis.occupancy.findings.unforeseen) >= MUCH * least:
+    findings = analysis.occupancy.findings
+    if findings.loss >= MUCH * least:
+        yield (
+            f"The loss outside the call takes {format_bytes(findings.loss)}. Optimize a function "
+            "that includes it."
+        )
+    if (unforeseen := findings.unforeseen) >= MUCH * least:
         yield (
             f"An earlier step has taken {format_bytes(unforeseen)} beyond its plan, in work that "
-            "memfit does not see, such as a loss or a backward pass outside the call. Optimize a "
+            "memfit does not see, such as a hook or a backward pass outside the call. Optimize a "
             "function that includes it."
         )
 
 
-def _cause_of(saved: SavedInfo) -> str:
-    """With the kernel's name. A custom `Function`'s is known only from the node that saves."""
-    return f"{saved.must_save} (saved by {saved.op})"
+def _function_behind(pinned: list[SavedInfo], analysis: Analysis) -> str | None:
+    """The custom `Function` that has made or saved the most of these."""
+    values, names, found = analysis.trace.values, set(analysis.functions.values()), Counter[str]()
+    for saved in pinned:
+        maker = analysis.functions.get(values[values[saved.value].first].made_at)
+        if name := saved.op if saved.op in names else maker:
+            found[name] += saved.layout.nbytes
+    return max(found, key=found.__getitem__, default=None)
 
 
 def _of_the_optimizer(planner: Planner, floor: _Floor, around: Surroundings) -> Iterator[Remedy]:
@@ -218,13 +236,13 @@ def _optimize_step(census: Census, arguments: str, options: StepOptions) -> str:
 
 def _least(planner: Planner, occupancy: Occupancy) -> int:
     in_call = occupancy.outside + occupancy.calls * planner.minimum_bytes
-    return max(in_call, occupancy.step_peak(planner.held_bytes))
+    return max(in_call, occupancy.step_peak(planner.held_in_step))
 
 
 def _floor(planner: Planner) -> _Floor:
     occupancy = planner.analysis.occupancy
     least, parts = _least(planner, occupancy), Counter(occupancy.outside_parts)
-    is_in_step = bool(occupancy.outside) and least == occupancy.step_peak(planner.held_bytes)
+    is_in_step = bool(occupancy.outside) and least == occupancy.step_peak(planner.held_in_step)
     if is_in_step:
         parts.update({"activation_gradients": 0, **occupancy.stepping_parts})
         modules, gradients = Counter[str](), 0
@@ -249,6 +267,9 @@ def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
         running = analysis.ops[op].module if op < len(analysis.ops) else ""
     else:
         running = peak.saved.module if peak.saved else ""
+        if peak.level.kind == APPROACH or not peak.saved:  # at a node that has saved nothing here
+            gap = partial(_distance, peak.level.extra - problem.ballast)
+            running = analysis.module_of_node(min(analysis.loads, key=gap, default=(0,))[0])
         first = analysis.node_of[peak.saved.save] if peak.saved else len(problem.nodes)
         held = {v for node in problem.nodes[first:] for v in node.needs if v in plan.kept}
     found, left = Counter[str](), peak.parts["activations"]
@@ -257,6 +278,10 @@ def _by_module(planner: Planner, peak: Moment) -> Counter[str]:
         left -= nbytes
     found[running] += sum(peak.parts.values()) - peak.parts["gradients"] - found.total()
     return found
+
+
+def _distance(nbytes: int, node: tuple[int, Load]) -> int:
+    return abs(max(node[1].running, node[1].after) - nbytes)
 
 
 def _new_gradients(nbytes: int, modules: Mapping[str, nn.Module]) -> Counter[str]:

@@ -27,7 +27,7 @@ from torch import nn
 from memfit import _torch
 from memfit.analysis.analysis import Analysis, outline_of
 from memfit.analysis.ledger import Sizes
-from memfit.analysis.occupancy import Occupancy
+from memfit.analysis.occupancy import ALONE, Occupancy
 from memfit.device import capture
 from memfit.device.allocator import HeapWatch, map_large_blocks
 from memfit.device.backends import shortcomings
@@ -129,7 +129,8 @@ class Runner:
         if expected and entry and self.settings.limit.adapts_to_the_device:
             state.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(state))
-        if entry and state.plan and (trace := entry.traces.for_next_call(rules)):
+        may_follow = not self.checker.is_suspicious
+        if entry and state.plan and may_follow and (trace := entry.traces.for_next_call(rules)):
             state.follower = without_collecting(Follower, trace, state.plan, state)
             state.tape.is_sharded = trace.is_sharded
         record = partial(
@@ -199,7 +200,7 @@ class Runner:
             return
         if check.is_close and not (state.follower or call.resized):
             check.observe(analysis.guesses, recording.graph, state)
-        check.let_go = call.dropped_bytes
+        check.watch_outputs(state.outputs.values())
         graph = recording.graph if check.is_close else None
         outputs = [output for output in recording.outputs if recording.has_made(output)]
         check.await_backward(outputs, graph, partial(self._judge, call))
@@ -247,13 +248,13 @@ class Runner:
             state.abandon_plan()
         self._waiting = []
 
-    def room(self, module: nn.Module | None, args: Any, kwargs: Any) -> int | None:
-        """Under `memory`, what a call that is not recorded may use now, with its backward pass."""
-        if (step_bytes := self.settings.limit.step_bytes) is None:
-            return None
+    def occupancy(self, module: nn.Module | None, args: Any, kwargs: Any) -> Occupancy:
+        """For a call that is not recorded. Only `memory` has to know what is beside it."""
+        if self.settings.limit.step_bytes is None:
+            return self._found(ALONE)
         with self._lock:
-            occupancy = self.whole_step.before_call(partial(caller_of, module, args, kwargs))
-            return occupancy.room(step_bytes)
+            caller = partial(caller_of, module, args, kwargs)
+            return self._found(self.whole_step.before_call(caller))
 
     def report(self) -> Report:
         with self._lock:

@@ -31,6 +31,7 @@ from memfit.optimizers.in_backward import UpdateHook, reserve_state
 from memfit.runner.census import Census
 from memfit.runner.settings import Settings
 from memfit.runtime.state import CallState
+from memfit.tape import marks
 
 Thing = TypeVar("Thing")
 SLACK_BYTES, SLACK = 2**14, 0.001
@@ -81,6 +82,8 @@ class WholeStep:
         self._is_short = is_short and self._device != HOST
         self._ample = occupancy if self._counts_all and not (self._memory or is_short) else None
         self._outputs = list(state.outputs.values()) if self._memory else []
+        if self._memory and state.tiling:  # logits that are still deferred keep the head as it is
+            self._outputs += map(weakref.ref, marks.lazy_copies_of(self._living()))
 
     def join_free_memory(self) -> None:
         if self._is_short and self._device:

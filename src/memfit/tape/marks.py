@@ -106,6 +106,13 @@ def lazy_copy(tensor: Tensor) -> Tensor:
     return copy
 
 
+def lazy_copies_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    """Those that are still alive. Each takes memory of its own once its original is written to."""
+    ordinary = (tensor.untyped_storage() for tensor in tensors if _torch.is_ordinary(tensor))
+    references = filter(None, (vars(storage).get(_LAZY_COPY) for storage in ordinary))
+    return [copy for reference in references if (copy := reference()) is not None]
+
+
 def stop_watching(storage: UntypedStorage) -> None:
     """torch 2.14 can't write to a tensor that has grown while marked, so marks must not linger."""
     vars(storage).pop(NOTES, None)

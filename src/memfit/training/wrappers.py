@@ -230,6 +230,8 @@ class OptimizedCallable(Bound):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._owner is not None:
             args = self._owner(), *args
+            if not torch.compiler.is_compiling():
+                _note_call_of(args[0])
         return run_call(self._runner, self._function, _leading_module(args), args, kwargs)
 
     @property
@@ -258,6 +260,13 @@ class OptimizedCallable(Bound):
         self._set_up(
             state["function"], state["owner"], CompilingRunner(Settings(**state["settings"]))
         )
+
+
+@_torch.never_compiled
+def _note_call_of(owner: object) -> None:
+    """A method with settings of its own covers the model's parameters too."""
+    if isinstance(owner, nn.Module) and (runner := _runner_of_model(owner)):
+        runner.note_call()
 
 
 @skipped

@@ -28,6 +28,7 @@ class Signature(NamedTuple):
     """That of the `torch.compile` around the call, if there is one."""
     room: int | None
     """What `memory=` leaves for the call."""
+    occupancy: Occupancy
 
 
 class CompiledGraph(NamedTuple):
@@ -52,7 +53,6 @@ class CallPlan:
     find_minimum: Callable[[], int]
     room: int | None
     """What the limit allows the call."""
-    occupancy: Occupancy
     shortfall: BudgetError | None = None
     """Why it does not fit. That shows only once the call that was observed is over."""
     measurements: Measurements = field(default_factory=Measurements)

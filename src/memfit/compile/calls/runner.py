@@ -23,6 +23,7 @@ from memfit import _torch
 from memfit._torch import dynamo
 from memfit._torch.dynamo import Callback
 from memfit.analysis.graph import Graph
+from memfit.analysis.occupancy import ALONE
 from memfit.compile.calls.calls import Observation, PlannedCall, current_call, rough_runner
 from memfit.compile.calls.planning import CallPlanner, Store
 from memfit.compile.calls.plans import ALLOWED, CallPlan, CompiledGraph, Signature
@@ -139,9 +140,9 @@ class CompilingRunner(Runner):
         self, backend: object, module: nn.Module | None, args: Any, kwargs: Any
     ) -> Signature:
         name = backend and getattr(backend, "compiler_name", id(backend))
-        inputs = Inputs.of(module, args, kwargs)
-        inputs = inputs._replace(occupancy=self._found(inputs.occupancy))
-        return Signature(inputs, name, self.room(module, args, kwargs))
+        occupancy, memory = self.occupancy(module, args, kwargs), self.settings.limit.step_bytes
+        inputs = Inputs.of(module, args, kwargs)._replace(occupancy=self._found(ALONE))
+        return Signature(inputs, name, memory and occupancy.room(memory), occupancy)
 
     def _settings_for(self, signature: Signature) -> Settings:
         return (
@@ -206,9 +207,12 @@ class CompilingRunner(Runner):
         outputs = [each for each in outputs if _torch.sequence_number(each.grad_fn) in nodes]
         is_own_size = signature.inputs == plan.signature.inputs
         room = plan.room if is_own_size or self.settings.limit.share is None else None
+        room = room and (signature.room or room)
         # Its own plan is for the graphs alone, so only going over the limit is a lesson.
-        planned, occupancy = room or plan.planned_bytes, plan.occupancy
-        expected = Expectation(plan.measurements, self._size, planned, room, occupancy)
+        planned, occupancy = room or plan.planned_bytes, signature.occupancy
+        expected = Expectation(
+            plan.measurements, self._size, planned, room, occupancy, loss_bytes=planned
+        )
         graph = Graph(outputs, nodes) if check.is_close else None
         check.await_backward(outputs, graph, partial(self.checker.judge, expected=expected))
 
@@ -259,7 +263,6 @@ class CompilingRunner(Runner):
         settings, excess = self._settings_for(signature), self.checker.findings.unforeseen
         if excess and eager.budget_bytes:
             settings = settings.with_budget(max(eager.budget_bytes - excess, 1))
-        known = eager.room, self._found(eager.analysis.occupancy)
         planner = CallPlanner(eager, observation.runs, settings, self._store)
         codes, budget = planner.compile(), planner.budget_bytes
         self._searches += planner.searches
@@ -289,7 +292,7 @@ class CompilingRunner(Runner):
             growth = max(math.sqrt(budget / peak), 1) if budget and has_room else 1.0
             growth = math.inf if budget is None else growth
         figures = planner.plain_bytes, peak, planner.slowdown, tuple(planner.rows()), minimum
-        plan = CallPlan(signature, graphs, between, growth, *figures, *known)
+        plan = CallPlan(signature, graphs, between, growth, *figures, eager.room)
         if shortfall:
             plan.shortfall, plan.room = shortfall, None
         return plan
@@ -346,7 +349,7 @@ def _shortfall(whole: Planner, given: int, least: int) -> BudgetError:
         occupancy = whole.analysis.occupancy
         in_call = occupancy.outside + occupancy.calls * least
         name, given = "memory", memory
-        least = math.ceil(ROOM_FOR_THE_LOOP * max(in_call, occupancy.step_peak(whole.held_bytes)))
+        least = math.ceil(ROOM_FOR_THE_LOOP * max(in_call, occupancy.step_peak(whole.held_in_step)))
     message = (
         f"No plan for the compiled code fits a {name} of {format_bytes(given)}. The least that "
         f"does is {format_bytes(least)} ({name}={least}). Raise the {name}, or use a smaller "

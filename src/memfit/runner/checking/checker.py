@@ -1,6 +1,7 @@
 """Deciding which steps to measure, and learning from those that took more than their plan.
 
     a node was other than guessed     its memory is noted, and the next call is analyzed anew
+    the loss took more than guessed   later plans leave it that room, under `memory`
     the step took more anyway         all later plans leave room for the difference
     a budget was tried in hope        from now on it has to fit the estimates at their most
 
@@ -9,7 +10,7 @@ If nothing fits then, the next call is refused like any other. A step that has g
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ from memfit.utils.units import format_bytes
 
 CLOSE_CHECKS = 2
 """For each plan. Its first step starts with nothing kept, and its second is like all later ones."""
+NEARLY = 0.97
+"""Of the room. The next analysis may find a slightly larger minimum, which has to fit too."""
 TOLERANCE, TOLERATED_BYTES = 0.01, 2**15
 """For a loss's scalars, a copy of the random state and the like."""
 
@@ -63,6 +66,9 @@ class Expectation(NamedTuple):
     occupancy: Occupancy
     staying_bytes: int = 0
     """Of its gradients and outputs, when it is over."""
+    loss_bytes: int = 0
+    """The room that it has for a loss."""
+    find_minimum: Callable[[], int] | None = None
     is_in_doubt: bool = False
     teaches: bool = True
     """Whether later steps will be like it."""
@@ -76,7 +82,9 @@ class Checker:
         """Where the last call's activations were."""
         self._once = 0
         """The part of what is unforeseen that only a process's first step takes."""
-        self._has_judged = self._is_suspicious = False
+        self._has_judged = False
+        self.is_suspicious = False
+        """Whether a glance has seen too much. The next call is recorded, to measure its nodes."""
         self._is_alone = False
         """Whether the last close check has found no other nodes' memory in the backward pass."""
         self._looked_into = 0
@@ -102,7 +110,7 @@ class Checker:
         """Before a call whose inputs have so many elements. `known` is of its plan, if any."""
         assert self.device
         is_close = known is None or known.count < CLOSE_CHECKS or size > known.size
-        is_close |= self._is_suspicious
+        is_close |= self.is_suspicious
         if not is_close and (backend_of(self.device).is_host or not self._limit.has_figure):
             return None
         if (meter := meter_for(self.device)) is None:
@@ -136,7 +144,7 @@ class Checker:
         self._has_judged = True
         if check.is_close:
             expected.measurements.add(expected.size, check.rise if check.is_whole else None)
-            self._is_suspicious = False
+            self.is_suspicious = False
             self._is_alone = check.rise_of_the_pass <= _with_slack(check.rise)
         has_learnt = self._note_nodes(check, expected)
         if expected.room is None or not self._limit.has_figure:
@@ -145,10 +153,18 @@ class Checker:
         is_over = taken > _with_slack(room)
         if not check.is_own:
             self._suspect(taken, is_over)
-        elif expected.teaches and not has_learnt and (is_over or taken > _with_slack(planned)):
-            self._learn(occupancy.findings, (taken - planned) // calls, is_over)
+        elif expected.teaches:
+            has_learnt |= self._note_loss(check, expected)
+            if not has_learnt and (is_over or taken > _with_slack(planned)):
+                self._learn(expected, taken // calls, is_over)
         if is_over and (check.is_own or self._is_alone):
             self._say_so(taken, room, occupancy)
+        elif (measuring := self._measuring_over(check, expected)) is not None:
+            self._notices.warn(
+                "measuring",
+                f"measuring a new call's kernels took {format_bytes(measuring)} more than the "
+                "limit for a moment, beside tensors that could not be freed. Later steps do not.",
+            )
         elif check.is_close and not check.is_whole and expected.is_in_doubt:
             self._notices.warn(
                 "hidden",
@@ -185,19 +201,45 @@ class Checker:
     def _suspect(self, taken: int, is_over: bool) -> None:
         """A glance can't tell whose memory it sees, so it only asks for a close check."""
         if is_over and taken > _with_slack(self._looked_into):
-            self._is_suspicious, self._looked_into = True, taken
+            self.is_suspicious, self._looked_into = True, taken
 
-    def _learn(self, planned_with: Findings, excess: int, is_over: bool) -> None:
+    def _note_loss(self, check: StepCheck, expected: Expectation) -> bool:
+        """A first step keeps nothing, so it shows a dear loss before that can do harm."""
+        loss = check.loss or 0
+        matters = _with_slack(expected.planned_bytes) - expected.planned_bytes
+        if expected.occupancy.calls > 1 or loss <= expected.loss_bytes + matters:
+            return False
+        logger.info("The loss has taken %s, so the plan is corrected.", format_bytes(loss))
+        self.findings = self.findings._replace(loss=max(self.findings.loss, loss))
+        return True
+
+    def _learn(self, expected: Expectation, taken: int, is_over: bool) -> None:
+        """Where in the step the difference lies is not known."""
+        before, room = expected.occupancy.findings, expected.room or 0
+        unforeseen = before.unforeseen + taken - expected.planned_bytes
+        if is_over and expected.find_minimum:
+            own = expected.find_minimum() - before.unforeseen
+            if own + unforeseen > room:
+                # The next call is refused. The size that it names has to hold under any plan.
+                unforeseen = taken
+            elif not before.is_hopeful:  # correcting it once has not helped
+                unforeseen = max(unforeseen, int(NEARLY * room) - own)
         now = self.findings
         self.findings = now._replace(
-            unforeseen=max(now.unforeseen, planned_with.unforeseen + excess),
+            unforeseen=max(now.unforeseen, unforeseen),
             is_hopeful=now.is_hopeful and not is_over,
         )
         if self.findings != now:
-            unforeseen = format_bytes(self.findings.unforeseen)
-            logger.info(
-                "A step took more than planned, so plans now leave room for %s.", unforeseen
-            )
+            logger.info("A step has taken %s, so the plan is corrected.", format_bytes(taken))
+
+    def _measuring_over(self, check: StepCheck, expected: Expectation) -> int | None:
+        taken, occupancy, limit = check.measuring, expected.occupancy, expected.room or 0
+        if memory := self._limit.step_bytes:
+            # The optimizer's state need not be there yet.
+            there = occupancy.outside - occupancy.outside_parts.get("optimizer_state", 0)
+            taken += there if backend_of(check.device).is_host else check.start
+            limit = memory
+        return taken - limit if taken > _with_slack(limit) else None
 
     def _say_so(self, taken: int, room: int, occupancy: Occupancy) -> None:
         name, limit = "budget", room
@@ -207,7 +249,7 @@ class Checker:
                 return
         otherwise = "raises BudgetError" if self._is_strict else "takes the smallest plan"
         self._notices.warn(
-            "overshoot",
+            f"overshoot {occupancy.findings}",
             f"a step took {format_bytes(taken)}, over its {name} of {format_bytes(limit)}. Only "
             f"running it could show that. The next step plans for it, or {otherwise}.",
         )

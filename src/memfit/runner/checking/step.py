@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from memfit import _torch
 from memfit.analysis.graph import Graph, is_accumulator
@@ -41,14 +41,17 @@ class StepCheck:
         """The most that the step is known to have taken."""
         self.rise_of_the_pass = 0
         """The same with the nodes from before the call."""
+        self.loss: int | None = None
+        """With `counts_all`, what came on top of the call before its backward pass started."""
+        self.measuring = 0
+        """The rise while its kernels were measured, if the call was analyzed."""
         self.left = 0
         """What it holds as the backward pass ends."""
         self.is_whole = True
         """Whether no part of the step was hidden behind an earlier peak."""
         self._has_left = False
         self.observed: list[tuple[Guess, int]] = []
-        self.let_go: Callable[[], int] = int
-        """Gives the bytes of the outputs that the caller has dropped."""
+        self._outputs: list[tuple[weakref.ref[UntypedStorage], int]] = []
         self._held = self._gradients = 0
         self._base = self.start
         """The level from which the call's own memory is counted."""
@@ -67,6 +70,11 @@ class StepCheck:
         if self.is_close:
             self._meter.give_back()
 
+    def watch_outputs(self, storages: Iterable[weakref.ref[UntypedStorage]]) -> None:
+        """The caller may free them before backward."""
+        pairs = ((reference, reference()) for reference in storages)
+        self._outputs = [(ref, storage.nbytes()) for ref, storage in pairs if storage is not None]
+
     def abandon(self) -> None:
         self._on_end = None
         self._meter.close()
@@ -78,7 +86,7 @@ class StepCheck:
 
         Call it after `observe`, since a node's hooks run in the order of their registration.
         """
-        self._meter.read()  # what was measured on scratch since the call is not the step's
+        self.measuring = (self._meter.read().peak or self.start) - self.start
         self._on_end = on_end
         roots = graph.roots if graph else outputs
         self._gradients = sum(root.numel() * root.element_size() for root in roots)
@@ -108,12 +116,14 @@ class StepCheck:
             return
         self._running = _torch.backward_pass_id()
         if self._counts_all:
-            was_whole = self.is_whole
-            self._read(closely=True)
-            self.is_whole = was_whole  # a loss that stays below an earlier peak says nothing
+            level, peak = self._meter.read(self.is_close)
+            self.rise = max(self.rise, (peak or level) - self.start)
+            if self.loss is None:
+                self.loss = (peak or level) - self.start - self._held
         else:
             level = self._meter.read(self.is_close).level
-            own = min(level - self.start, self._held - self.let_go() + self._gradients)
+            freed = sum(nbytes for reference, nbytes in self._outputs if reference() is None)
+            own = min(level - self.start, self._held - freed + self._gradients)
             self._base = level - own
         _torch.after_backward(partial(self._end_backward, _torch.graph_is_retained()))
         if torch.is_grad_enabled() and not self._counts_all:

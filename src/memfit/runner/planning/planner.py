@@ -29,6 +29,9 @@ from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.utils.log import logger
 from memfit.utils.units import format_bytes
 
+SCALAR_BYTES = 512
+"""What a loss takes at most."""
+
 
 class Planner:
     """An analysis, and which of the call's outputs the caller lets go of before backward."""
@@ -46,7 +49,10 @@ class Planner:
         limit, occupancy = settings.limit, analysis.occupancy
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
         self._held, self.held_bytes = held, sum(held.values())
-        self._step_fits = occupancy.step_peak(self.held_bytes) <= (limit.step_bytes or math.inf)
+        holds_operands = any(nbytes > SCALAR_BYTES for nbytes in held.values())
+        self.held_in_step = self.held_bytes + analysis.shared_weight_bytes * holds_operands
+        """The same while the optimizer takes its step."""
+        self._step_fits = occupancy.step_peak(self.held_in_step) <= (limit.step_bytes or math.inf)
         """Whether the optimizer's step does, which no plan can change."""
 
         self.plain = Simulator(with_held(analysis.plain, held))
@@ -80,11 +86,21 @@ class Planner:
 
     def admits(self, peak: int) -> bool:
         # Plain PyTorch's own peak is never refused for the few bytes that memfit adds.
-        room, findings = self.budget_bytes, self.analysis.occupancy.findings
-        if room is None:
-            return True
-        suits_plain = findings.is_hopeful and room >= self.plain_bytes + findings.unforeseen
-        return self._step_fits and (peak <= room or suits_plain)
+        room = self.budget_bytes
+        return room is None or (self._step_fits and (peak <= room or self._suits_plain))
+
+    @functools.cached_property
+    def _suits_plain(self) -> bool:
+        """Whether plain PyTorch may meet the limit, with a loss that is a mere sum."""
+        findings, problem = self.analysis.occupancy.findings, self.plain.problem
+        if not findings.is_hopeful or self.budget_bytes is None:
+            return False
+        least = self.plain_bytes
+        if self.analysis.loss_bytes > findings.loss:
+            guessed = self.analysis.loss_bytes - findings.loss
+            plain = Simulator(replace(problem, returned=problem.returned - guessed))
+            least = int(plain.run(plain.choose(plain.needed)).peak)
+        return least + findings.unforeseen <= self.budget_bytes
 
     def _may_fit(self, plan: Plan) -> bool:
         """Whether it does if all goes well. The first step will tell."""

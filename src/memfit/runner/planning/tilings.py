@@ -64,6 +64,8 @@ def proposal(decision: Decision) -> Tiling | None:
     first = least
     for region in sorted(own, key=lambda region: -_round_seconds(analysis, region)):
         for scale in choices:
+            if not _can_be_measured(decision, region, scale / own[region]):
+                continue
             if (badness := _badness(decision, own, scales := best | {region: scale})) < least:
                 best, least = scales, badness
     if least > (1 - WORTH) * first:
@@ -100,6 +102,22 @@ def least_if_inexact(planner: Planner) -> int | None:
 def _round_seconds(analysis: Analysis, region: str) -> float:
     tiles = (tiled for place in analysis.tiled_places for tiled in place.tiled)
     return sum(tiled.round_seconds for tiled in tiles if tiled.region == region)
+
+
+def _can_be_measured(decision: Decision, region: str, growth: float) -> bool:
+    """A trial is measured as its call returns, while the outputs to be dropped are still held."""
+    analysis, planner = decision.analysis, decision.planner
+    dropped = sum(analysis.survivors[value] for value in planner.dropped)
+    if planner.budget_bytes is None or not dropped or not analysis.tiling:
+        return True
+    tiles = [t for place in analysis.tiled_places for t in place.tiled if t.region == region]
+    # Exact tiles are cut from whole logits, which take scratch too.
+    needs = (
+        analysis.tiling.exact * tiled.whole_bytes
+        + (growth * tiled.workspace or (WHOLE_COPIES - 1) * tiled.whole_bytes)
+        for tiled in tiles
+    )
+    return dropped + planner.held_bytes + max(needs, default=0) <= planner.budget_bytes
 
 
 def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> float:
