@@ -270,7 +270,7 @@ class CompilingRunner(Runner):
         if not codes:
             runner = _EagerRunner(settings, self, eager, 0)
             return CallPlan(
-                signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int, *known
+                signature, {}, runner, math.inf, eager.plain_bytes, 0, 1.0, (), int, eager.room
             )
 
         peak, minimum, between = planner.peak, planner.minimum_finder(), None
