@@ -27,9 +27,8 @@ from workloads import Workload
 import memfit
 
 GIB = 2**30
-CARD_GIB = 200
-"""So that each plain step fits."""
-STEADY_STEPS = 3
+CARD_GIB = 400
+"""So that all variants of a job fit beside a plain step."""
 LLAMAS = {
     "1b": {
         "num_hidden_layers": 16,
@@ -125,62 +124,72 @@ def build(name: str) -> Workload:
         return (JOBS | ON_REQUEST)[name]()
 
 
-def steps(work: Workload, call: Callable[..., Any] | None = None, warm: int = 1) -> list[Reading]:
-    readings = []
-    for _ in range(warm + STEADY_STEPS):
-        work.clear()
-        readings.append(nullcard.measure(partial(work.step, call)))
-    return readings
+class Variant:
+    """One way to run a job, on a model of its own."""
+
+    def __init__(
+        self, work: Workload, call: Callable[..., Any] | None = None, warm: int = 1
+    ) -> None:
+        self._work, self._call = work, call
+        self.first = self.step()
+        self.rise = [self.step() for _ in range(warm)][-1].rise
+
+    def step(self) -> Reading:
+        self._work.clear()
+        return nullcard.measure(partial(self._work.step, self._call))
 
 
-def steady(readings: list[Reading]) -> tuple[int, float]:
-    """The rise and the seconds of a step, once the first ones are over."""
-    last = readings[-STEADY_STEPS:]
-    return max(each.rise for each in last), statistics.median(each.seconds for each in last)
+def variants_of(name: str, quick: bool) -> dict[str, Variant]:
+    variants = {"plain": Variant(build(name))}
+
+    def add_peer(label: str, prepare: Callable[[Workload], Callable[..., Any]]) -> int:
+        work = build(name)
+        variants[label] = Variant(work, prepare(work))
+        return variants[label].rise
+
+    def add_memfit(label: str, **options: Any) -> None:
+        work = build(name)
+        memfit.optimize(work.model, **options)
+        try:
+            variants[label] = Variant(work, warm=3)
+        except memfit.BudgetError as error:
+            print(f"  {label:28} refused below {error.minimum_bytes / GIB:.2f} GiB", flush=True)
+
+    checkpointed = add_peer("block checkpoint", peers.block_checkpoint)
+    add_memfit("memfit")
+    add_memfit("memfit in that memory", budget=checkpointed)
+    if not quick:
+        add_memfit("memfit at its least", budget="min")
+    # Liger's loss is in chunks already.
+    if name.startswith("llama") and "liger" not in name and not quick:
+        chunked = add_peer("and a chunked loss", partial(peers.chunked_loss, rows=512))
+        add_memfit("exact=False in that memory", budget=chunked, exact=False)
+    return variants
 
 
-def compare(name: str) -> None:
-    plain = steps(build(name))
-    plain_rise, plain_seconds = steady(plain)
-    print(f"{name}: {plain[-1]}", flush=True)
-
-    def show(label: str, readings: list[Reading]) -> None:
-        rise, seconds = steady(readings)
-        first = readings[0]
+def compare(name: str, rounds: int, quick: bool) -> None:
+    """The variants take turns, so that changes in the host's pace cancel."""
+    print(name, flush=True)
+    variants = variants_of(name, quick)
+    table = [{label: each.step() for label, each in variants.items()} for _ in range(rounds)]
+    for label, variant in variants.items():
+        rise, first = max(row[label].rise for row in table), variant.first
+        share = rise / variants["plain"].rise
+        ratio = statistics.median(row[label].seconds / row["plain"].seconds for row in table)
         print(
-            f"  {label:28} {rise / GIB:6.2f} GiB,",
-            f"{rise / plain_rise:.3f} at {seconds / plain_seconds:.2f};",
+            f"  {label:28} {rise / GIB:6.2f} GiB, {share:.3f} at {ratio:.2f};",
             f"first step {first.seconds:5.1f} s, {first.rise / GIB:.2f} GiB,",
             f"{first.launches} launches",
             flush=True,
         )
 
-    def run_peer(label: str, prepare: Callable[[Workload], Callable[..., Any]]) -> int:
-        work = build(name)
-        readings = steps(work, prepare(work))
-        show(label, readings)
-        return steady(readings)[0]
-
-    def run_memfit(label: str, **options: Any) -> None:
-        work = build(name)
-        memfit.optimize(work.model, **options)
-        try:
-            show(label, steps(work, warm=3))
-        except memfit.BudgetError as error:
-            print(f"  {label:28} refused below {error.minimum_bytes / GIB:.2f} GiB", flush=True)
-
-    checkpointed = run_peer("block checkpoint", peers.block_checkpoint)
-    run_memfit("memfit")
-    run_memfit("memfit in that memory", budget=checkpointed)
-    run_memfit("memfit at its least", budget="min")
-    # Liger's loss is in chunks already.
-    if name.startswith("llama") and "liger" not in name:
-        chunked = run_peer("and a chunked loss", partial(peers.chunked_loss, rows=512))
-        run_memfit("exact=False in that memory", budget=chunked, exact=False)
-
 
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Jobs.")] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 5,
+    quick: Annotated[
+        bool, typer.Option(help="Only the default, and checkpointing's memory.")
+    ] = False,
 ) -> None:
     known = JOBS | ON_REQUEST
     if unknown := set(names or ()) - set(known):
@@ -189,7 +198,7 @@ def main(
         nullcard.restart_on_the_card(sys.argv)
     for name in names or JOBS:
         with nullcard.card(CARD_GIB):
-            compare(name)
+            compare(name, rounds, quick)
 
 
 if __name__ == "__main__":

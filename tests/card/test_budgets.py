@@ -8,6 +8,7 @@ from functools import partial
 import nullcard
 import peers
 import pytest
+import real_size
 import torch
 import workloads
 from nullcard import measure
@@ -150,3 +151,17 @@ def test_the_least_budget_holds_with_cuda_malloc_async():
         [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["llama-8b-lora", "llama-1b-full"])
+def test_a_real_job_trains_with_all_of_a_card_as_its_memory(job):
+    with nullcard.card(24):
+        work = real_size.build(job)
+        memfit.optimize(work.model, memory="24GiB")
+        optimizer = torch.optim.AdamW([p for p in work.model.parameters() if p.requires_grad])
+        readings = []
+        for _ in range(10):
+            work.clear()
+            readings += measure(work.step), measure(optimizer.step)
+    assert sum(reading.failures for reading in readings) == 0

@@ -15,9 +15,11 @@ WEIGHTS = DEPTH * WIDTH * (WIDTH + 1) * 4
 """The activations take four times as much."""
 
 
-def loop(memory=None, batches=1, **step_options):
+def loop(memory=None, batches=1, strict=True, **step_options):
     held, model = already_held(), layers(WIDTH, DEPTH)
-    call = aot(memfit.optimize(model, memory=int(memory) + held)) if memory else model
+    call = (
+        aot(memfit.optimize(model, memory=int(memory) + held, strict=strict)) if memory else model
+    )
     optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
     if step_options:
         memfit.optimize_step(optimizer, **step_options)
@@ -46,7 +48,7 @@ def test_memory_holds(multiple, batches, options):
 @pytest.mark.slow
 def test_too_little_memory_warns_once_and_names_what_holds(recwarn):
     held = already_held()
-    loop(3 * WEIGHTS)
+    loop(3 * WEIGHTS, strict=False)
     (message,) = (str(each.message) for each in recwarn if "memfit" in str(each.message))
     least = int(re.search(r"memory=(\d+)", message)[1]) - held
     recwarn.clear()

@@ -319,3 +319,11 @@ def test_a_call_inside_checkpoint_is_refused_only_if_it_cannot_fit():
     assert plain <= error.minimum_bytes <= 1.25 * plain
     memfit.optimize(model, budget=plain)
     assert step() <= plain
+
+
+def test_per_sample_gradients_are_outside_the_budget():
+    model, x = memfit.optimize(tower(depth=6), budget=0.7), rows().view(64, 16, 64)
+    for _ in range(3):
+        with memfit.per_sample(model, "grad") as samples:
+            model(x).square().mean().backward()
+    assert sum(each.nbytes for each in samples.grad.values()) > memfit.report(model).plain_bytes

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 
+from memfit.device import HOST
 from memfit.device.fingerprint import checksum_bytes_for
 from memfit.plan.tables import Array
 from memfit.runtime.state import CallState
@@ -30,7 +31,7 @@ class Checksums:
     def __init__(self, state: CallState, inputs: Sequence[torch.Size]) -> None:
         self._fixed: list[int] = []
         self._growing: list[_Growing] = []
-        self._device = torch.device("cpu")
+        self._device = HOST
         values, counts = state.tape.values, [math.prod(shape) for shape in inputs]
         others = [*state.replay_inputs.guards_of_copies(), *state.operand_guards]
         self._fixed += [guard.nbytes for guard in others]

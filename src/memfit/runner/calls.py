@@ -108,6 +108,8 @@ class CallSummary:
         is_as_planned = not self.strayed_after and calls == analysis.occupancy.calls
         if not decision.fits or decision.planner.settings.planner:  # the user knows
             room = room and max(room, decision.peaks.first)
+        if analysis.trace.is_sharded and not decision.planner.settings.limit.step_bytes:
+            room = None  # the weights that FSDP gathers are outside a budget
         return Expectation(
             self.entry.measurements_of(decision),
             self.size,

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from torch import nn
 
 from memfit import _torch
+from memfit.runner.checking.checker import outside_budgets
 from memfit.samples.errors import SampleError
 from memfit.samples.mode import PerSampleMode
 from memfit.samples.options import SampleOptions
@@ -48,7 +49,7 @@ def _block(model: nn.Module, options: SampleOptions) -> Iterator[Samples]:
     every = model.named_parameters(remove_duplicate=False)
     aliases = {name: names[id(each)] for name, each in every if id(each) in names}
     samples = Samples(options.wanted, aliases)
-    with PerSampleMode(model, parameters, options, samples._fill).running():
+    with PerSampleMode(model, parameters, options, samples._fill).running(), outside_budgets():
         yield samples
     if samples._results is None:
         raise SampleError(

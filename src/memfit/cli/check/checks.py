@@ -107,7 +107,8 @@ class Checks:
         return self._within(model, least)
 
     def _within(self, model: str, budget: int) -> Finding:
-        run = self._run(model, budget=budget, max_slowdown=ANY_SLOWDOWN)
+        # A step that goes over is to be named here, and not refused at the next.
+        run = self._run(model, budget=budget, max_slowdown=ANY_SLOWDOWN, strict=False)
         for step, peak in enumerate(run.peaks, 1):
             if peak > budget:
                 raise FailedError(f"step {step} took {peak:,} bytes of a budget of {budget:,}")

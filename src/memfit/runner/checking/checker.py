@@ -10,7 +10,9 @@ If nothing fits then, the next call is refused like any other. A step that has g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +36,17 @@ NEARLY = 0.97
 """Of the room. The next analysis may find a slightly larger minimum, which has to fit too."""
 TOLERANCE, TOLERATED_BYTES = 0.01, 2**15
 """For a loss's scalars, a copy of the random state and the like."""
+_has_company = ContextVar("has_company", default=False)
+
+
+@contextmanager
+def outside_budgets() -> Iterator[None]:
+    """For work in a backward pass that has a budget of its own, which no check could tell apart."""
+    token = _has_company.set(True)
+    try:
+        yield
+    finally:
+        _has_company.reset(token)
 
 
 @dataclass
@@ -109,6 +122,8 @@ class Checker:
     def start(self, known: Measurements | None, size: int) -> StepCheck | None:
         """Before a call whose inputs have so many elements. `known` is of its plan, if any."""
         assert self.device
+        if _has_company.get() and not self._limit.step_bytes:
+            return None
         is_close = known is None or known.count < CLOSE_CHECKS or size > known.size
         is_close |= self.is_suspicious
         if not is_close and (backend_of(self.device).is_host or not self._limit.has_figure):
