@@ -327,3 +327,19 @@ def test_per_sample_gradients_are_outside_the_budget():
         with memfit.per_sample(model, "grad") as samples:
             model(x).square().mean().backward()
     assert sum(each.nbytes for each in samples.grad.values()) > memfit.report(model).plain_bytes
+
+
+def test_gradients_that_are_made_whole_to_be_added_are_foreseen():
+    def contrastive(net, x):
+        scores, labels = net.left(x) @ net.right(x).T, torch.arange(len(x))
+        return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
+
+    model = Calling(contrastive, left=nn.Linear(64, 16), right=nn.Linear(64, 16))
+    memfit.optimize(model, budget="64KiB", exact=False)
+    least = refusal_of(lambda: model(rows())).minimum_bytes
+    assert least <= 1.3 * step_peak(memfit.restore(model), rows())
+    memfit.optimize(model, budget=least, exact=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "memfit: measuring")  # an accelerator's larger tiles
+        model(rows()).backward()
+    assert_holds(model, least)

@@ -4,6 +4,7 @@ accounting.py  what a tensor counts towards the budget
 graph.py       the autograd nodes, in the order in which the engine will run them
 costs.py       each distinct op, node and codec, measured alone on what operands.py provides
 checkpoints.py what a checkpoint region takes when it runs again
+twins.py       the backward of an op in such a region
 guesses.py     the nodes that can't be measured, and observed.py what real passes show of them
 checksums.py   what the guards against writes hold on an accelerator
 gradients.py   the bytes of gradients at each node, from a dry run of the engine
@@ -175,7 +176,7 @@ class Analysis:
             for index in checkpoints.ops_of(node)
         }
         """For each op that ran inside a custom `Function`, the name of that."""
-        self.region_bytes = max((region.at_most.peak for region in regions), default=0)
+        self.region_bytes = max((n for each in regions for n in each.at_most.levels), default=0)
 
         self.problem, self.groups = ours.problem, ours.groups
         self.tiled_places = _tiled_places(ours.sweeps, ours.stages)

@@ -42,8 +42,8 @@ class Rerun(NamedTuple):
     """A region's second forward pass."""
 
     saved: list[Saved]
-    peak: int
-    """Of what it saves and what it holds meanwhile."""
+    levels: list[int]
+    """After each op, what it has saved so far and what it holds meanwhile."""
     largest: int
     """Of its tensors."""
 
@@ -137,7 +137,7 @@ class Checkpoints:
             if value not in saved:
                 changes[last_read.get(value, index) + 1 - ops.start] -= layout.nbytes
         largest = max((each.layout.nbytes for each in saved.values()), default=0)
-        return Rerun(list(saved.values()), max(accumulate(changes)), largest)
+        return Rerun(list(saved.values()), list(accumulate(changes))[:-1], largest)
 
 
 def _is_reentrant(node: Any) -> bool:

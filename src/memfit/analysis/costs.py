@@ -104,14 +104,14 @@ class Costs:
 
     def ops(self, ops: Sequence[OpRecord]) -> list[Cost]:
         """Ops that are alike get the same cost."""
-        keys = [*map(self._key_of, ops)]
+        keys = [*map(self.key_of, ops)]
         alike: dict[Hashable, Cost] = {}
         for op, key in zip(ops, keys, strict=True):
             if key and (cost := self._remembered(key, self._measured_op, op, key)):
                 alike[key] = cost
         return [alike.get(key) or self._estimated_op(op) for op, key in zip(ops, keys, strict=True)]
 
-    def _key_of(self, op: OpRecord) -> tuple[Hashable, ...] | None:
+    def key_of(self, op: OpRecord) -> tuple[Hashable, ...] | None:
         """None for an op that must not run."""
         values = self.state.tape.values
         if op.args is None or any(values[new].is_source for _, new in op.written):
@@ -128,7 +128,7 @@ class Costs:
 
     def _estimated_op(self, op: OpRecord) -> Cost:
         """Two copies of its results, and two temporaries as large as its largest tensor."""
-        may_run = self._key_of(op) is not None
+        may_run = self.key_of(op) is not None
         if not (may_run or op.outputs):
             return Cost(0.0, 0)
         device, read = self._device_of(op), [ref.layout for ref in _read_by(op)]
@@ -159,9 +159,9 @@ class Costs:
         sizes = [layout.size for layout in read]
         choices = contents_to_try(info.name, read, sizes, results or sizes[:1])
         changed = {old for old, _ in op.written}
-        if not self._may_try(info.name, refs, choices, changed):
+        if not self.may_try(info.name, refs, choices, changed):
             return None
-        return self._first_accepted(key, prepare, choices, self._device_of(op))
+        return self.first_accepted(key, prepare, choices, self._device_of(op))
 
     def _measured_in_part(self, op: OpRecord) -> Cost | None:
         """The product that gives the logits, from a sixteenth and an eighth of its rows."""
@@ -180,7 +180,7 @@ class Costs:
             args = *(ref._replace(layout=cut(ref.layout, count)) for ref in by_rows), weight
             layouts = (cut(op.layouts[0], count),)
             own = replace(op, args=args, refs=args, layouts=layouts)
-            if not ((key := self._key_of(own)) and (cost := self._measured_op(own, key))):
+            if not ((key := self.key_of(own)) and (cost := self._measured_op(own, key))):
                 return None
             found.append(cost)
         growth = max(found[1].workspace - found[0].workspace, 0) * (rows - part) // part
@@ -244,13 +244,13 @@ class Costs:
             [layout.size for layout in key.incoming if layout],
         )
         prepare = partial(self._node_kernel, node, key.incoming, packed, key.expected)
-        is_safe = self._may_try(name, list(refs_of(packed).values()), choices)
-        if not (is_safe and (cost := self._first_accepted(key, prepare, choices, device))):
+        is_safe = self.may_try(name, list(refs_of(packed).values()), choices)
+        if not (is_safe and (cost := self.first_accepted(key, prepare, choices, device))):
             return None
         flows, new_blocks = cost.description
         return Effect(flows, tuple(self.counted(*block) for block in new_blocks), cost)
 
-    def _first_accepted(
+    def first_accepted(
         self,
         key: tuple[Hashable, ...],
         prepare: Callable[[Contents], Kernel],
@@ -262,7 +262,7 @@ class Costs:
                 return cost._replace(workspace=self.counted(cost.workspace, device))
         return None
 
-    def _may_try(
+    def may_try(
         self,
         name: str,
         refs: list[TensorRef],
@@ -320,7 +320,7 @@ class Costs:
                     passthrough.stand_in = None
 
         scratch_bytes += sum(layout.span for layout in incoming if layout)
-        return Kernel(run, scratch_bytes, partial(_flows, gradients))
+        return Kernel(run, scratch_bytes, partial(flows_of, gradients))
 
     def _estimate(
         self,
@@ -404,7 +404,7 @@ def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
     return gradient if gradient.dtype == dtype else gradient.to(dtype)
 
 
-def _flows(
+def flows_of(
     incoming: Sequence[Tensor | None], results: list[Tensor | None]
 ) -> tuple[tuple[Flow | None, ...], tuple[tuple[int, torch.device], ...]]:
     places = {

@@ -152,7 +152,13 @@ class _Engine:
             return
         if earlier.deferred is not None or gradient.deferred is not None:
             tensors, known = self.tensors_for([earlier, gradient])
-            ((inbox[position],), _) = self.gradients_in(self.tiles.add(*tensors), known)
+            outcome, before = self.tiles.add(*tensors), self.live
+            ((inbox[position],), _) = self.gradients_in(outcome, known)
+            # Terms that can't be cut alike, as rows and columns, are made whole to be added.
+            layout, made = gradient.layout, self.live - before
+            terms = math.ceil((outcome.peak - made) / max(layout.nbytes, 1) - 0.1)
+            for term in [self.new(dense(layout)) for _ in range(terms)]:
+                self.release(term)
             self.release(earlier)
             self.release(gradient)
             return
@@ -235,9 +241,10 @@ class _Engine:
     def bring_back(self, region: Region) -> int:
         """Returns the most that the region holds while it runs again."""
         rerun = self.guesser.rerun_of(region)
-        self.brought_back += [(each.sequence, self.new(each.layout)) for each in rerun.saved]
+        saved = [*rerun.saved, *self.guesser.held_beside(region)]
+        self.brought_back += [(each.sequence, self.new(each.layout)) for each in saved]
         self.brought_back.sort(key=lambda each: each[0])
-        return rerun.peak
+        return self.guesser.peak_of(region)
 
     def run_whole(self, node: Any, incoming: list[_Gradient | None]) -> _Result:
         layouts = [each.layout if each else None for each in incoming]

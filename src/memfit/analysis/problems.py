@@ -55,7 +55,7 @@ def costed_problem(
 
     `tiling_seconds` are what tiles add to the backward pass. `constant` bytes are held all through.
     """
-    before, after = _forward_bytes(state, costs.counted)
+    before, after = forward_bytes_of(state, costs.counted)
     before, after = ([nbytes + constant for nbytes in each] for each in (before, after))
     records, recording = state.tape.ops, overheads.recording_units(trace)
     replays = costs.ops(records)
@@ -135,7 +135,7 @@ def forward_levels(sizes: Array, born: Array, died: Array, ops: int) -> tuple[Ar
     return after - made, after
 
 
-def _forward_bytes(state: CallState, counted: Accounting) -> tuple[list[int], list[int]]:
+def forward_bytes_of(state: CallState, counted: Accounting) -> tuple[list[int], list[int]]:
     survivors = set(state.survivors)
     buffers = [buffer for buffer in state.tape.buffers if buffer.allocated_at is not None]
     sizes = np.array([counted.of(buffer) for buffer in buffers], np.int64)

@@ -100,7 +100,8 @@ class TiledNodes:
     def add(self, one: Tensor, other: Tensor) -> Returned:
         """As the engine does with two gradients of one tensor."""
         held = _held_by([one, other])
-        return Returned([self.costs.bench.once(lambda: one + other, one.device).description], held)
+        cost = self.costs.bench.once(lambda: one + other, one.device)
+        return Returned([cost.description], held, cost.footprint)
 
     def run(self, node: Any, gradients: list[Tensor | None], dead: Collection[int]) -> Returned:
         """`dead` are the addresses of the gradients that nothing else holds."""
