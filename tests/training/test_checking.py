@@ -341,5 +341,6 @@ def test_gradients_that_are_made_whole_to_be_added_are_foreseen():
     memfit.optimize(model, budget=least, exact=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "memfit: measuring")  # an accelerator's larger tiles
-        model(rows()).backward()
+        for _ in range(2):
+            model(rows()).backward()
     assert_holds(model, least)
