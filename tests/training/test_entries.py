@@ -163,3 +163,15 @@ def test_a_model_pickled_in_format_2_has_its_parts_covered():
     model = torch.load(io.BytesIO(data), weights_only=False).to(device_type())
     model[0](torch.randn(64, 2)).sum().backward()
     assert memfit.report(model).plans_made == 1
+
+
+def test_generating_and_frozen_parts_are_not_recorded(monkeypatch):
+    class Delegates(Autoencoder):
+        def complete(self, x):
+            return self.decoder.complete(x)
+
+    model = memfit.optimize(Delegates(2), budget="8KiB")
+    assert inspect.ismethod(model.complete)
+    monkeypatch.setattr("memfit.tape.tape.MAX_OPS", 1)
+    model.requires_grad_(False)
+    assert model.decoder(rows()).shape == model.decode(rows()).shape

@@ -12,7 +12,6 @@ backward starts, because only then is it known which outputs the caller still ho
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -36,10 +35,9 @@ from memfit.optimizers import readers
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.rules import rule_names
-from memfit.runner import under_hooks
 from memfit.runner.calls import CallSummary, Recording
 from memfit.runner.census import Census
-from memfit.runner.checking.checker import CLOSE_CHECKS, Checker, likely_device
+from memfit.runner.checking.checker import CLOSE_CHECKS, Checker
 from memfit.runner.checking.step import StepCheck, run_checked
 from memfit.runner.module_names import ModuleNames
 from memfit.runner.notices import Notices
@@ -50,6 +48,8 @@ from memfit.runner.refusal import Surroundings, refusal
 from memfit.runner.replay_reads import ReplayReads
 from memfit.runner.report import report_of
 from memfit.runner.settings import Settings
+from memfit.runner.under_hooks import run_under_hooks
+from memfit.runner.waiting import WaitingCalls
 from memfit.runner.whole_step import Caller, WholeStep
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
@@ -93,8 +93,7 @@ class Runner:
         self.checks_steps = not quiet
         self._last: CallSummary | None = None
         self._calls = 0
-        self._waiting: list[tuple[weakref.ref[CallState], CallSummary]] = []
-        """Under `memory`, the calls whose backward passes have not started."""
+        self._waiting = WaitingCalls()
 
     def run(
         self, function: Callable[..., Any], module: nn.Module | None, args: Any, kwargs: Any
@@ -104,12 +103,14 @@ class Runner:
             return function(*args, **kwargs)
         call, caller = partial(function, *args, **kwargs), partial(caller_of, module, args, kwargs)
         if _torch.saved_tensor_hooks_are_set():
-            return self._run_under_hooks(call, caller())
+            return run_under_hooks(
+                partial(run_as_call, None, call), caller, self.settings, self.notices
+            )
         warm_up()
         inputs = Inputs.of(module, args, kwargs)
         with self._lock:
             self._prepare(caller)
-            self._displace_waiting_calls()
+            self._waiting.make_room(self.whole_step.calls)
             inputs = inputs._replace(occupancy=self._found(self.whole_step.before_call(caller)))
             parameters = () if module is None else module.parameters()
             prediction = self._plans.predict(inputs, parameters)
@@ -151,7 +152,7 @@ class Runner:
         names, entry, expected = ModuleNames(module), prediction.entry, prediction.plan
         hooks = ForwardHooks(state, names, plugin_for(prediction.tiling if self._tiles else None))
         known = entry.measurements_of(expected) if entry and expected else None
-        if not (known and known.count >= CLOSE_CHECKS):  # the plan is new, and so are its blocks
+        if not (known and known.calls >= CLOSE_CHECKS):  # the plan is new, and so are its blocks
             self.whole_step.join_free_memory()
         check = self.checker.start(known, inputs.size) if self.checks_steps else None
         first_node = state.tape.first_node = _torch.next_sequence_number()
@@ -212,41 +213,6 @@ class Runner:
             if (decision := call.chosen or call.expected) is None:  # nothing was saved
                 decision = self._plans.decide(call.entry, call.current_planner())
             self.checker.judge(check, call.expectation(decision, self.whole_step.calls))
-
-    def _run_under_hooks(self, call: Callable[[], Any], caller: Caller) -> Any:
-        limit = self.settings.limit
-        if limit.is_given:
-            self.notices.warn(
-                "hooks",
-                "no plan applies inside checkpoint, save_on_cpu or other saved-tensor hooks. "
-                + under_hooks.WAY_OUT,
-            )
-        if not (limit.has_figure and self._would_refuse) or _torch.in_backward():
-            return run_as_call(None, call)
-        module = caller.module
-        weights = [] if module is None else [*module.parameters(), *module.buffers()]
-        device = likely_device([*caller.inputs, *weights[:1]])
-        output, error = under_hooks.run_under_hooks(
-            partial(run_as_call, None, call), limit, device, weights, caller.inputs
-        )
-        if error and self.settings.strict:
-            raise error
-        if error:
-            self.notices.warn("budget", str(error))
-        return output
-
-    def _displace_waiting_calls(self) -> None:
-        """Under `memory`, one call more than the plans have room for makes the others let go."""
-        living = [(state, call) for each, call in self._waiting if (state := each())]
-        waiting = [(state, call) for state, call in living if state.phase is Phase.SEALED]
-        if len(waiting) < self.whole_step.calls:
-            self._waiting = [(weakref.ref(state), call) for state, call in waiting]
-            return
-        for state, call in waiting:
-            call.is_displaced = True
-            deoptimize(state, "another call needs its room")
-            state.abandon_plan()
-        self._waiting = []
 
     def occupancy(self, module: nn.Module | None, args: Any, kwargs: Any) -> Occupancy:
         """For a call that is not recorded. Only `memory` has to know what is beside it."""
@@ -401,7 +367,7 @@ class Runner:
             state.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
         state.seal(partial(self._choose_plan, summary))
         if self.settings.limit.step_bytes:
-            self._waiting.append((weakref.ref(state), summary))
+            self._waiting.add(state, summary)
         return summary
 
     def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:

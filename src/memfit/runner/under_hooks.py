@@ -22,12 +22,17 @@ from memfit.analysis.occupancy import Occupancy
 from memfit.device.backends import most_allocated_bytes
 from memfit.errors import BudgetError
 from memfit.optimizers.miniature import stored_bytes
+from memfit.runner.checking.checker import likely_device
 from memfit.runner.checking.meter import meter_for
 from memfit.runner.limits import Limit, Situation
+from memfit.runner.notices import Notices
+from memfit.runner.settings import Settings
+from memfit.runner.whole_step import Caller
 from memfit.utils.units import format_bytes
 
 IN_FLIGHT = 4
 """Gradients and workspaces in backward, as multiples of the largest saved tensor."""
+HOOKS = "checkpoint, save_on_cpu or other saved-tensor hooks"
 WAY_OUT = "Remove the hooks, or optimize the code around them."
 
 
@@ -48,6 +53,25 @@ class _Saved:
 
 
 def run_under_hooks(
+    call: Callable[[], Any], caller: Callable[[], Caller], settings: Settings, notices: Notices
+) -> Any:
+    if settings.limit.is_given:
+        notices.warn("hooks", f"no plan applies inside {HOOKS}. {WAY_OUT}")
+    would_refuse = settings.strict or notices.is_new("budget")
+    if not (settings.limit.has_figure and would_refuse) or _torch.in_backward():
+        return call()
+    module, inputs = caller()
+    weights = [] if module is None else [*module.parameters(), *module.buffers()]
+    device = likely_device([*inputs, *weights[:1]])
+    output, error = _measured(call, settings.limit, device, weights, inputs)
+    if error and settings.strict:
+        raise error
+    if error:
+        notices.warn("budget", str(error))
+    return output
+
+
+def _measured(
     call: Callable[[], Any],
     limit: Limit,
     device: torch.device,
@@ -82,7 +106,7 @@ def run_under_hooks(
     minimum = outside + max(forward, again) + beside
     name, given = ("memory", limit.step_bytes) if limit.step_bytes else ("budget", room)
     message = (
-        f"No plan applies inside checkpoint, save_on_cpu or other saved-tensor hooks. Without one "
+        f"No plan applies inside {HOOKS}. Without one "
         f"the call takes about {format_bytes(minimum)}, over its {name} of {format_bytes(given)}. "
         f"{WAY_OUT}"
     )

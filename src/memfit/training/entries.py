@@ -11,6 +11,7 @@ Inside a call, all of these step aside.
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import warnings
 import weakref
@@ -36,11 +37,13 @@ WATCHED = 16
 RunnerOf = Callable[[nn.Module], CompilingRunner | None]
 
 
-def _starts_a_call() -> bool:
+def _starts_a_call(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """`checkpoint` runs a part again in backward, where the first run has been planned for."""
-    if not torch.is_grad_enabled() or _torch.in_backward():
+    if not torch.is_grad_enabled() or _torch.in_backward() or inside_a_call() or current_call():
         return False
-    return not inside_a_call() and current_call() is None
+    # A frozen part has no backward pass, and recording it would only cost time.
+    tensors = itertools.chain(tensors_in((args, kwargs)), module.parameters())
+    return any(tensor.requires_grad for tensor in tensors)
 
 
 class CallEntry:
@@ -55,7 +58,7 @@ class CallEntry:
         if torch.compiler.is_compiling():
             return nn_modules.call(self._module(), *args, **kwargs)  # type: ignore[arg-type]
         module = self._called_module()
-        if (runner := self._runner_for(module)) is None:
+        if (runner := self._runner_for(module, args, kwargs)) is None:
             return nn_modules.call(module, *args, **kwargs)
         call = functools.partial(nn_modules.call, module)
         return run_call(runner, call, self.model(), args, kwargs)
@@ -67,12 +70,14 @@ class CallEntry:
         return caller.f_locals["self"] if caller.f_code is _torch.MODULE_CALL else self._module()
 
     @_torch.never_compiled
-    def _runner_for(self, module: nn.Module) -> CompilingRunner | None:
+    def _runner_for(self, module: nn.Module, args: Any, kwargs: Any) -> CompilingRunner | None:
         # An optimized `forward` that is still in its place starts the call itself.
         if isinstance(vars(module).get("forward"), Bound) or module is not self._module():
             return None
         model = self.model()
-        return self._runner_of(model) if model is not None and _starts_a_call() else None
+        if model is None or not _starts_a_call(module, args, kwargs):
+            return None
+        return self._runner_of(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -97,11 +102,11 @@ class MethodEntry(Transient):
     @_torch.never_compiled
     def _runner_for(self, args: Any, kwargs: Any) -> CompilingRunner | None:
         """One that is given no data may set the model up, or load it."""
-        if _starts_a_call() and any(
-            type(t) is not nn.Parameter for t in tensors_in((args, kwargs))
-        ):
-            return self._runner_of(self._owner())
-        return None
+        model = self._owner()
+        if not _starts_a_call(model, args, kwargs):
+            return None
+        has_data = any(type(each) is not nn.Parameter for each in tensors_in((args, kwargs)))
+        return self._runner_of(model) if has_data else None
 
     @property
     def owner(self) -> Owner:

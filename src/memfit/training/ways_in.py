@@ -9,7 +9,9 @@ that is left out still has its submodules covered, one by one.
 
 from __future__ import annotations
 
+import dis
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 
@@ -18,26 +20,35 @@ from torch import nn
 LARGE = 8
 """A submodule counts if it has one part in so many of the parameters, or is one of so many."""
 _NO_SINGLE_CALL = frozenset(
-    ["backward", "manual_backward", "zero_grad", "no_grad", "inference_mode", "decorate_context"]
+    "backward manual_backward zero_grad generate no_grad inference_mode decorate_context".split()  # noqa: SIM905
 )
 """Such a method trains by itself, or generates. `decorate_context` is `@torch.no_grad()`."""
+_LOADS = "LOAD_ATTR", "LOAD_METHOD"
 
 
 def methods_of(model: nn.Module) -> list[str]:
     """Those of its class and its bases, up to the one that has `forward`. Mixins come later."""
-    children, found = {name for name, _ in model.named_children()}, []
+    paths, found = {name for name, _ in model.named_modules(remove_duplicate=False)}, []
     for kind in type(model).__mro__:
         if kind.__module__.startswith("torch."):
             break
         for name, item in vars(kind).items():
             is_own = isinstance(item, FunctionType) and not hasattr(nn.Module, name)
             if is_own and not (name.startswith("_") or inspect.isgeneratorfunction(item)):
-                mentioned = _names_reached(type(model), name)
-                if mentioned & children and not mentioned & _NO_SINGLE_CALL:
+                codes = _codes_reached(type(model), name)
+                mentioned = {each for code in codes for each in (code.co_name, *code.co_names)}
+                uses_a_part = any(path in paths for code in codes for path in _attributes_in(code))
+                if uses_a_part and not mentioned & _NO_SINGLE_CALL:
                     found.append(name)
         if "forward" in vars(kind):
             break
     return [name for name in found if name not in vars(model) and _takes_arguments(model, name)]
+
+
+def _attributes_in(code: CodeType) -> Iterator[str]:
+    """Each whole chain, such as "model.generate", which is a method and not a submodule."""
+    loads = itertools.groupby(dis.get_instructions(code), lambda each: each.opname in _LOADS)
+    return (".".join(each.argval for each in chain) for is_load, chain in loads if is_load)
 
 
 def _takes_arguments(model: nn.Module, name: str) -> bool:
@@ -48,15 +59,15 @@ def _takes_arguments(model: nn.Module, name: str) -> bool:
     )
 
 
-def _names_reached(kind: type, method: str) -> set[str]:
-    """Those in a method's code, and in that of the other methods which it mentions."""
-    found, pending = set[str](), [method]
+def _codes_reached(kind: type, method: str) -> list[CodeType]:
+    """A method's code, and that of the other methods which it mentions."""
+    codes, names, pending = [], {method}, [method]
     while pending:
         for code in _codes_of(inspect.getattr_static(kind, pending.pop(), None), set()):
-            new = {*code.co_names, code.co_name} - found
-            found |= new
-            pending += [name for name in new if not hasattr(nn.Module, name)]
-    return found
+            codes.append(code)
+            pending += [name for name in set(code.co_names) - names if not hasattr(nn.Module, name)]
+            names.update(code.co_names)
+    return codes
 
 
 def _codes_of(function: object, seen: set[int]) -> Iterator[CodeType]:

@@ -32,6 +32,7 @@ from memfit.utils.units import format_bytes
 
 CLOSE_CHECKS = 2
 """For each plan. Its first step starts with nothing kept, and its second is like all later ones."""
+MOST_TRIES = 8
 NEARLY = 0.97
 """Of the room. The next analysis may find a slightly larger minimum, which has to fit too."""
 TOLERANCE, TOLERATED_BYTES = 0.01, 2**15
@@ -58,6 +59,15 @@ class Measurements:
     """The most elements that the inputs have had."""
     nbytes: int | None = None
     """The last peak at that size."""
+    calls: int = 0
+    """How many have started. Some never come to a backward pass that could be read."""
+    largest_tried: int = 0
+
+    def start(self, size: int) -> bool:
+        """Returns whether a call whose inputs have so many elements is to be checked closely."""
+        is_larger, self.largest_tried = size > self.largest_tried, max(size, self.largest_tried)
+        self.calls += 1
+        return is_larger or (self.count < CLOSE_CHECKS and self.calls <= MOST_TRIES)
 
     def at(self, size: int) -> int | None:
         return self.nbytes if size == self.size else None
@@ -122,10 +132,9 @@ class Checker:
     def start(self, known: Measurements | None, size: int) -> StepCheck | None:
         """Before a call whose inputs have so many elements. `known` is of its plan, if any."""
         assert self.device
+        is_close = known is None or known.start(size) or self.is_suspicious
         if _has_company.get() and not self._limit.step_bytes:
             return None
-        is_close = known is None or known.count < CLOSE_CHECKS or size > known.size
-        is_close |= self.is_suspicious
         if not is_close and (backend_of(self.device).is_host or not self._limit.has_figure):
             return None
         if (meter := meter_for(self.device)) is None:
