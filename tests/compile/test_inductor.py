@@ -48,7 +48,8 @@ def test_masks_and_statistics_are_those_of_plain_compiled_code():
     model.load_state_dict(twin.state_dict())
     # Plain compiled code overwrites what it has saved, and so refuses a second backward pass.
     expected = run_step(twin, plain, x)[2]
-    ran_compiled, _, actual = run_step(model, compiled, x, backward_twice)
+    with pytest.warns(UserWarning, match="over its budget"):
+        ran_compiled, _, actual = run_step(model, compiled, x, backward_twice)
     count = len([*model.parameters()])
     assert ran_compiled
     assert_near([each / 2 for each in actual[:count]] + actual[count:], expected, 1e-3)

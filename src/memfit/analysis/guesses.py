@@ -85,7 +85,9 @@ class Guesser:
             # A region's ops tell its memory at a new size better than scaling would.
             reach = 1 if region else REACH
             if (known := known_rise(type(node), details, size, reach, self.at_most)) is not None:
-                rise = known
+                # torch's own nodes come here for their data, which may differ in the next call.
+                may_be_less = not self.at_most or _torch.is_custom(node)
+                rise = known if may_be_less else max(known, rise)
             self.guesses.append(Guess(position, weakref.ref(type(node)), details, size, rise))
         return effect._replace(cost=effect.cost._replace(workspace=rise - returned))
 

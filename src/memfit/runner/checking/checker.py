@@ -241,7 +241,8 @@ class Checker:
         """Where in the step the difference lies is not known."""
         before, room = expected.occupancy.findings, expected.room or 0
         unforeseen = before.unforeseen + taken - expected.planned_bytes
-        if is_over and expected.find_minimum:
+        # Plain PyTorch takes the difference too, so the room of a share is about to grow.
+        if is_over and expected.find_minimum and self._limit.share is None:
             own = expected.find_minimum() - before.unforeseen
             if own + unforeseen > room:
                 # The next call is refused. The size that it names has to hold under any plan.
