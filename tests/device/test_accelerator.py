@@ -169,7 +169,7 @@ def test_host_memory_is_outside_the_budget(device):
     trained_alike(device, model, torch.randn(2048, 128), budget=12 * MIB)
 
 
-def test_a_tuning_workspace_is_not_taken_for_a_lasting_one(device):
+def test_a_tuning_workspace_is_not_taken_for_a_lasting_one(device, monkeypatch):
     """Under `cudnn.benchmark` each thread tunes each new shape once, with a large workspace."""
     local = threading.local()
 
@@ -180,6 +180,7 @@ def test_a_tuning_workspace_is_not_taken_for_a_lasting_one(device):
             torch.empty(64 * MIB, dtype=torch.uint8, device=device)
         return convolve(x, weight, *rest)
 
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     with replaced_kernel("convolution", tuning, device):
         assert trained_alike(device, convnet(), torch.randn(8, 3, 36, 36), budget=0.6).share < 0.62
 

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from meter import settle
 from oracle import assert_identical, snapshot
 from stepping import batch_loss, layers, same_as_plain_step, steps
 from torch import nn, optim
@@ -155,6 +156,7 @@ def test_autograd_is_left_as_it_was():
     first, second = lean(model[0]), lean(model[1])
     memfit.restore(first)
     batch_loss(model).backward()
+    settle(torch.get_default_device())
     assert type(model[1][0].weight) is not nn.Parameter
     del second
     assert parts() == before

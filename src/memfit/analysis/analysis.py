@@ -140,6 +140,7 @@ class Analysis:
         guessed = problems.loss_bytes(graph.roots, counted) if occupancy.outside else 0
         loss = max(guessed, occupancy.findings.loss)
         checksums = Checksums(state, inputs)
+        self.checksum_bytes = checksums.nbytes() * counted.is_worst_case
 
         def measure(counted: Accounting, at_most: bool) -> _Counted:
             costs = Costs(state, bench, counted)
@@ -149,7 +150,7 @@ class Analysis:
             stages = joined(each_node, state, counted)
             nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
-            constant = occupancy.findings.unforeseen + checksums.nbytes() * counted.is_worst_case
+            constant = occupancy.findings.unforeseen + self.checksum_bytes * counted.is_worst_case
             problem, sweeps = problems.costed_problem(
                 state, self.trace, costs, nodes, loss, added, constant
             )

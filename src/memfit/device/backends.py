@@ -91,6 +91,10 @@ class Backend:
         """Whether the transposed ones, and their gradients, are held to fixed algorithms."""
         return False
 
+    def tunes_convolutions(self) -> bool:
+        """Whether each thread tries out algorithms at each new shape, in a large workspace."""
+        return bool(torch.backends.cudnn.benchmark) and not self.is_host
+
     def synchronize(self, device: torch.device) -> None:
         if is_accelerator(device):
             torch.accelerator.synchronize(device)

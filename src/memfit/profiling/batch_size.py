@@ -177,7 +177,8 @@ class _Prober:
             probe.needed = math.ceil(predicted * self._correction)
             if own and decision and decision.planner.budget_bytes is not None:
                 is_share, inner = bool(own.settings.limit.share), planner.budget_bytes or 0
-                probe.refused = own.settings.strict and not decision.fits
+                is_sure = decision.planner.admits(decision.peaks.first)
+                probe.refused = own.settings.strict and not is_sure
                 if not is_share and inner <= probe.limit:  # plans fill it, whatever the size
                     ceiling = inner if own.settings.strict else probe.limit
                     least_load = analysis.least_budget / ceiling

@@ -13,6 +13,7 @@ from memfit import _torch
 from memfit.analysis.checkpoints import Checkpoints
 from memfit.analysis.graph import Graph, is_accumulator
 from memfit.analysis.occupancy import Occupancy
+from memfit.device import backend_of
 from memfit.runner.checking.checker import Expectation
 from memfit.runner.module_names import ModuleNames
 from memfit.runner.planning.cache import CacheEntry, Resized
@@ -110,6 +111,9 @@ class CallSummary:
             room = room and max(room, decision.peaks.first)
         if analysis.trace.is_sharded and not decision.planner.settings.limit.step_bytes:
             room = None  # the weights that FSDP gathers are outside a budget
+        is_new_shape = self.expected is None or self.resized is not None
+        if is_new_shape and analysis.convolves and backend_of(analysis.device).tunes_convolutions():
+            room = None  # no later step at this shape will take as much
         return Expectation(
             self.entry.measurements_of(decision),
             self.size,

@@ -85,7 +85,7 @@ class Expectation(NamedTuple):
     size: int
     planned_bytes: int
     room: int | None
-    """The most that its limit allows the call."""
+    """The most that its limit allows the call. None also if the step says nothing about that."""
     occupancy: Occupancy
     staying_bytes: int = 0
     """Of its gradients and outputs, when it is over."""
@@ -170,6 +170,8 @@ class Checker:
             expected.measurements.add(expected.size, check.rise if check.is_whole else None)
             self.is_suspicious = False
             self._is_alone = check.rise_of_the_pass <= _with_slack(check.rise)
+        if expected.room is None and self._limit.has_figure:
+            return
         has_learnt = self._note_nodes(check, expected)
         if expected.room is None or not self._limit.has_figure:
             return

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from memfit._torch import profiler_events
 from memfit.device import backend_of
 from memfit.device.gauge import PeakWindow, Stats
 from memfit.runtime.native.extension import extension
 
 ROUNDING = 1024
 """A peak that was borrowed may have been given back higher by this much."""
+_open: weakref.WeakSet[_AllocatorMeter] = weakref.WeakSet()
+_lock = threading.Lock()
 
 
 class Reading(NamedTuple):
@@ -21,6 +26,9 @@ class Reading(NamedTuple):
 
 
 class Meter(Protocol):
+    is_shared: bool
+    """Whether another thread's call has been in its readings."""
+
     def read(self, closely: bool = False) -> Reading:
         """`closely` asks that no earlier peak hide the next one. Undo that with `give_back`."""
 
@@ -41,6 +49,8 @@ def meter_for(device: torch.device) -> Meter | None:
 class _HostMeter:
     """Its level is what the threads that read it have allocated since, and not yet freed."""
 
+    is_shared = False
+
     def __init__(self, tally: Any) -> None:
         self._tally = tally
 
@@ -59,10 +69,18 @@ class _AllocatorMeter:
     def __init__(self, device: torch.device) -> None:
         self._device, self._window = device, PeakWindow(device)
         self._hidden_below = 0
+        self._thread, self.is_shared = threading.get_ident(), False
+        with _lock:
+            for other in _open:
+                if other._device == device and other._thread != self._thread:
+                    self.is_shared = other.is_shared = True
+            _open.add(self)
 
     def read(self, closely: bool = False) -> Reading:
         stats = Stats(self._device)
         peak = stats.peak if stats.peak >= self._hidden_below else None
+        # A profiler would show the blocks with which the statistic is put back.
+        closely = closely and not profiler_events.profiler_is_running()
         if closely:
             self._window.restart()
         is_fresh = stats.peak == stats.current or (closely and self._window.is_fresh)
@@ -74,4 +92,5 @@ class _AllocatorMeter:
         self.read()
 
     def close(self) -> None:
-        pass
+        with _lock:
+            _open.discard(self)

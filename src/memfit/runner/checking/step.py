@@ -161,7 +161,7 @@ class StepCheck:
             self._meter.give_back()
         if not (is_retained and self._counts_all):
             self.abandon()
-        if on_end:
+        if on_end and (self._counts_all or not self._meter.is_shared):
             on_end(self)
 
 

@@ -107,7 +107,7 @@ class Planner:
         if self.analysis.at_best is None or not self._step_fits:
             return False
         simulator = Simulator(with_held(self.analysis.at_best, self._held))
-        return self.admits(simulator.peak_of(plan, first_call=True))
+        return self.admits(simulator.peak_of(plan, first_call=True) + self.analysis.checksum_bytes)
 
     def _is_within_memory(self, peak: int) -> bool:
         """Room that was lowered for fragmentation is an aim. Only the user's limit may refuse."""
