@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Self, TypeVar
 
 import torch
@@ -87,3 +89,14 @@ def wait_for_autograd(device: torch.device) -> None:
     with _torch.without_dispatch_modes(), torch.inference_mode(False):
         nothing = torch.empty(0, device=device, requires_grad=True)
         nothing.backward(nothing.detach())
+
+
+@functools.cache
+def wait_for_autograd_at_exit(device: torch.device) -> None:
+    """A thread that lets go of a Python hook while the interpreter ends aborts the process."""
+
+    def wait() -> None:
+        with suppress(RuntimeError):  # the device is lost, or this is a forked child
+            wait_for_autograd(device)
+
+    atexit.register(wait)

@@ -11,6 +11,7 @@ import torch
 from memfit._torch import profiler_events
 from memfit.device import backend_of
 from memfit.device.gauge import PeakWindow, Stats
+from memfit.device.threads import wait_for_autograd_at_exit
 from memfit.runtime.native.extension import extension
 
 ROUNDING = 1024
@@ -68,6 +69,7 @@ class _HostMeter:
 class _AllocatorMeter:
     def __init__(self, device: torch.device) -> None:
         self._device, self._window = device, PeakWindow(device)
+        wait_for_autograd_at_exit(device)
         self._hidden_below = 0
         self._thread, self.is_shared = threading.get_ident(), False
         with _lock:
