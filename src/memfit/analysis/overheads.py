@@ -34,6 +34,8 @@ HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
+COLD_STEPS = 2000
+"""On an accelerator a trace so long does the same, since its records no longer fit those caches."""
 COLD_REPLAY, COLD_PRODUCT = 1.4, 1.05
 """A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't. That
 matters little to matrix products and attention, whose time goes into arithmetic."""
@@ -46,7 +48,7 @@ def recording_units(trace: Trace) -> list[float]:
     """For each op and the tensors that are saved and guarded for it, under any plan."""
     if not trace.steps:
         return []
-    prices = RECORDER if trace.obstacle else FOLLOWER
+    prices = RECORDER if trace.is_slow else FOLLOWER
     saves = [0] * len(trace.steps)
     for pack in trace.packs:
         saves[min(pack.steps_before, len(saves) - 1)] += 1
@@ -57,7 +59,7 @@ def recording_units(trace: Trace) -> list[float]:
         unguarded.difference_update(op.inputs)
         count = prices.op + prices.tensor * (len(op.inputs) + len(op.outputs))
         count += prices.save * saved + prices.guard * len(guarded)
-        if not trace.obstacle and (op.args is None or op.generator or op.note):
+        if not trace.is_slow and (op.args is None or op.generator or op.note):
             count += PYTHON_STEP
         # Once in the forward pass, and once before it is replayed from.
         hashed = 2 * sum(layout.nbytes for layout in guarded if layout.device == HOST)
@@ -67,7 +69,7 @@ def recording_units(trace: Trace) -> list[float]:
 
 
 def replay_units(trace: Trace, op: OpRecord) -> float:
-    if trace.obstacle or op.generator or op.shortcut:
+    if trace.is_slow or op.generator or op.shortcut:
         return RECORDER.replay * _coldness_after(trace, op)
     return FOLLOWER.replay
 
@@ -81,7 +83,10 @@ def replay_factor(trace: Trace, op: OpRecord) -> float:
 
 
 def _coldness_after(trace: Trace, op: OpRecord) -> float:
-    return 1 + (COLD_FACTOR - 1) * _share_of_cache(trace, op)
+    share = _share_of_cache(trace, op)
+    if op.stream is not None:
+        share = min(len(trace.steps) / COLD_STEPS, 1)
+    return 1 + (COLD_FACTOR - 1) * share
 
 
 def _share_of_cache(trace: Trace, op: OpRecord) -> float:

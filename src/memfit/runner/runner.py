@@ -54,6 +54,7 @@ from memfit.runner.whole_step import Caller, WholeStep
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
 from memfit.runtime.native.deoptimize import deoptimize
+from memfit.runtime.native.extension import extension
 from memfit.runtime.native.follower import Follower
 from memfit.runtime.state import CallState, Phase
 from memfit.runtime.watch import OutputWatch
@@ -127,6 +128,7 @@ class Runner:
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         state = CallState(rules, expected.execution_plan if expected else None, HeapWatch(self))
         state.cache.is_first_of_its_kind = entry is None
+        state.stands_for_a_native_call = not self.checks_steps and extension() is not None
         if expected and entry and self.settings.limit.adapts_to_the_device:
             state.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(state))

@@ -95,6 +95,8 @@ class CallState:
         """A `Follower`, while the native one has the call. The tape is empty until it leaves."""
         self.was_deoptimized = False
         self.is_heard_natively = False
+        self.stands_for_a_native_call = False
+        """Whether it is a tool's, whose dispatch mode a real call would not have."""
         self.lower_budget: Callable[[], None] | None = None
         """Under `budget="auto"`, has the next `choose_plan` take less memory than has run out."""
 

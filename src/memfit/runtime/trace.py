@@ -64,8 +64,12 @@ class Trace:
         )
         """The sources to which the forward pass itself has taken a pointer."""
 
-        self.obstacle = _obstacle_in(state)
+        obstacle = _obstacle_in(state)
+        by_a_mode = None if state.is_heard_natively else "it was recorded by a dispatch mode"
+        self.obstacle = by_a_mode or obstacle
         """Why the native follower can't follow it, if so."""
+        self.is_slow = bool(obstacle if state.stands_for_a_native_call else self.obstacle)
+        """Whether such calls go through Python."""
         self.lowered: Any = None
         """The follower's tables, which it makes when it first needs them."""
 
@@ -80,8 +84,6 @@ def _obstacle_in(state: CallState) -> str | None:
     tape, saves = state.tape, state.saves
     held = {v for v in state.replay_inputs.values() if tape.values[v].must_save != COPY}
     handles = (handle for saved in saves if (handle := saved.handle()))
-    if not state.is_heard_natively:
-        return "it was recorded by a dispatch mode"
     if state.hints:
         return "it has hints"
     if state.has_inner_backward:
