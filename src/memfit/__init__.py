@@ -3,6 +3,7 @@
 from memfit import models, nn, plan
 from memfit.errors import BudgetError, MemfitError
 from memfit.inference import optimize_inference
+from memfit.ops.trust import replayable
 from memfit.optimizers import optimize_step
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
 from memfit.reports import Report
@@ -29,6 +30,7 @@ __all__ = [
     "plan",
     "profile",
     "register_rule",
+    "replayable",
     "report",
     "restore",
 ]

@@ -76,8 +76,12 @@ def leave_listening_key() -> None:
     _C._dispatch_tls_set_dispatch_key_included(_LISTENING_KEY, False)
 
 
+def without_listening() -> Any:
+    return _C._SetExcludeDispatchKeyGuard(_LISTENING_KEY, True)
+
+
 @contextmanager
 def without_modes() -> Iterator[None]:
     """Unlike `_torch.without_dispatch_modes`, this leaves tensor subclasses their handlers."""
-    with _disable_current_modes(), _C._SetExcludeDispatchKeyGuard(_LISTENING_KEY, True):
+    with _disable_current_modes(), without_listening():
         yield

@@ -47,6 +47,19 @@ def call_with_hooks(
         raise
 
 
+def call_without_hooks(pack: Callable[[Tensor], Any], work: Callable[[], Result]) -> Result:
+    """If these hooks are the innermost, they are off meanwhile."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    if not hooks or hooks[0] is not pack:
+        return work()
+    try:
+        _autograd._pop_saved_tensors_default_hooks()
+        return work()
+    finally:
+        if not is_innermost(pack):
+            _autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def is_innermost(pack: Callable[[Tensor], Any]) -> bool:
     return bool((hooks := _autograd._top_saved_tensors_default_hooks(True)) and hooks[0] is pack)
 

@@ -28,6 +28,11 @@ def wrapper(kind: type[Subclass], layout: Layout, offset: int) -> Subclass:
     return tensor
 
 
+def wraps_tensors(kind: type) -> bool:
+    """Whether a subclass only holds other tensors, and turns each op into ops on those."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
 def is_batched(tensor: Tensor) -> bool:
     """As a gradient is under `vmap`, and with `is_grads_batched`."""
     return any(map(_C._dispatch_keys(tensor).has, _BATCHED))

@@ -113,7 +113,7 @@ class Bench:
                 return None
             try:
                 measured = self._measure(_cache.get(key), key in self._asked, prepare, device)
-            except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            except Exception as error:  # a kernel in Python may raise anything
                 if is_out_of_memory(error):
                     raise
                 self._refused.add(key)  # the cause may pass, so a later bench tries again

@@ -25,6 +25,7 @@ from memfit import _torch
 from memfit.analysis.graph import Graph, is_accumulator
 from memfit.layout import Layout
 from memfit.ops import kinds, op_info
+from memfit.ops.info import FunctionOp
 from memfit.ops.scratch import is_floating
 from memfit.tape.records import OpRecord, TensorRef
 from memfit.tape.tape import Tape
@@ -152,6 +153,8 @@ def _saved_by(op: OpRecord, needs_grad: list[bool]) -> list[int]:
         others = needs_grad[-2:][::-1] if len(read) > 1 else [False]
         return [value for value, is_needed in zip(read[-2:], others, strict=True) if is_needed]
     slots = _torch.slots_by_op().get(name.replace("_", ""), ())
+    if isinstance(op.func, FunctionOp):  # what it saves is not known
+        return [*read, *op.outputs]
     if op.args is None:
         return [*read, *op.outputs] if slots else []
     names = [argument.name for argument in _torch.schema_of(op.func).arguments]

@@ -35,6 +35,7 @@ class Checksums:
         values, counts = state.tape.values, [math.prod(shape) for shape in inputs]
         others = [*state.replay_inputs.guards_of_copies(), *state.operand_guards]
         self._fixed += [guard.nbytes for guard in others]
+        self._fixed += [rerun.nbytes for rerun in state.tape.reruns]
         for value, guards in state.cache.guards.items():
             for guard in guards.values():
                 layout, count = guard.layout, math.prod(guard.layout.size)

@@ -270,7 +270,8 @@ class Costs:
         written: Collection[int] = (),
     ) -> bool:
         """On the host a kernel that rejects its inputs raises. On an accelerator it is fatal."""
-        if not any(backend_of(ref.layout.device).is_asynchronous for ref in refs):
+        is_aten = "::" not in name  # any other may follow a made-up offset out of bounds
+        if is_aten and not any(backend_of(ref.layout.device).is_asynchronous for ref in refs):
             return True
         real = self.operands.usable(refs, choices[0], written)
         made_up = [ref.layout for ref in refs if ref.value not in real]

@@ -22,6 +22,7 @@ from memfit.analysis.twins import twin_effect
 from memfit.device import HOST
 from memfit.layout import Layout, dense
 from memfit.ops import kinds, op_info
+from memfit.ops.info import FunctionOp
 
 RANDOM_STATE_BYTES = 2**15
 """The copies of the host's that a region keeps and makes."""
@@ -94,7 +95,10 @@ class Guesser:
     def _temporaries_of(self, node: Any) -> int:
         """Those of its forward. A `Function` that works in chunks does so in backward too."""
         ops, (before, after) = self.checkpoints.ops_of(node), self._forward_bytes
-        return max(max(after[ops.start : ops.stop], default=0) - before[ops.stop], 0)
+        records = self.costs.state.tape.ops[ops.start : ops.stop]
+        kernels = [op for op in records if isinstance(op.func, FunctionOp)]
+        workspace = max((cost.workspace for cost in self.costs.ops(kernels)), default=0)
+        return max(max(after[ops.start : ops.stop], default=0) - before[ops.stop], workspace)
 
     @cached_property
     def _forward_bytes(self) -> tuple[list[int], list[int]]:

@@ -16,7 +16,7 @@ from memfit.tape.records import TensorRef
 class Operands:
     def __init__(self, state: CallState) -> None:
         self._tape = state.tape
-        self._real = state.cache.sources | state.cache.whole
+        self._real = state.tape.examples | state.cache.sources | state.cache.whole
         for buffer, storage in state.tape.living():
             self._real[buffer.value.index] = storage
         self._lenders = [
@@ -42,11 +42,16 @@ class Operands:
         real = {ref.value: self._real[ref.value] for ref in refs if ref.value in self._real}
         for ref in refs:
             # A recurrent kernel's backward writes to the bytes that its forward saved.
-            is_changed = ref.value in written or ref.layout.dtype == torch.uint8
+            is_workspace = ref.layout.dtype == torch.uint8 and not self._is_given(ref.value)
+            is_changed = ref.value in written or is_workspace
             is_short = ref.value in real and real[ref.value].nbytes() < _reach(ref)
             if is_changed or is_short or contents.applies_to(ref.layout):
                 real.pop(ref.value, None)
         return real
+
+    def _is_given(self, value: int) -> bool:
+        """As a quantized weight is."""
+        return self._tape.values[value].is_untouched or value in self._tape.examples
 
     def storages(
         self, refs: list[TensorRef], contents: Contents, written: Collection[int] = ()

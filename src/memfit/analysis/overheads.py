@@ -30,6 +30,8 @@ FOLLOWER = Prices(call=150, op=0.7, tensor=0.15, save=1.0, guard=0.5, replay=0.2
 RECORDER = Prices(call=600, op=20, tensor=4, save=10, guard=20, replay=4)
 PYTHON_STEP = 12
 """A step that the follower hands to Python."""
+FOREIGN_STEP = 40
+"""One that runs a kernel from outside ATen, and notes what its replay will need."""
 HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 COLD_BYTES, COLD_FACTOR = 2**20, 3
@@ -61,6 +63,8 @@ def recording_units(trace: Trace) -> list[float]:
         count += prices.save * saved + prices.guard * len(guarded)
         if not trace.is_slow and (op.args is None or op.generator or op.note):
             count += PYTHON_STEP
+        if op.rerun:
+            count += FOREIGN_STEP
         # Once in the forward pass, and once before it is replayed from.
         hashed = 2 * sum(layout.nbytes for layout in guarded if layout.device == HOST)
         units.append(count * _coldness_after(trace, op) + hashed / HASHED_BYTES)
@@ -69,7 +73,7 @@ def recording_units(trace: Trace) -> list[float]:
 
 
 def replay_units(trace: Trace, op: OpRecord) -> float:
-    if trace.is_slow or op.generator or op.shortcut:
+    if trace.is_slow or op.generator or op.shortcut or op.rerun:
         return RECORDER.replay * _coldness_after(trace, op)
     return FOLLOWER.replay
 

@@ -221,8 +221,9 @@ inline Surprise confirm_results(Call& call, const Tensors& operands, const Tenso
   bool is_resized = false;
   for (const Result& expected : step.results) {
     const Tensor& tensor = results[expected.position];
+    bool is_refilled = call.trace->values[expected.value].buffer != expected.value;
     if (!is_ordinary(tensor) || !expected.type.is_that_of(tensor) ||
-        !is_fresh(expected.position, results, operands)) {
+        !(is_refilled || is_fresh(expected.position, results, operands))) {
       return "an op returns another kind of tensor";
     }
     int64_t nbytes = tensor.storage().nbytes();

@@ -126,6 +126,32 @@ class Listener : public std::enable_shared_from_this<Listener> {
     return python_pack_(object);
   }
 
+  // A custom Function that is one step comes through no dispatcher. A schema stands for all of them.
+  static std::shared_ptr<Arguments> capture_function(const std::vector<Tensor>& inputs,
+                                                     const std::string& name) {
+    return std::make_shared<Arguments>(function_op(), Stack{inputs, name});
+  }
+
+  // Calls `run` unless it returns a surprise. `run` has to call `finish_step`.
+  Surprise follow_function(const std::vector<Tensor>& inputs, const std::string& name,
+                           py::function run) {
+    if (has_failed_) {
+      return "an op has failed";
+    }
+    Tensors operands;
+    {
+      c10::impl::ExcludeDispatchKeyGuard not_our_own_ops(DispatchKeySet{kKey, DispatchKey::Python});
+      if (Surprise surprise = start_step(function_op(), Stack{inputs, name}, operands)) {
+        return surprise;
+      }
+    }
+    std::optional<KeepingMarks> marks;
+    keep_marks(marks, operands);
+    auto delegated = scoped<const Tensors*>(delegated_operands_, &operands);
+    run();
+    return nullptr;
+  }
+
   // For the delegate, once it has run the kernel of the step that it was given.
   Surprise finish_step(const std::vector<Tensor>& results) {
     return confirm_results(*call_, *delegated_operands_, Tensors(results.begin(), results.end()));
@@ -171,6 +197,11 @@ class Listener : public std::enable_shared_from_this<Listener> {
   static Mode as_mode(py::object mode) {
     using Object = c10::impl::PyObject_TorchDispatchMode;
     return std::make_shared<Object>(mode.release().ptr(), getPyInterpreter());
+  }
+
+  static const c10::OperatorHandle& function_op() {
+    static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("memfit::function", "");
+    return op;
   }
 
   bool is_following() const { return call_ && call_->is_active; }
@@ -254,26 +285,39 @@ class Listener : public std::enable_shared_from_this<Listener> {
     }
   }
 
+  Surprise start_step(const c10::OperatorHandle& op, Values values, Tensors& operands) {
+    if (Surprise surprise = confirm_operands(*call_, op, values, operands)) {
+      return surprise;
+    }
+    return hold_operands(*call_, call_->trace->steps[call_->steps_done], operands);
+  }
+
+  // A Function may update a statistic, which its replay does not read and so is not told of.
+  void keep_marks(std::optional<KeepingMarks>& marks, const Tensors& operands) {
+    const Step& step = call_->trace->steps[call_->steps_done];
+    if (!step.is_trusted) {
+      return;
+    }
+    marks.emplace();
+    bool is_function = step.arguments->op == function_op();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!is_function || step.operands[i].replayed_from >= 0) {
+        marks->keep(operands[i]);
+      }
+    }
+  }
+
   // After a surprise the op has had no effect, and its arguments are on the stack.
   Surprise try_step(const Dispatch& dispatch) {
     Call& call = *call_;
     Tensors operands;
-    if (Surprise surprise = confirm_operands(call, dispatch.op, dispatch.arguments(), operands)) {
+    if (Surprise surprise = start_step(dispatch.op, dispatch.arguments(), operands)) {
       return surprise;
     }
     const size_t index = call.steps_done;
     const Step& step = call.trace->steps[index];
-    if (Surprise surprise = hold_operands(call, step, operands)) {
-      return surprise;
-    }
-
     std::optional<KeepingMarks> marks;
-    if (step.is_aten) {
-      marks.emplace();
-      for (const Tensor& tensor : operands) {
-        marks->keep(tensor);
-      }
-    }
+    keep_marks(marks, operands);
     if (step.runs_in_python || (step.resizes_in_python && call.own_steps[index])) {
       auto delegated = scoped<const Tensors*>(delegated_operands_, &operands);
       record(dispatch, delegate_);

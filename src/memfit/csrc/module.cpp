@@ -34,6 +34,8 @@ void install(py::object handle_type, py::object passthrough_type, py::object pyt
   // Never destroyed: ops may still run while the process ends.
   auto* library = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&Listener::fallback>());
+  auto* own = new torch::Library(torch::Library::FRAGMENT, "memfit", {}, __FILE__, __LINE__);
+  own->def("function(Tensor[] inputs, str name) -> ()");
 }
 
 // What Python reads when it takes a call over, or hands a surviving tensor to the caller.
@@ -159,6 +161,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("hearing", &Listener::hearing)
       .def("close", &Listener::close)
       .def("pack", &Listener::pack_hook)
+      .def_static("capture_function", &Listener::capture_function)
+      .def("follow_function",
+           [](Listener& listener, const std::vector<Tensor>& inputs, const std::string& name,
+              py::function run) {
+             return translating([&] { return listener.follow_function(inputs, name, run); });
+           })
       .def("finish_step", &Listener::finish_step);
 
   py::class_<Tally>(module, "Tally", py::module_local())

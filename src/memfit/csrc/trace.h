@@ -94,7 +94,7 @@ struct Step {
   int settings, note;
   uint64_t varying;
   std::optional<c10::Stream> stream;
-  bool grad_enabled, can_rerun, is_aten, reads_operands, writes;
+  bool grad_enabled, can_rerun, is_trusted, reads_operands, writes;
   bool runs_in_python, resizes_in_python, replays_in_python;
 
   explicit Step(py::handle record)
@@ -109,7 +109,7 @@ struct Step {
         varying(field<uint64_t>(record, "varying")),
         grad_enabled(field<bool>(record, "grad_enabled")),
         can_rerun(field<bool>(record, "can_rerun")),
-        is_aten(field<bool>(record, "is_aten")),
+        is_trusted(field<bool>(record, "is_trusted")),
         reads_operands(field<bool>(record, "reads_operands")),
         writes(field<bool>(record, "writes")),
         runs_in_python(field<bool>(record, "runs_in_python")),

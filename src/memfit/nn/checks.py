@@ -12,8 +12,8 @@ from torch import Tensor
 from memfit import _torch
 from memfit.nn.branches import as_tensors, check_has_inverse
 from memfit.nn.container_snapshot import ContainerSnapshot
-from memfit.nn.random_state import RandomState
 from memfit.nn.tensor_snapshot import BufferSnapshot
+from memfit.ops.random_state import RandomState
 from memfit.ops.settings import Undo, with_undo
 
 

@@ -37,12 +37,12 @@ from memfit._torch.thread_contexts import call_as_in_forward
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn import fixed_point
 from memfit.nn.callers import PlainCaller, another_result_error
-from memfit.nn.context_snapshot import ContextSnapshot
 from memfit.nn.fixed_point import value_of
 from memfit.nn.record import Replay, Saved, Slot, StepRecord
 from memfit.nn.steps import Activations, InvertibleStep
 from memfit.nn.tensor_snapshot import MutationGuard, MutationGuards
 from memfit.nn.witnesses import LARGE_ERROR, Sketch, repeats_on
+from memfit.ops.context_snapshot import ContextSnapshot
 
 RECOVERIES_PER_WAYPOINT = 4
 """A recovery keeps no waypoint for a distance that so few more of them are likely to cover."""

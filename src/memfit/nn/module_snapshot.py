@@ -24,8 +24,8 @@ from memfit._torch import thread_contexts as contexts
 from memfit.errors import MemfitError, OverwrittenError
 from memfit.nn.branches import Keywords
 from memfit.nn.container_snapshot import ContainerSnapshot
-from memfit.nn.random_state import RandomState
 from memfit.nn.tensor_snapshot import BufferSnapshot, MutationGuards, TensorSnapshot, WeightSnapshot
+from memfit.ops.random_state import RandomState
 from memfit.ops.settings import Undo
 
 

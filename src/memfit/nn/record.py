@@ -14,10 +14,10 @@ from memfit import _torch
 from memfit._torch.saved_hooks import call_with_hooks
 from memfit.errors import OverwrittenError
 from memfit.nn.callers import ReplayingCaller
-from memfit.nn.context_snapshot import ContextSnapshot
 from memfit.nn.steps import Activations
 from memfit.nn.tensor_snapshot import MutationGuard
 from memfit.nn.witnesses import Digest, Sketch
+from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.settings import Undo, with_undo
 
 Saved = list[tuple[Tensor, int]]

@@ -13,12 +13,12 @@ from memfit import _torch
 from memfit.budgets import checked_flag
 from memfit.device import META, capture
 from memfit.nn import branches, hooks
-from memfit.nn.context_snapshot import stop_caching_casts
 from memfit.nn.frame import ReversibleFrame
 from memfit.nn.layers import Coupling
 from memfit.nn.lowering import Lowered, keyword_takers, lower
 from memfit.nn.tensor_snapshot import MutationGuards
 from memfit.nn.walk import Walk
+from memfit.ops.context_snapshot import stop_caching_casts
 from memfit.ops.settings import Undo, with_undo
 
 

@@ -2,11 +2,13 @@
 
     info.py         what an op's schema and tags say: writes, views, randomness
     replayable.py   whether it repeats its bits on a device, and makes the host wait
+    trust.py        on whose word a kernel from outside ATen may run again
     kinds.py        what they leave out, as sets of names: products, reshapes, lookups, ...
     cuts.py         along which dimensions an op can run part by part
     neighbors.py    which rows a convolution, a pooling, a pad or an upsampling reads
     overloads.py    the in-place and `out=` forms of an op
     settings.py     which of torch's settings an op's bits depend on
+    context_snapshot.py, random_state.py    the same for Python code that runs again
     scratch.py      made-up inputs for measuring a kernel
     backward_nodes.py    which gradients read which saved tensor
     work.py         an op's arithmetic, and nominal rates that turn it into seconds

@@ -6,12 +6,12 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from memfit import _torch
-from memfit.ops import kinds, settings
+from memfit.ops import kinds, settings, trust
 
 
 class Role(enum.Enum):
@@ -53,6 +53,8 @@ class OpInfo:
     roles: dict[int | str, Role] = field(default_factory=dict)
     """By position and by name, for the arguments that are not simply read."""
     is_pointwise: bool = False
+    is_listed: bool = False
+    """For a kernel from outside ATen, whether its source is known to memfit: see `trust.py`."""
 
     @property
     def base_name(self) -> str:
@@ -115,6 +117,23 @@ def _base_name(name: str) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+class FunctionOp(NamedTuple):
+    """Stands for a custom `Function` where a step has its op."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"the Function {self.name}"
+
+
+@functools.cache
+def function_info(name: str, is_listed: bool) -> OpInfo:
+    """By the class's name, since a model may define its class anew in each call."""
+    func = FunctionOp(name)
+    info = OpInfo(func, FunctionOp, f"function::{name}", can_rerun=True, is_listed=is_listed)
+    return _known.setdefault(id(func), info)
+
+
 def _read_schema(func: Any) -> OpInfo:
     schema = _torch.schema_of(func)
     if schema is None:
@@ -136,6 +155,7 @@ def _read_schema(func: Any) -> OpInfo:
     if is_aten and name in kinds.LOOKUPS:
         roles[0] = Role.LOOKUP
     is_view = is_aten and (func.is_view or reshapes or name in kinds.UNDECLARED_VIEWS)
+    can_rerun = not resizes and name not in kinds.STATEFUL | {"lift_fresh"}
     return OpInfo(
         func=func,
         kernel=_torch.kernel_of(func) if is_aten else func,
@@ -144,13 +164,14 @@ def _read_schema(func: Any) -> OpInfo:
         is_view=is_view and name != "lift_fresh",
         reshapes_in_place=reshapes,
         is_random=is_random,
-        switches=settings.group_of(name, func.tags),
+        switches=settings.group_of(name, func.tags) if is_aten else settings.ANY_OP,
         has_data_dependent_shape=torch.Tag.dynamic_output_shape in func.tags,
-        can_rerun=is_aten and not resizes and name not in kinds.STATEFUL | {"lift_fresh"},
+        can_rerun=can_rerun if is_aten else trust.is_functional(func),
         returns_a_number=any("Tensor" not in str(each.type) for each in schema.returns),
         positions={argument.name: place for place, argument in enumerate(schema.arguments)},
         roles=roles,
         is_pointwise=torch.Tag.pointwise in func.tags or (is_aten and base in kinds.ACTIVATIONS),
+        is_listed=trust.is_listed(func),
     )
 
 

@@ -33,6 +33,8 @@ def why_not_replayable(
 def may_race(info: OpInfo, args: Arguments, kwargs: dict[str, Any], device: torch.device) -> bool:
     """Whether it takes some setting to make this call of the op repeat."""
     name = info.base_name
+    if not info.is_aten:  # `trust.py` decides
+        return False
     if backend_of(device).is_host:
         return name in kinds.RACING
     if name in kinds.SCANS:

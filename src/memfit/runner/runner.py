@@ -53,6 +53,7 @@ from memfit.runner.waiting import WaitingCalls
 from memfit.runner.whole_step import Caller, WholeStep
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
+from memfit.runtime.functions import catch_functions
 from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.extension import extension
 from memfit.runtime.native.follower import Follower
@@ -108,6 +109,7 @@ class Runner:
                 partial(run_as_call, None, call), caller, self.settings, self.notices
             )
         warm_up()
+        catch_functions()
         inputs = Inputs.of(module, args, kwargs)
         with self._lock:
             self._prepare(caller)

@@ -229,6 +229,8 @@ class ActivationCache:
         for tensor in marked:
             if not is_marked(tensor):
                 restore_mark(tensor)
+        if rerun := op.own_rerun():
+            rerun.verify(tensors, may_wait=self.is_first_of_its_kind)
         for (position, value), layout in zip(op.created, op.layouts):  # noqa: B905
             tensor = tensors[position]
             if (
@@ -297,7 +299,7 @@ class ActivationCache:
                     "Change it after the backward pass, give the model a copy, or pass "
                     "recompute=False."
                 )
-            if not op.written and is_marked(tensor):
+            if is_marked(tensor) and all(old != ref.value for old, _ in op.written):
                 marked.append(tensor)
         return marked
 

@@ -229,7 +229,9 @@ class Recomputer:
         for each in handles:
             each.ready = storages[each.saved.buffer.value.index]
         if nodes[node].may_write:
-            self._lend(handles)
+            self._lend(
+                [h for h in handles if h.saved.buffer.value.index not in plan.trace.constants]
+            )
         if _torch.graph_is_retained():
             state.served = [each.saved.handle for each in handles]
         elif not (plan.requests or state.loans or streams.others_among(state.tape.streams)):

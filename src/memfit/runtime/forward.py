@@ -88,7 +88,8 @@ class ForwardHooks:
         self.module_name, self.recomputer = module_name, Recomputer(state)
         self.hold_for_replay = state.replay_inputs.hold
         self.hold_copy = state.replay_inputs.hold_copy
-        self._listening: Listening | None = None
+        self.listening: Listening | None = None
+        """While the model runs."""
 
     def run(self, function: Callable[[], Any], recompute: bool) -> tuple[Any, Phase]:
         """The function's result, and the phase in which the forward pass ended."""
@@ -107,12 +108,12 @@ class ForwardHooks:
             return output
 
         try:
-            self._listening = listening
+            self.listening = listening
             if plugin:
                 plugin.start(self, listening)
             output = listening.run(recorded)
         finally:
-            self._listening = None  # it holds the recorder, and that holds this object
+            self.listening = None  # it holds the recorder, and that holds this object
             if plugin:
                 plugin.close()
             if follower:
@@ -137,8 +138,8 @@ class ForwardHooks:
     def become_a_mode(self, reason: str) -> None:
         """Hear the rest of the call's ops as a dispatch mode."""
         deoptimize(self.state, reason)
-        if self._listening:
-            self._listening.become_a_mode()
+        if self.listening:
+            self.listening.become_a_mode()
 
     def abandon_plan(self) -> None:
         deoptimize(self.state, "its plan is abandoned")
@@ -225,12 +226,12 @@ class ForwardHooks:
 
     # What the recorder reports
 
-    @property
-    def has_plan(self) -> bool:
-        return self.state.plan is not None
+    def planned_step(self) -> OpRecord | None:
+        steps = self.state.plan.trace.steps if self.state.plan else ()
+        return steps[len(self.tape.ops)] if len(self.tape.ops) < len(steps) else None
 
     def captured_arguments(self) -> Any:
-        return self._listening and self._listening.captured_arguments()
+        return self.listening and self.listening.captured_arguments()
 
     def before_op(self, func: Any) -> None:
         state, index = self.state, len(self.tape.ops)
@@ -416,7 +417,8 @@ class ForwardHooks:
 
     def _unmark_unguarded(self) -> None:
         for buffer, storage in self.tape.living():
-            if buffer.allocated_at is not None and buffer.value.index not in self.cache.guards:
+            is_own = buffer.allocated_at is not None or not buffer.value.is_source
+            if is_own and buffer.value.index not in self.cache.guards:
                 marks.unmark(storage)
 
 

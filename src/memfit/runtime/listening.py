@@ -20,6 +20,7 @@ from memfit.runtime import handles
 from memfit.runtime.native.delegate import Delegate
 from memfit.runtime.native.extension import extension
 from memfit.runtime.native.follower import Follower
+from memfit.tape.functions import Forward
 from memfit.tape.recorder import Recorder
 
 
@@ -35,6 +36,10 @@ class Listening:
         self._recorder = recorder
         self._mode: _torch.DispatchMode = recorder
         self._follower: Follower | None = None
+        self._delegate: Delegate | None = None
+        self._function_arguments: Any = None
+        self.is_in_function = False
+        """Whether a `Function` is running as one step."""
         module = extension()
         self._native = module and module.Listener(recorder, pack, become_a_mode)
         self._pack = self._native.pack if module else pack
@@ -46,8 +51,8 @@ class Listening:
 
     def follow(self, follower: Follower, server: handles.Server) -> None:
         self._follower = follower
-        delegate = Delegate(follower, self._native, self._recorder)
-        self._native.follow(follower.native, delegate, server)
+        self._delegate = Delegate(follower, self._native, self._recorder)
+        self._native.follow(follower.native, self._delegate, server)
 
     def put_in_front(self, mode: _torch.DispatchMode, first_step: int) -> None:
         """`mode` gets each op first. In a followed call it does so only from that step on."""
@@ -77,7 +82,7 @@ class Listening:
             self._native.close()
         self._mode.__exit__()
         # The mode in front refers to this object.
-        self._mode, self._follower = self._recorder, None
+        self._mode, self._follower, self._delegate = self._recorder, None, None
 
     def become_a_mode(self) -> None:
         if self._native:
@@ -87,7 +92,26 @@ class Listening:
             self._mode.enter_as_outermost()
 
     def captured_arguments(self) -> Any:
-        return self._native and self._native.arguments
+        return self._native and (self._function_arguments or self._native.arguments)
+
+    def run_function(
+        self, forward: Forward, operands: list[Tensor], ctx: Any, work: Callable[[], Any]
+    ) -> Any:
+        """Have the follower or the recorder take a `Function`'s `forward` as one step."""
+        # A graph that it builds for itself is none of the call's.
+        work = functools.partial(saved_hooks.call_without_hooks, self._pack, work)
+        try:
+            self.is_in_function = True
+            if self._native:
+                self._function_arguments = self._native.capture_function(operands, forward.switches)
+            delegate = (
+                self._delegate if self._follower and self._follower.native.is_active else None
+            )
+            if delegate and (outputs := delegate.follow_function(forward, operands, ctx, work)):
+                return outputs[0]
+            return self._recorder.record_function(forward, operands, ctx, work)
+        finally:
+            self.is_in_function, self._function_arguments = False, None
 
     # For the mode in front
 

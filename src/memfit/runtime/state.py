@@ -91,6 +91,9 @@ class CallState:
 
         self.first_tiled_step = 0
 
+        self.region: Any = None
+        """The `checkpoint` region that the forward pass is in, if it is seen through."""
+
         self.follower: Any = None
         """A `Follower`, while the native one has the call. The tape is empty until it leaves."""
         self.was_deoptimized = False

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.device import backend_of
+from memfit.ops.info import FunctionOp
 from memfit.runtime.state import CallState, Pack
 from memfit.tape.marks import storage_is_marked
 from memfit.tape.records import OpRecord
@@ -46,6 +47,12 @@ class Trace:
         self.needed = frozenset(b.value.index for b in state.saves_on if state.is_needed(b))
         self.ways = {buffer.value.index: state.way_to_store(buffer) for buffer in state.saves_on}
         self.encoded = frozenset(cache.stored)
+
+        functions = (step for step in self.steps if isinstance(step.func, FunctionOp))
+        reads = (read for step in functions for read in step.call[2])
+        self.constants = frozenset(value for value, _, requires_grad in reads if not requires_grad)
+        """What replayable `Function`s read and give no gradient, such as RoPE's angles. Many nodes
+        save each, and a backward that wrote over one would fail under `checkpoint` too."""
 
         # What replays read and can't recompute
         self.replay_inputs = state.replay_inputs.values()

@@ -26,8 +26,8 @@ class TensorArgument:
 
 
 class Listener(Protocol):
-    @property
-    def has_plan(self) -> bool: ...
+    def planned_step(self) -> OpRecord | None:
+        """The one that a plan has next."""
 
     def before_op(self, func: Any) -> None: ...
 
@@ -42,7 +42,8 @@ class Listener(Protocol):
     def on_value(self, buffer: Buffer, storage: UntypedStorage) -> None:
         """An op has made a buffer, or written to it."""
 
-    def before_write(self, buffer: Buffer, storage: UntypedStorage) -> None: ...
+    def before_write(self, buffer: Buffer, storage: UntypedStorage, intact: bool = True) -> None:
+        """It is no longer `intact` if the write has come unannounced."""
 
     def require_saving(self, buffer: Buffer, storage: UntypedStorage, reason: str) -> None:
         """A buffer may have been written to, and no op says how."""

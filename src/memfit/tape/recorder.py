@@ -4,13 +4,14 @@ Each op runs as usual, and goes on the tape with what is needed to run it again.
 only if the tape can vouch for all that it reads. Any other result *must be saved*:
 
     a = x.sin()          # replayable: `x` is a source, and the listener holds and guards it
-    b = my_kernel(a)     # must be saved: an op from outside ATen may not repeat itself
+    b = Kernel.apply(a)  # must be saved, if it works through pointers and nobody vouches for it
     c = b.cos()          # replayable only if `b` is held anyway, or is tiny
     c.numpy()            # may be a write, so `c` gets a new value that must be saved
 
 So must the results of ops that may not repeat their bits or make the host wait, those of ops on
-sparse or subclassed tensors, the arguments of collectives, and whatever Inductor's code or
-inference mode makes or is handed, since the tape does not see their work.
+sparse tensors, the arguments of collectives, and whatever Inductor's code or inference mode makes
+or is handed, since the tape does not see their work. `foreign.py` has the kernels from outside
+ATen. A subclass that wraps other tensors is recorded by the ops on those.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
@@ -27,18 +28,21 @@ import torch
 from torch import Tensor
 
 from memfit import _torch
+from memfit._torch.subclasses import wraps_tensors
 from memfit.device import HOST, backend_of
 from memfit.device.streams import stream_of
 from memfit.layout import Layout
-from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings
+from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings, trust
 from memfit.ops.replayable import why_not_replayable
 from memfit.ops.shortcuts import Shortcut, shortcut_for
 from memfit.tape import marks, randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
-from memfit.tape.foreign import run_foreign
+from memfit.tape.foreign import ForeignRun, Operand, call_foreign_op, note_examples, roles_of
+from memfit.tape.functions import Forward, Inside, results_of
 from memfit.tape.listener import Listener, TensorArgument
 from memfit.tape.records import SCRATCH, SHAPE_ONLY, OpRecord, TensorRef
-from memfit.tape.replay import returned_tensors
+from memfit.tape.replay import returned_tensors, unheard
+from memfit.tape.rerun import Rerun
 from memfit.tape.sharding import LEAVES_A_UNIT, Units
 from memfit.tape.tape import Tape
 
@@ -73,6 +77,8 @@ class Recorder(_torch.DispatchMode):
         self.last_result: weakref.ref[Tensor] | None = None
         self._units = Units(tape)
         self._is_gathering = False
+        self.inside: Inside | None = None
+        """Set while a `Function` runs that is one step. Its own ops stay off the tape."""
         self._thread = get_ident()
 
     @_torch.never_compiled
@@ -81,9 +87,19 @@ class Recorder(_torch.DispatchMode):
     ) -> Any:
         if get_ident() != self._thread:
             self._note_thread()
+        if any(map(wraps_tensors, types)):
+            return NotImplemented  # its own handler runs, and its real ops come here again
         if self.last_result is not None:
             self.announce_node()
         info, kwargs = op_info(func), kwargs or {}
+        if self.inside:
+            result = (
+                info.kernel(*args, **kwargs)
+                if info.is_aten
+                else call_foreign_op(info, args, kwargs)
+            )
+            self.inside.note(info, args, kwargs, result)
+            return result
         if info.is_view and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             return _run_view(info, args, kwargs)
         return self._dispatch(info, args, kwargs)
@@ -120,6 +136,11 @@ class Recorder(_torch.DispatchMode):
     ) -> Any:
         self.listener.before_op(info.func)
         invocation = self._invocation(info, args, kwargs, checks_marks=True)
+        if not info.is_aten:
+            run = self._start_foreign(invocation, None)
+            result = self._attempt(invocation, call_foreign_op, info, args, kwargs)
+            self._finish_foreign(invocation, run, returned_tensors(result), must_save)
+            return result
         arguments, device = invocation.arguments, invocation.device
         are_ordinary = invocation.are_ordinary
         self._start(invocation)
@@ -150,6 +171,123 @@ class Recorder(_torch.DispatchMode):
         can_rerun &= generator is not None or not draws(info, args, kwargs)
         self._end(invocation, returned_tensors(result), _why_not_replayed(invocation), can_rerun)
 
+    # Kernels from outside ATen
+
+    def record_function(
+        self, forward: Forward, operands: list[Tensor], ctx: Any, work: Callable[[], Any]
+    ) -> Any:
+        """All of a `Function`'s `forward` as one step. It is called outside any handler."""
+
+        def start() -> tuple[Invocation, ForeignRun, list[writes.WriteGuard]]:
+            self.announce_node()
+            self.listener.before_op(forward.info.func)
+            args = operands, forward.constants
+            invocation = self._invocation(forward.info, args, {}, checks_marks=True)
+            hidden = [] if self._is_planned(invocation) else forward.hidden_tensors()
+            for tensor in hidden:
+                inside.note_outsider(tensor.untyped_storage(), is_written=False)
+            guards = [writes.WriteGuard(tensor, trusts_mark=False) for tensor in hidden]
+            return invocation, self._start_foreign(invocation, forward), guards
+
+        def finish(output: Any) -> None:
+            if any(guard.is_broken() for guard in guards):
+                inside.problem = "it writes to a tensor that is not one of its arguments"
+            if inside.problem:
+                trust.distrust(forward.function, inside.problem)
+                run.rerun = None
+            results, returned = results_of(output, ctx), returned_tensors(output)
+            self._finish_foreign(invocation, run, results, None, returned)
+
+        inside = unheard(Inside, self.tape, operands)
+        invocation, run, guards = unheard(start)
+        try:
+            self.inside = inside
+            output = self._attempt(invocation, work)
+        finally:
+            self.inside = None
+        unheard(finish, output)
+        return output
+
+    def _is_planned(self, invocation: Invocation) -> OpRecord | None:
+        """The plan's step, if that is this kernel on the same values."""
+        planned = self.listener.planned_step()
+        if planned is None or planned.func is not invocation.info.func:
+            return None
+        values = [argument.value.index for argument in invocation.arguments]
+        return planned if values == [value for value, _, _ in planned.call[2]] else None
+
+    def _start_foreign(self, invocation: Invocation, forward: Forward | None) -> ForeignRun:
+        info, arguments = invocation.info, invocation.arguments
+        planned = self._is_planned(invocation)
+        self._set_roles(invocation, planned.roles if planned else roles_of(arguments, forward))
+        self._start(invocation)
+        kernel = forward.function if forward else info.func
+        can_rerun = info.can_rerun and invocation.are_ordinary and not trust.is_distrusted(kernel)
+        if can_rerun and not planned:
+            note_examples(self.tape, arguments)
+        operands = [Operand(a.tensor, a.role, a.value.op is not None) for a in arguments]
+        run = ForeignRun(info, operands, forward, can_rerun, is_known=bool(planned))
+        if not self.must_save:
+            run.prepare_trial()
+        return run
+
+    def _finish_foreign(
+        self,
+        invocation: Invocation,
+        run: ForeignRun,
+        results: list[Tensor],
+        must_save: str | None,
+        returned: Sequence[Tensor] = (),
+    ) -> None:
+        unannounced = run.finish(results, returned)
+        run.try_again(invocation.args, invocation.kwargs)
+        self._end_foreign(invocation, results, unannounced, run.rerun, must_save)
+
+    def record_finished_foreign(
+        self,
+        info: OpInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        results: list[Tensor],
+        run: ForeignRun,
+        unannounced: list[int],
+    ) -> None:
+        """As `record_finished`."""
+        invocation = self._invocation(info, args, kwargs, checks_marks=False)
+        self._set_roles(invocation, run.roles)
+        written = [at for at, role in enumerate(run.roles) if role in WRITES]
+        self._end_foreign(invocation, results, [*written, *unannounced], run.rerun, None)
+
+    def _end_foreign(
+        self,
+        invocation: Invocation,
+        results: list[Tensor],
+        unannounced: list[int],
+        rerun: Rerun | None,
+        must_save: str | None,
+    ) -> None:
+        for argument in [invocation.arguments[position] for position in unannounced]:
+            argument.role, argument.value.overwritten_at = Role.UPDATE, len(self.tape.ops)
+            # If replays can't do without what it held, they have to find its guard broken.
+            is_irreplaceable = bool(argument.value.must_save)
+            self.listener.before_write(argument.buffer, argument.storage, is_irreplaceable)
+        self._set_roles(invocation, [argument.role for argument in invocation.arguments])
+        if not invocation.are_ordinary:
+            self._require_saving_all(invocation.arguments)
+        if rerun:
+            self.tape.reruns.append(rerun)
+            invocation.op.rerun = weakref.ref(rerun)
+        must_save = must_save or _why_not_replayed(invocation)
+        self._end(invocation, results, must_save, can_rerun=rerun is not None)
+
+    @staticmethod
+    def _set_roles(invocation: Invocation, roles: Sequence[Role]) -> None:
+        for argument, role in zip(invocation.arguments, roles, strict=True):
+            argument.role = role
+        invocation.written = _written_among(invocation.arguments)
+
+    # Any op
+
     def _invocation(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
     ) -> Invocation:
@@ -157,7 +295,7 @@ class Recorder(_torch.DispatchMode):
         func, grad_enabled = info.func, torch.is_grad_enabled()
         inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
         op = OpRecord(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
-        written = list({a.buffer: a for a in arguments if a.role in WRITES}.values())
+        written = _written_among(arguments)
         devices = [argument.layout.device for argument in arguments]
         device = kwargs.get("device") or next((each for each in devices if each != HOST), HOST)
         op.stream = stream_of(device)
@@ -197,25 +335,25 @@ class Recorder(_torch.DispatchMode):
 
     def _run(self, invocation: Invocation, generator: torch.Generator | None) -> Any:
         """Call the kernel. What it only reads comes out as marked as it went in."""
-        op, info, arguments = invocation.op, invocation.info, invocation.arguments
-        marked = [a.tensor for a in arguments if marks.is_marked(a.tensor)] if info.is_aten else []
-        try:
-            if not info.is_aten:
-                inputs = [(each.tensor, each.value.op is not None) for each in arguments]
-                run = functools.partial(_call_kernel, invocation, None)
-                return run_foreign(info.name, run, inputs, self.listener.has_plan)
-            if invocation.written:
-                result = _call_kernel(invocation, generator)
-            else:
-                result = self.listener.making_room(_call_kernel, invocation, generator)
-        except Exception:  # the model may catch it and go on, with a tensor half written
-            invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
-            self._end(invocation, [], f"{info.name} failed", can_rerun=False)
-            raise
+        marked = [each.tensor for each in invocation.arguments if marks.is_marked(each.tensor)]
+        run = functools.partial(_call_kernel, invocation, generator)
+        if invocation.written:
+            result = self._attempt(invocation, run)
+        else:
+            result = self._attempt(invocation, self.listener.making_room, run)
         for tensor in marked:
             if not marks.is_marked(tensor):
                 marks.restore_mark(tensor)
         return result
+
+    def _attempt(self, invocation: Invocation, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return work(*args)
+        except Exception:  # the model may catch it and go on, with a tensor half written
+            op = invocation.op
+            invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
+            unheard(self._end, invocation, [], f"{invocation.info.name} failed", False)
+            raise
 
     def _end(
         self, invocation: Invocation, results: list[Tensor], must_save: str | None, can_rerun: bool
@@ -242,6 +380,9 @@ class Recorder(_torch.DispatchMode):
         updated = [argument for argument in written if argument.role is not Role.TRACK]
         if written and self._is_gathering:
             must_save = must_save or "FSDP gathers it"
+        refilled = None if must_save or self.must_save else _refilled(invocation, results)
+        if refilled:
+            updated = []
         for argument in updated:
             must_save = must_save or argument.value.must_save
         must_save = must_save or self.must_save
@@ -250,7 +391,7 @@ class Recorder(_torch.DispatchMode):
         result_bytes = sum(tensor.untyped_storage().nbytes() for tensor in fresh.values())
         result_bytes += sum(argument.buffer.nbytes for argument in written)
         is_replayable = bool(fresh or written) and not must_save
-        refs, lacking = self._refs(invocation.arguments, result_bytes, is_replayable)
+        refs, lacking = self._refs(invocation.arguments, result_bytes, is_replayable, refilled)
         if lacking:
             must_save = lacking if lacking.startswith(DERIVED) else f"{DERIVED} ({lacking})"
         op.shortcut = None if must_save else shortcut_for(op.func, invocation.args)
@@ -260,6 +401,11 @@ class Recorder(_torch.DispatchMode):
         self._add_fresh(fresh.values(), origin, must_save)
         for each in written:
             self._add_written(each, origin, must_save)
+        if refilled and not must_save:
+            # Its replay makes a new tensor, and leaves the model's own alone.
+            fresh, value = {0: refilled.tensor}, refilled.buffer.value
+            value.op, value.is_source, value.keepable = origin, False, False
+            _torch.make_copy_on_write(refilled.tensor)
         op.created = tuple(zip(fresh, itertools.count(first)))
         op.written = tuple([(a.value.index, a.buffer.value.index) for a in updated])
         op.refs = (*refs, op.note) if op.note else tuple(refs)
@@ -295,13 +441,17 @@ class Recorder(_torch.DispatchMode):
         return dict(found.values())
 
     def _refs(
-        self, arguments: list[TensorArgument], result_bytes: int, for_replay: bool
+        self,
+        arguments: list[TensorArgument],
+        result_bytes: int,
+        for_replay: bool,
+        refilled: TensorArgument | None,
     ) -> tuple[list[TensorRef], str | None]:
         """A reference for each argument, and the `must_save` of one that a replay would lack."""
         refs, lacking = [], None
         for argument in arguments:
             value = argument.value.index
-            if argument.role is Role.SHAPE or argument.role is Role.TRACK:
+            if argument.role in (Role.SHAPE, Role.TRACK) or argument is refilled:
                 value = SHAPE_ONLY if argument.role is Role.SHAPE else SCRATCH
             elif argument.value.must_save and for_replay and not lacking:
                 held = self.listener.hold_for_replay(argument, result_bytes)
@@ -330,6 +480,10 @@ class Recorder(_torch.DispatchMode):
             self.tape.set_value(buffer, None, must_save).is_gathered = True
         elif argument.role is Role.TRACK:
             self.tape.set_value(buffer, None, "it is a running statistic")
+        elif buffer.allocated_at is None and argument.value.op is not None and not must_save:
+            value = self.tape.set_value(buffer, origin, None)  # it was refilled before
+            value.is_source = value.keepable = False
+            _torch.make_copy_on_write(tensor)
         elif buffer.allocated_at is None or origin is None:
             self.tape.set_value(buffer, None, must_save)
         else:
@@ -340,6 +494,25 @@ class Recorder(_torch.DispatchMode):
     def _require_saving_all(self, arguments: list[TensorArgument]) -> None:
         for argument in arguments:
             self.listener.require_saving(argument.buffer, argument.storage, SHARED)
+
+
+def _written_among(arguments: list[TensorArgument]) -> list[TensorArgument]:
+    return list({each.buffer: each for each in arguments if each.role in WRITES}.values())
+
+
+def _refilled(invocation: Invocation, results: list[Tensor]) -> TensorArgument | None:
+    """A buffer from before the call that the op overwrites whole, as in `slot.copy_(weight)`.
+
+    What it held does not matter then, so it is no obstacle to a replay.
+    """
+    if len(invocation.written) != 1 or len(results) != 1:
+        return None
+    target = invocation.written[0]
+    is_whole = target.layout.is_dense and target.layout.nbytes == target.buffer.nbytes
+    is_unread = sum(each.buffer is target.buffer for each in invocation.arguments) == 1
+    is_filled = target.role is Role.FILL and is_whole and is_unread
+    is_result = results[0].untyped_storage() is target.storage and target.storage.resizable()
+    return target if target.buffer.allocated_at is None and is_filled and is_result else None
 
 
 def _why_not_replayed(invocation: Invocation) -> str | None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import UntypedStorage
@@ -20,6 +20,9 @@ from memfit.layout import Layout
 from memfit.ops import Role
 from memfit.ops.settings import Snapshot
 from memfit.ops.shortcuts import Shortcut
+
+if TYPE_CHECKING:
+    from memfit.tape.rerun import Rerun
 
 SHAPE_ONLY, SCRATCH = -1, -2
 """In a `TensorRef`, for an argument that is never read, and for one that is only written."""
@@ -104,6 +107,8 @@ class OpRecord:
     settings: Snapshot = ()
     generator: torch.Generator | None = None
     """A copy of the generator as the op found it."""
+    rerun: weakref.ref[Rerun] | None = None
+    """For a kernel from outside ATen. It dies with its call, and a trace's steps live on."""
     stream: torch.Stream | None = None
     shortcut: Shortcut | None = None
     note: TensorRef | None = None
@@ -120,6 +125,13 @@ class OpRecord:
     def result(self) -> Hashable:
         """With `call`, what tells this op from that of another pass."""
         return self.replayable, self.layouts
+
+    def own_rerun(self) -> Rerun | None:
+        if self.rerun is None:
+            return None
+        rerun = self.rerun()
+        assert rerun, "this step is another call's"
+        return rerun
 
     @property
     def outputs(self) -> tuple[int, ...]:

@@ -39,6 +39,12 @@ def replaying(work: Callable[..., Result], *args: Any) -> Result:
             _torch.set_grad_enabled(grad_enabled)
 
 
+def unheard(work: Callable[..., Result], *args: Any) -> Result:
+    """For memfit's own work amid the model's, outside a mode's handler."""
+    with _torch.without_dispatch_modes():
+        return replaying(work, *args)
+
+
 def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tensor]:
     """All that the op returns. It writes to the values that it wrote to the first time."""
     assert op.args is not None
@@ -50,12 +56,16 @@ def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tens
     args, kwargs, info = _filled_in(op.args, tensor_for), op.kwargs, op_info(op.func)
     if kwargs:
         kwargs = dict(zip(kwargs, _filled_in(kwargs.values(), tensor_for), strict=True))
-    if op.generator is None and settings.still_hold(op.settings):
+    rerun = op.own_rerun()
+    if op.generator is None and rerun is None and settings.still_hold(op.settings):
         result = info.kernel(*args, **kwargs)
         return [result] if type(result) is Tensor else returned_tensors(result)
 
     def run(undo: settings.Undo) -> Any:
         settings.apply(op.settings, undo)
+        if rerun:
+            operands = returned_tensors([*args, *kwargs.values()])
+            return rerun.run(operands, lambda: returned_tensors(info.kernel(*args, **kwargs)))
         if op.generator is None:
             return info.kernel(*args, **kwargs)
         return randomness.run_again(info, tuple(args), kwargs, op.generator)

@@ -16,6 +16,7 @@ from memfit import _torch
 from memfit.errors import MemfitError
 from memfit.tape import marks
 from memfit.tape.records import Buffer, OpRecord, ValueRecord
+from memfit.tape.rerun import Rerun
 
 COPY = "it is a copy"
 MAX_OPS = 250_000
@@ -40,6 +41,10 @@ class Tape:
         """The sequence number of the call's first autograd node."""
         self.nodes_by_thread: dict[int, range] = {}
         """The sequence numbers of the nodes that were made on other threads than the call's."""
+        self.reruns: list[Rerun] = []
+        self.examples: dict[int, UntypedStorage] = {}
+        """Copies of the small values of whole numbers that kernels from outside ATen have read.
+        Made-up ones might be offsets that lead out of bounds, so these are for measuring."""
         self.by_address: dict[int, Buffer] = {}
         self.dead: list[StorageRef] = []
         # No Python code may run in a weak reference's callback: it would swallow a Ctrl-C.
@@ -142,4 +147,5 @@ class Tape:
         for buffer in self.buffers:
             buffer.storage = None
         self.by_address.clear()
+        self.examples.clear()
         self.dead.clear()

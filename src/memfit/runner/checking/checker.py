@@ -217,7 +217,7 @@ class Checker:
         for guess, rise in check.observed:
             is_first = note_rise(guess, rise)
             has_learnt |= rise > guess.rise + matters or (is_first and rise < guess.rise - matters)
-        if has_learnt and self._limit.has_figure:
+        if has_learnt and (self._limit.has_figure or self._limit.seeks_least):
             logger.info(
                 "A backward pass has shown what its kernels take, so the plan is corrected."
             )

@@ -29,6 +29,7 @@ from memfit.runtime.trace import Trace
 from memfit.tape import marks
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.tape.replay import refuse_result, replay, replaying
+from memfit.tape.rerun import Rerun
 from memfit.tape.writes import WriteGuard
 
 
@@ -40,6 +41,7 @@ class Follower:
         self._cache, self._replay_inputs = state.cache, state.replay_inputs
         self.generators: dict[int, torch.Generator] = {}
         """For each random step, a copy of its generator from before it."""
+        self.reruns: dict[int, Rerun] = {}
         self.has_ended = False
         self.turns: Any = None
         """Those of its backward pass, once that has started."""
@@ -141,7 +143,10 @@ class Follower:
         if step.note and note is not None:
             read.append(step.note.layout.view(note))
         refs = [ref for ref in step.refs if ref.value >= 0]
-        return replay(step, dict(zip(refs, read, strict=True)).__getitem__)
+        results = replay(step, dict(zip(refs, read, strict=True)).__getitem__)
+        if rerun := step.own_rerun():
+            rerun.verify(results, may_wait=False)
+        return results
 
     def refuse_result(self, index: int, result: int, tensor: Tensor) -> None:
         step = self.record_of(index)
@@ -173,6 +178,9 @@ class Follower:
             if storage is not None:
                 self._keep_survivor(value, storage, value.index in saved_values)
         state.survivors = list(self.trace.survivors)
+        for index in self.tables.refilled:
+            if (storage := self.native.storage_for(index)) is not None:
+                marks.unmark(storage)
 
     def _keep_survivor(self, value: ValueRecord, storage: UntypedStorage, is_saved: bool) -> None:
         """Others may write to it, so it is kept only if it is saved, and then guarded."""
@@ -223,9 +231,10 @@ class Follower:
 
     def record_of(self, index: int) -> OpRecord:
         usual, own = self.trace.steps[index], self.native.own_step(index)
-        if own is None and index not in self.generators:
+        if own is None and index not in self.generators and index not in self.reruns:
             return usual
-        step = replace(usual, generator=self.generators.get(index))
+        rerun = weakref.ref(self.reruns[index]) if index in self.reruns else None
+        step = replace(usual, generator=self.generators.get(index), rerun=rerun)
         operands, results, arguments = own or ((), (), None)
         if results:
             step.layouts = tuple(map(_with_place, usual.layouts, results))

@@ -82,7 +82,8 @@ class NativeStep(NamedTuple):
     stream: torch.Stream | None
     grad_enabled: bool
     can_rerun: bool
-    is_aten: bool
+    is_trusted: bool
+    """Whether it is known to write to no other operands than those that say so."""
     reads_operands: bool
     writes: bool
     note: int
@@ -131,6 +132,9 @@ class Lowered:
         made = (buffer.value.index for buffer in trace.buffers if buffer.allocated_at is not None)
         self.passing = [value for value in made if value not in surviving]
         """The last value of each buffer that the model has made and let go of."""
+        older = (buffer.value for buffer in trace.buffers if buffer.allocated_at is None)
+        self.refilled = [value.index for value in older if not value.is_source]
+        """The same for those from before the call that it has overwritten whole."""
 
         outliving = {pack for release in self.surviving_saves for pack in release.packs}
         self.packs = [_pack(pack, index in outliving) for index, pack in enumerate(trace.packs)]
@@ -183,7 +187,7 @@ class Lowered:
         made = zip(step.created, step.layouts, strict=True)
         may_vary = step.args is not None and not info.is_random
         may_vary = may_vary and index not in self._bound_to_numbers
-        is_special = step.generator is not None or step.shortcut is not None
+        is_special = bool(step.generator or step.shortcut or step.rerun)
         return NativeStep(
             arguments=step.arguments,
             operands=operands,
@@ -196,11 +200,11 @@ class Lowered:
             stream=step.stream,
             grad_enabled=step.grad_enabled,
             can_rerun=step.args is not None,
-            is_aten=info.is_aten,
+            is_trusted=info.is_aten or (step.rerun is not None and step.stream is not None),
             reads_operands=info.name != "lift_fresh",
             writes=writes,
             note=step.note.value if step.note else NONE,
-            runs_in_python=step.args is None or step.generator is not None,
+            runs_in_python=step.args is None or bool(step.generator or step.rerun),
             resizes_in_python=has_shortcut(step.func) or (writes and not _is_in_place(step)),
             replays_in_python=is_special or any(each.replayed_from < 0 for each in operands),
         )

@@ -125,7 +125,7 @@ def _is_usual(plan: ExecutionPlan, by_node: Sequence[list[Action]]) -> bool:
     nodes, saved_later = plan.simulator.problem.nodes, set[int]()
     for actions in reversed(by_node):
         node = nodes[actions[-1].subject]
-        if node.may_write and saved_later.intersection(node.needs):
+        if node.may_write and saved_later.intersection(node.needs) - plan.trace.constants:
             return False
         if any(action.kind == ENCODE for action in actions):
             return False

@@ -18,7 +18,7 @@ _MT19937_BYTES = 4 * 625
 """Its 624 words, and the place in them."""
 
 
-class _HostRandomState:
+class PythonRandomState:
     """Python's and NumPy's, which are large and seldom drawn from."""
 
     def __init__(self) -> None:
@@ -48,12 +48,22 @@ def _raw_numpy_state() -> bytes | None:
 class RandomState:
     """Make it just before a call, and call `after_call` just after."""
 
-    def __init__(self, devices: Iterable[torch.device], last: RandomState | None = None) -> None:
-        """`last` is that of the call before. No user code may have run since."""
+    def __init__(
+        self,
+        devices: Iterable[torch.device],
+        last: RandomState | None = None,
+        in_python: bool = True,
+    ) -> None:
+        """`last` is that of the call before. No user code may have run since.
+
+        Without `in_python`, the call is known to draw from torch's generators alone.
+        """
         self._devices = list({HOST, *devices})
         self._restorers = list(map(device_restorer, self._devices))
-        self._host: _HostRandomState | None = (last and last._host_after) or _HostRandomState()
-        self._host_after: _HostRandomState | None = None
+        self._host: PythonRandomState | None = None
+        if in_python:
+            self._host = (last and last._host_after) or PythonRandomState()
+        self._host_after: PythonRandomState | None = None
         if last:
             last._host_after = None
 
@@ -67,5 +77,5 @@ class RandomState:
             undo.append(device_restorer(device))
             restore()
         if self._host:
-            undo.append(_HostRandomState().restore)
+            undo.append(PythonRandomState().restore)
             self._host.restore()

@@ -1,4 +1,4 @@
-"""The context managers and global flags under which a sequence was called.
+"""The context managers and global flags under which some Python code has run.
 
 Backward usually runs outside `autocast`, `sdpa_kernel` or `parametrize.cached`, so a replay has to
 enter them again.
