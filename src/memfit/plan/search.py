@@ -1,7 +1,7 @@
 """Finding a plan. Finding the best one is NP-hard, so this is a local search in three stages:
 
 1. Simulate a few hundred plans of the kind that people make by hand, and take the best (`starts`).
-2. Greedily stop keeping values, both from that plan and from keeping all (`starts.greedy`).
+2. Greedily stop keeping values: from that plan, from a near miss and from all (`starts.greedy`).
 3. Improve the best of those by simulated annealing (`anneal`).
 
     plan = search(Simulator(problem), budget=2**30, max_slowdown=3.0)
@@ -27,6 +27,9 @@ from memfit.utils.collector import without_collecting
 EFFORT = 20 * 10**6
 """Simulations times the ops, replays and nodes in each: about half a second."""
 FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
+NEAR_MISS = 1.1
+"""A start that takes so much of the budget may be far faster than any that fits, as one segment for
+each layer is than one for two. Dropping a few values then makes it fit."""
 
 
 def search(
@@ -40,11 +43,15 @@ def search(
     if simulator.run(everything, first_call=True).peak <= budget or _is_stuck(simulator, goal):
         return simulator.plan_of(everything)
     known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
-    best = _best(simulator, goal, itertools.chain(known, starts.segmented(simulator)))
+    usual = [*known, *starts.segmented(simulator)]
+    best = _best(simulator, goal, usual)
     # Without a budget, aim well below the best peak, so that all the high places count.
     floor = budget or 0.7 * simulator.run(best).peak
     steps = _simulations(simulator, best) // 4
-    tries = (starts.greedy(simulator, goal, start, floor, steps) for start in (everything, best))
+    untight = [everything, best]
+    if budget:
+        untight.append(_best(simulator, goal._replace(budget=NEAR_MISS * budget), usual))
+    tries = (starts.greedy(simulator, goal, start, floor, steps) for start in untight)
     best = _best(simulator, goal, [best, *tries])
     affordable = _simulations(simulator, best)
     moves = min(affordable, FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum()))

@@ -385,7 +385,10 @@ class PlanCache:
             # A search that only showed that the call can fit is a poor guide to the best plan.
             is_first = entry.expected is None and len(relatives) == len(entry.decisions)
             hints = self._hints(planner, relatives)
-            may_adjust = not (is_first or entry.predecessor)  # other tiles call for another plan
+            # Other tiles call for another plan, and so does a node that is not as it was guessed.
+            seen = {each.analysis.occupancy.findings.observations for each in relatives}
+            is_corrected = entry.analysis.occupancy.findings.observations not in seen
+            may_adjust = not (is_first or entry.predecessor or is_corrected)
             decision = without_collecting(planner.decide, hints, may_adjust)
             entry.decisions[planner] = decision
             is_new = decision.searched and not (decision.keeps_all or is_first)
