@@ -366,6 +366,11 @@ def is_custom(node: Any) -> bool:
     return getattr(_C._functions, type(node).__name__, None) is not type(node)
 
 
+def function_of(node: Any) -> Any:
+    """The class of a node's `Function`, or None if that is not written in Python."""
+    return getattr(node, "_forward_cls", None)
+
+
 @functools.lru_cache(maxsize=4096)
 def _saved_names(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     names = dir(kind)

@@ -49,6 +49,7 @@ from memfit.analysis.stages import (
 from memfit.analysis.sweeps import Tiled
 from memfit.analysis.tiled_nodes import operands_of
 from memfit.layout import Layout
+from memfit.ops import trust
 from memfit.ops.kinds import is_convolution
 from memfit.plan import Problem
 from memfit.plan.tables import Array
@@ -177,6 +178,12 @@ class Analysis:
             for index in checkpoints.ops_of(node)
         }
         """For each op that ran inside a custom `Function`, the name of that."""
+        self.refused_functions = {
+            op_name(type(node).__name__, is_generated=False)
+            for node in custom
+            if (function := _torch.function_of(node)) is None or trust.has_word(function)
+        }
+        """Those for which `replayable` would change nothing."""
         self.region_bytes = max((n for each in regions for n in each.at_most.levels), default=0)
 
         self.problem, self.groups = ours.problem, ours.groups

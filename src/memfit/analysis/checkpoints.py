@@ -1,4 +1,4 @@
-"""What the regions of `torch.utils.checkpoint` take when backward runs them again.
+"""What the regions of `checkpoint` that stay as they are take when backward runs them again.
 
 A region saves nothing in the forward pass, so no hook tells what it will save. But its ops are on
 the tape, and the slots of each op's node say which tensors that keeps:
@@ -27,6 +27,7 @@ from memfit.layout import Layout
 from memfit.ops import kinds, op_info
 from memfit.ops.info import FunctionOp
 from memfit.ops.scratch import is_floating
+from memfit.runtime.handles import RegionServer, handles_in
 from memfit.tape.records import OpRecord, TensorRef
 from memfit.tape.tape import Tape
 
@@ -72,7 +73,7 @@ class Checkpoints:
         self._trained: dict[int, Tensor] | None = None
         members: defaultdict[Any, list[Any]] = defaultdict(list)
         for node in graph.order:
-            if not is_accumulator(node) and (region := _torch.checkpoint_of(node)):
+            if not is_accumulator(node) and (region := _region_of(node)):
                 members[region].append(node)
                 self.nodes.add(node)
             elif _is_reentrant(node):
@@ -89,6 +90,8 @@ class Checkpoints:
     def ops_of(self, node: Any) -> range:
         """Those that ran between the making of this node and of the next."""
         sequence = self.sequence_of(node)
+        if (ops := self._tape.ops_of_nodes.get(sequence)) is not None:
+            return ops
         start = bisect.bisect_left(self._sequences, sequence)
         return range(start, bisect.bisect_right(self._sequences, sequence))
 
@@ -139,6 +142,12 @@ class Checkpoints:
                 changes[last_read.get(value, index) + 1 - ops.start] -= layout.nbytes
         largest = max((each.layout.nbytes for each in saved.values()), default=0)
         return Rerun(list(saved.values()), list(accumulate(changes))[:-1], largest)
+
+
+def _region_of(node: Any) -> Any:
+    servers = (handle.server for handle in handles_in(node))
+    handed_back = (server.unpack for server in servers if isinstance(server, RegionServer))
+    return next(handed_back, None) or _torch.checkpoint_of(node)
 
 
 def _is_reentrant(node: Any) -> bool:

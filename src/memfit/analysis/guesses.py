@@ -22,7 +22,6 @@ from memfit.analysis.twins import twin_effect
 from memfit.device import HOST
 from memfit.layout import Layout, dense
 from memfit.ops import kinds, op_info
-from memfit.ops.info import FunctionOp
 
 RANDOM_STATE_BYTES = 2**15
 """The copies of the host's that a region keeps and makes."""
@@ -96,7 +95,7 @@ class Guesser:
         """Those of its forward. A `Function` that works in chunks does so in backward too."""
         ops, (before, after) = self.checkpoints.ops_of(node), self._forward_bytes
         records = self.costs.state.tape.ops[ops.start : ops.stop]
-        kernels = [op for op in records if isinstance(op.func, FunctionOp)]
+        kernels = [op for op in records if op.rerun]
         workspace = max((cost.workspace for cost in self.costs.ops(kernels)), default=0)
         return max(max(after[ops.start : ops.stop], default=0) - before[ops.stop], workspace)
 

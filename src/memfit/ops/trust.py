@@ -84,6 +84,10 @@ def is_vouched_for(function: type) -> bool:
     return False
 
 
+def has_word(function: type) -> bool:
+    return is_vouched_for(function) or is_listed(function)
+
+
 def is_functional(op: Any) -> bool:
     """For an op from outside ATen: whether its results are all that it does, by its contract."""
     schema = _torch.schema_of(op)

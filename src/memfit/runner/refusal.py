@@ -28,6 +28,7 @@ from memfit.runner.breakdown import Moment, moments
 from memfit.runner.census import Census, StepOptions
 from memfit.runner.planning.planner import Planner
 from memfit.runner.planning.tilings import least_if_inexact
+from memfit.tape import writes
 from memfit.utils.units import format_bytes
 
 WORTH = 0.03
@@ -171,10 +172,13 @@ def _obstacles(planner: Planner, least: int) -> Iterator[str]:
             f"{format_bytes(reasons.total())} can't be recomputed, mostly because {reason}"
             + (f", as in the Function {function}." if function else ".")
         )
+        if function and writes.UNSEEN in reason and function not in analysis.refused_functions:
+            yield f"If its forward may run again, say so: memfit.replayable({function})."
     if analysis.region_bytes >= MUCH * least:
         yield (
             f"A checkpoint region holds about {format_bytes(analysis.region_bytes)} when backward "
-            "runs it again. No plan applies inside it, so try without checkpointing."
+            "runs it again. It could not be planned through, and the logger 'memfit' says why at "
+            "INFO. Try without checkpointing."
         )
     findings = analysis.occupancy.findings
     if findings.loss >= MUCH * least:

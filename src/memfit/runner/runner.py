@@ -51,12 +51,14 @@ from memfit.runner.settings import Settings
 from memfit.runner.under_hooks import run_under_hooks
 from memfit.runner.waiting import WaitingCalls
 from memfit.runner.whole_step import Caller, WholeStep
+from memfit.runtime.checkpointing.entry import catch_regions
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.forward import ForwardHooks, inside_a_call, run_as_call
 from memfit.runtime.functions import catch_functions
 from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.native.extension import extension
 from memfit.runtime.native.follower import Follower
+from memfit.runtime.regions import Regions
 from memfit.runtime.state import CallState, Phase
 from memfit.runtime.watch import OutputWatch
 from memfit.tiling.plugin import plugin_for
@@ -85,8 +87,9 @@ class Runner:
     _has_compiled_parts = False
 
     def __init__(self, settings: Settings, quiet: bool = False, tiles: bool = True) -> None:
-        """Without `tiles`, its tapes show each tensor that plain PyTorch makes."""
+        """Without `tiles`, its tapes show the step as plain PyTorch runs it, regions and all."""
         self.settings, self._tiles = settings, tiles
+        self._regions = Regions() if tiles and settings.recompute else None
         self._lock = threading.RLock()
         self._plans = PlanCache(settings)
         self.whole_step = WholeStep(settings)
@@ -110,6 +113,7 @@ class Runner:
             )
         warm_up()
         catch_functions()
+        catch_regions()
         inputs = Inputs.of(module, args, kwargs)
         with self._lock:
             self._prepare(caller)
@@ -119,6 +123,8 @@ class Runner:
             prediction = self._plans.predict(inputs, parameters)
         entry, expected, resized, may_bypass, *_ = prediction
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
+            expected = None
+        if self._regions and self._regions.before_call():
             expected = None
         self._calls += 1
         if entry and expected and may_bypass and self._calls % IDLE_CALLS:
@@ -154,7 +160,8 @@ class Runner:
     ) -> Any:
         """Run the forward pass, and see to it that backward will have a plan."""
         names, entry, expected = ModuleNames(module), prediction.entry, prediction.plan
-        hooks = ForwardHooks(state, names, plugin_for(prediction.tiling if self._tiles else None))
+        plugin = plugin_for(prediction.tiling if self._tiles else None)
+        hooks = ForwardHooks(state, names, plugin, self._regions)
         known = entry.measurements_of(expected) if entry and expected else None
         if not (known and known.calls >= CLOSE_CHECKS):  # the plan is new, and so are its blocks
             self.whole_step.join_free_memory()

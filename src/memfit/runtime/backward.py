@@ -173,7 +173,7 @@ class Recomputer:
     def _drop_changed_operands(self) -> None:
         """An output that was saved by value, such as the logits, is replayed after a write."""
         state = self.state
-        for value in [buffer.value for buffer in state.survivors if state.tiling]:
+        for value in [buffer.value for buffer in state.survivors if state.tiling or state.regions]:
             saves = [s for s in state.live_saves() if s.buffer.value.index == value.index]
             saves = [s for s in saves if (handle := s.handle()) and handle.by_value]
             if not saves or value.must_save:

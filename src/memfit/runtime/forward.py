@@ -30,6 +30,7 @@ from memfit.runtime.execution_plan import is_like
 from memfit.runtime.handles import Composite, Handle, Passthrough, SavedTensor
 from memfit.runtime.listening import Listening
 from memfit.runtime.native.deoptimize import deoptimize
+from memfit.runtime.regions import Regions
 from memfit.runtime.state import CallState, Pack, Phase
 from memfit.runtime.substitutes import offer_substitute, take_substitutes
 from memfit.runtime.watch import Watched
@@ -81,9 +82,14 @@ class ForwardHooks:
     """The recorder's `Listener` and autograd's pack hook. It keeps nothing beside the state."""
 
     def __init__(
-        self, state: CallState, module_name: Callable[[], str], plugin: Plugin | None
+        self,
+        state: CallState,
+        module_name: Callable[[], str],
+        plugin: Plugin | None,
+        regions: Regions | None,
     ) -> None:
-        self.plugin = plugin
+        """Without `regions`, those of `checkpoint` all stay as they are."""
+        self.plugin, self.regions = plugin, regions
         self.state, self.tape, self.cache = state, state.tape, state.cache
         self.module_name, self.recomputer = module_name, Recomputer(state)
         self.hold_for_replay = state.replay_inputs.hold
@@ -120,6 +126,8 @@ class ForwardHooks:
                 follower.unmark_weights()
         state.is_heard_natively = listening.is_native
 
+        if self.regions:
+            self.regions.after_call(state)
         if state.follower:
             replaying(state.follower.finish)
         if state.follower and state.follower.native.is_resized:
@@ -141,6 +149,12 @@ class ForwardHooks:
         if self.listening:
             self.listening.become_a_mode()
 
+    def catch_up(self) -> None:
+        """Do now what would be done just before the next op."""
+        if self.listening:
+            self.listening.announce_node()
+        self.state.watch.try_all(len(self.tape.ops), self._on_release)
+
     def abandon_plan(self) -> None:
         deoptimize(self.state, "its plan is abandoned")
         self.state.abandon_plan()
@@ -150,6 +164,7 @@ class ForwardHooks:
         if self.state.in_forward:
             self.state.move_to(Phase.UNPLANNED)
         self.state.watch.clear()
+        self.state.save_by_value(saved for saved in self.state.saves if saved.alias is not None)
         self.state.to_encode.clear()
         if self.state.phase is not Phase.SEALED:
             self._unmark_unguarded()
@@ -210,6 +225,8 @@ class ForwardHooks:
     def _pass_through(self, tensor: Tensor, is_input: bool) -> Passthrough:
         packed = Passthrough(tensor, is_input)
         self.state.packs.append(Pack(len(self.tape.ops), None, is_input, packed.tensor is tensor))
+        if self.state.region:
+            self.state.region.passed.append(packed)
         return packed
 
     def hint(self, tensor: Tensor, hint: Hint) -> None:
@@ -275,6 +292,8 @@ class ForwardHooks:
 
     def on_node(self, result: Tensor) -> None:
         node = result.grad_fn
+        if self.state.region:
+            self.state.region.results.append(weakref.ref(result))
         for slot, rule in needs_of(node, self.state.rules):
             for packed in _torch.packed_in(node, slot):
                 if isinstance(packed, Handle) and packed.server is self.recomputer:
@@ -304,7 +323,8 @@ class ForwardHooks:
     def before_write(self, buffer: Buffer, storage: UntypedStorage, intact: bool = True) -> None:
         state, value = self.state, buffer.value
         was_to_be_encoded = state.to_encode.pop(buffer, None) is not None
-        is_set_aside = bool(state.tiling) and state.set_aside(buffer)
+        state.save_by_value(state.saves_on.get(buffer, ()))
+        is_set_aside = bool(state.tiling or state.regions) and state.set_aside(buffer)
         if value.index in self.cache.sources:
             value.is_source = False
         elif value.index not in self.cache.whole:
@@ -426,6 +446,9 @@ class ForwardHooks:
 def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Passthrough | Composite:
     if (hooks := reference()) is None:
         return Passthrough(tensor)
+    first = hooks.state.packs_done
     if hooks.plugin and (packed := hooks.plugin.pack(hooks, tensor)):
+        if hooks.state.region:
+            hooks.state.region.composites.append(range(first, hooks.state.packs_done))
         return packed
     return hooks.pack(tensor)

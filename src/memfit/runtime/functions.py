@@ -34,8 +34,9 @@ def _before_forward(function: Any, ctx: Any) -> None:
     hooks = current_hooks()
     if not (hooks and hooks.listening) or hooks.listening.is_in_function:
         return
-    is_in_region = hooks.state.region is not None
-    has_word = trust.is_vouched_for(function) or trust.is_listed(function)
+    # One that is a region itself is no kernel.
+    is_in_region = hooks.state.region is not None and "checkpoint" not in function.__name__.lower()
+    has_word = trust.has_word(function)
     if trust.is_distrusted(function) or not (has_word or is_in_region):
         return
     if _torch.is_transforming() or torch.is_inference_mode_enabled() or _torch.in_backward():

@@ -11,9 +11,9 @@ version through an alias that shares the counter.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -141,6 +141,19 @@ class Handle:
             self.tensor, saved.need = tensor, "shape"  # the plan has nothing to provide
         elif saved.need != "shape":
             self.tensor, self.if_rebound = tensor, True
+
+
+class RegionServer(NamedTuple):
+    """Serves one handle of a `checkpoint` region that was handed back to torch."""
+
+    unpack: Callable[[Any], Tensor]
+    token: Any
+    """What torch's pack hook has returned for it."""
+
+    def serve(self, handle: Handle) -> Tensor:
+        if handle.ready is not None:  # its node is being measured
+            return handle.saved.layout.view(handle.ready, handle.saved.offset)
+        return self.unpack(self.token)
 
 
 class Composite:

@@ -91,6 +91,9 @@ class Listening:
             dispatcher.leave_listening_key()
             self._mode.enter_as_outermost()
 
+    def announce_node(self) -> None:
+        self._recorder.announce_node()
+
     def captured_arguments(self) -> Any:
         return self._native and (self._function_arguments or self._native.arguments)
 

@@ -6,6 +6,7 @@ memfit must not hold what plain PyTorch would free, so it depends on the input:
     a running statistic                 copied, since the next forward pass will change it
     a tensor that autograd has saved    held and guarded
     what leaves a unit of FSDP          the same
+    a `checkpoint` region's input       the same
     anything else                       copied if it is tiny; else the op's result must be saved
 """
 
@@ -20,7 +21,7 @@ from memfit.ops import Role
 from memfit.runtime.activations import ActivationCache
 from memfit.tape import marks
 from memfit.tape.listener import TensorArgument
-from memfit.tape.records import ValueRecord
+from memfit.tape.records import Buffer, ValueRecord
 from memfit.tape.sharding import LEAVES_A_UNIT
 from memfit.tape.tape import COPY, Tape
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
@@ -37,6 +38,8 @@ class ReplayInputs:
     def __init__(self, tape: Tape, cache: ActivationCache) -> None:
         self.tape, self.cache = tape, cache
         self._held: set[int] = set()
+        self.starts: set[Buffer] = set()
+        """The inputs of `checkpoint` regions."""
         self._copies: dict[int, tuple[int, WriteGuard]] = {}
         self._small_sources: dict[int, dict[int, int]] = {}
         """For each op, the sizes of those that it reads from copies."""
@@ -58,7 +61,8 @@ class ReplayInputs:
         is_source = value.is_untouched or (value.is_gathered and is_weight)
         if is_source and not is_weight and self._is_small(read, result_bytes):
             return self._copy(read)
-        if value.must_save == LEAVES_A_UNIT:
+        is_start = read.buffer in self.starts and read.buffer.allocated_at is not None
+        if value.must_save == LEAVES_A_UNIT or is_start:
             # It is all that a replay of the next unit can start from, as for a checkpoint.
             self.cache.keep(value.index, read.storage)
         # What NumPy has an array on is too likely to change again.
@@ -77,6 +81,11 @@ class ReplayInputs:
         self.cache.keep(value.index, storage)
         self._held.add(value.index)
         return value
+
+    def release(self, value: int) -> None:
+        self._held.remove(value)
+        self.cache.guards.pop(value, None)
+        self.cache.drop(value)
 
     def values(self) -> frozenset[int]:
         return frozenset(self._held)

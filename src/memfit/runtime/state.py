@@ -14,7 +14,7 @@ import copy
 import enum
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import UntypedStorage
@@ -36,6 +36,7 @@ from memfit.tape.tape import Tape
 from memfit.tape.writes import WriteGuard
 
 if TYPE_CHECKING:
+    from memfit.runtime.regions import Region, Span
     from memfit.tiling.tiler import Tiling
 
 
@@ -91,8 +92,16 @@ class CallState:
 
         self.first_tiled_step = 0
 
-        self.region: Any = None
-        """The `checkpoint` region that the forward pass is in, if it is seen through."""
+        # The regions of `checkpoint` that are seen through
+        self.region: Region | None = None
+        """The one that the forward pass is in."""
+        self.regions: list[Span] = []
+        self.region_nodes: list[range] = []
+        """For each, what `SavedTensor.sequence` is inside it."""
+        self.region_weights: list[tuple[int, int, list[Buffer]]] = []
+        """For each reentrant one: its position, the step after it, and the weights it trains."""
+        self.regions_met = 0
+        self.has_handed_back = False
 
         self.follower: Any = None
         """A `Follower`, while the native one has the call. The tape is empty until it leaves."""
@@ -144,6 +153,14 @@ class CallState:
     def in_forward(self) -> bool:
         return self.phase in _FORWARD
 
+    @property
+    def steps_done(self) -> int:
+        return self.follower.native.steps_done if self.follower else len(self.tape.ops)
+
+    @property
+    def packs_done(self) -> int:
+        return self.follower.native.packs_done if self.follower else len(self.packs)
+
     def move_to(self, phase: Phase) -> None:
         assert self.phase in _COMES_FROM[phase], f"{self.phase} can't lead to {phase}"
         self.phase = phase
@@ -191,6 +208,12 @@ class CallState:
         self.saves_on[saved.buffer].remove(saved)
         self.saves_on[buffer].append(saved)
         saved.instead_of, saved.buffer, saved.offset = saved.buffer, buffer, offset
+
+    def save_by_value(self, saves: Iterable[SavedTensor]) -> None:
+        """A region's second run would not see what is written to its tensors after the first."""
+        for saved in saves if self.region_nodes else ():
+            if (handle := saved.handle()) and any(saved.sequence in r for r in self.region_nodes):
+                handle.by_value = True
 
     def set_aside(self, buffer: Buffer) -> bool:
         """Before a write: move what was saved by value to a buffer that keeps the old value."""
@@ -245,4 +268,5 @@ class CallState:
     def constraints(self) -> Hashable:
         """What the model, and not the plan, has decided about its values."""
         survivors = frozenset([buffer.value.index for buffer in self.survivors])
-        return survivors, frozenset(self.always_kept), tuple(self.hints), self.tiling
+        regions = bool(self.regions), self.has_handed_back
+        return survivors, frozenset(self.always_kept), tuple(self.hints), self.tiling, regions

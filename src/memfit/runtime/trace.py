@@ -32,6 +32,8 @@ class Trace:
         self.streams = frozenset(tape.streams)
         self.is_sharded = tape.is_sharded
         self.first_tiled_step = state.first_tiled_step
+        self.regions = frozenset(state.regions)
+        """Those of `checkpoint` that were seen through."""
 
         # What autograd has saved
         self.packs = tuple(map(_without_tensors, state.packs))
@@ -91,6 +93,8 @@ def _obstacle_in(state: CallState) -> str | None:
     tape, saves = state.tape, state.saves
     held = {v for v in state.replay_inputs.values() if tape.values[v].must_save != COPY}
     handles = (handle for saved in saves if (handle := saved.handle()))
+    if state.has_handed_back:
+        return "it has made a real checkpoint region of one that it began to see through"
     if state.hints:
         return "it has hints"
     if state.has_inner_backward:

@@ -99,10 +99,15 @@ class SavedWatch:
         self._end(watched, release, is_shared=False)
         return True
 
+    def try_all(self, index: int, release: Release) -> None:
+        self.forget_plan()
+        for watched in list(self._watched.values()):
+            if self._try(watched, index, release):
+                del self.polled[watched.buffer]
+
     def finish(self, index: int, release: Release) -> None:
         """The handles take over the tensors that outlive the call."""
-        for watched in list(self._watched.values()):
-            self._try(watched, index, release)
+        self.try_all(index, release)
         for watched in self._watched.values():
             for saved in watched.saves:
                 if (handle := saved.handle()) and (tensor := saved.tensor()) is not None:

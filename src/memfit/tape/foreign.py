@@ -170,6 +170,9 @@ class ForeignRun:
             self.rerun = None
         if self.rerun:
             self.rerun.random.after_call()
+            copies = () if self._is_known else self.rerun.copies.items()
+            is_same = all(torch.equal(copy, operands[at].tensor) for at, copy in copies)
+            self.rerun.updates_a_statistic = not is_same
             self.rerun.written = [at for at, storage in enumerate(storages) if storage in written]
             self._note_results(self.rerun, results, set(storages) - written)
         return [at for at, storage in enumerate(storages) if storage in changed - announced]

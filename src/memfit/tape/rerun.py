@@ -43,6 +43,7 @@ class Rerun:
         self.random, self._context = random, context
         self.copies: dict[int, Tensor] = {}
         """By their position, the tiny operands as it found them, such as a running maximum."""
+        self.updates_a_statistic = False
         self.written: Sequence[int] = ()
         """The positions of the operands that it writes to. They count as its last results."""
         self._fingerprints: dict[int, Fingerprint] = {}

@@ -41,6 +41,8 @@ class Tape:
         """The sequence number of the call's first autograd node."""
         self.nodes_by_thread: dict[int, range] = {}
         """The sequence numbers of the nodes that were made on other threads than the call's."""
+        self.ops_of_nodes: dict[int, range] = {}
+        """By `OpRecord.sequence`, the nodes that were made only after their ops had run."""
         self.reruns: list[Rerun] = []
         self.examples: dict[int, UntypedStorage] = {}
         """Copies of the small values of whole numbers that kernels from outside ATen have read.

@@ -29,6 +29,8 @@ from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.utils.log import logger
 from memfit.utils.units import format_bytes
 
+CHECKPOINT_SLOWDOWN = 1.6
+"""About what checkpointing each block costs at most, by memfit's estimates."""
 SCALAR_BYTES = 512
 """What a loss takes at most."""
 
@@ -71,6 +73,10 @@ class Planner:
         self.fills_the_device = is_short and not self.fills_the_host
 
     def _slowdown_limit(self, problem: Problem) -> float:
+        # A model whose checkpointing is seen through may have had it in order to fit at all.
+        is_unbounded = self.analysis.trace.regions and not self.settings.limit.is_given
+        if is_unbounded and self.plain_bytes > (self.situation.free_bytes() or math.inf) / 2:
+            return max(self.settings.max_slowdown, CHECKPOINT_SLOWDOWN)
         # A budget is not refused for what the smallest tiles lose, since larger ones may follow.
         lost = self.analysis.seconds_lost_to_smallest_tiles()
         if not (lost and self.settings.limit.is_given):
@@ -102,12 +108,18 @@ class Planner:
             least = int(plain.run(plain.choose(plain.needed)).peak)
         return least + findings.unforeseen <= self.budget_bytes
 
+    @functools.cached_property
+    def _at_best(self) -> Simulator | None:
+        if self.analysis.at_best is None or not self._step_fits:
+            return None
+        return Simulator(with_held(self.analysis.at_best, self._held))
+
     def _may_fit(self, plan: Plan) -> bool:
         """Whether it does if all goes well. The first step will tell."""
-        if self.analysis.at_best is None or not self._step_fits:
+        if self._at_best is None:
             return False
-        simulator = Simulator(with_held(self.analysis.at_best, self._held))
-        return self.admits(simulator.peak_of(plan, first_call=True) + self.analysis.checksum_bytes)
+        peak = self._at_best.peak_of(plan, first_call=True)
+        return self.admits(peak + self.analysis.checksum_bytes)
 
     def _is_within_memory(self, peak: int) -> bool:
         """Room that was lowered for fragmentation is an aim. Only the user's limit may refuse."""
@@ -155,11 +167,20 @@ class Planner:
             return self.decision(search(simulator, 0, limit), searched=True)
         room, starts = None if self._is_hopeless() else budget, [*hints, *self._fitting]
         plan = fastest_or_least(simulator, room, limit, starts, lambda: self.smallest, True)
+        if not (self.admits(self.first_peak(plan)) or self._may_fit(plan)) and self._has_hope():
+            # Beside a node that is guessed to be huge, no search minds what the others take.
+            assert self._at_best
+            hopeful = smallest(self._at_best, limit)
+            plan = hopeful if self._may_fit(hopeful) else plan
         return self.decision(plan, searched=True)
 
-    def _is_hopeless(self) -> bool:
+    def _has_hope(self) -> bool:
+        """Whether no node alone takes more than the budget, if all goes well."""
+        return self._at_best is not None and not self._is_hopeless(self._at_best)
+
+    def _is_hopeless(self, simulator: Simulator | None = None) -> bool:
         """Whether one node alone takes more than the budget."""
-        problem = self.simulator.problem
+        problem = (simulator or self.simulator).problem
         alone = (n.running + sum(problem.values[v].nbytes for v in n.needs) for n in problem.nodes)
         return not self.admits(problem.ballast + max(alone))
 
@@ -181,6 +202,7 @@ class Planner:
         fits = self.admits(peaks.first) or self._is_within_memory(peaks.first)
         settings = self.settings
         is_left_to_plain = settings.recompute and not (settings.planner or outcome.seconds)
+        is_left_to_plain &= not self.analysis.trace.regions  # they would all run twice
         return Decision(
             planner=self,
             plan=plan,
