@@ -64,6 +64,25 @@ def llama(size: str, batch: int, length: int, lora: bool = True, liger: bool = F
     return workloads.language_model(model, batch, length)
 
 
+def qlora(size: str, batch: int, length: int) -> Workload:
+    """The same with bitsandbytes' 4-bit layers, from weights that are made up."""
+    import bitsandbytes
+    from peft import LoraConfig, get_peft_model
+
+    model = llama(size, batch, length, lora=False).model
+    for parent in list(model.model.layers.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is torch.nn.Linear:
+                shape = layer.in_features, layer.out_features
+                packed = bitsandbytes.nn.Linear4bit(*shape, False, torch.bfloat16, quant_type="nf4")
+                packed.weight.data = layer.weight.data
+                setattr(parent, name, packed.to("cuda"))
+    model.is_loaded_in_4bit = True
+    adapters = LoraConfig(r=16, target_modules="all-linear")
+    model = get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    return workloads.language_model(model, batch, length)
+
+
 def sdxl_lora(batch: int = 2) -> Workload:
     """Stable Diffusion XL's U-Net at 1024 pixels. Its many small ops keep the host busy."""
     from diffusers import UNet2DConditionModel
@@ -116,6 +135,7 @@ JOBS: dict[str, Callable[[], Workload]] = {
 ON_REQUEST: dict[str, Callable[[], Workload]] = {
     "llama-8b-long": partial(llama, "8b", 1, 16384),
     "llama-8b-liger": partial(llama, "8b", 1, 4096, liger=True),
+    "llama-8b-qlora": partial(qlora, "8b", 1, 4096),
 }
 
 

@@ -12,6 +12,7 @@ import memfit
 LOOPS = [
     ("with_trainer", {}),
     pytest.param("with_trl", {}, marks=pytest.mark.slow),
+    pytest.param("qlora", {}, marks=pytest.mark.slow),
     ("with_lightning", {}),
     ("with_accelerate", {}),
     pytest.param("with_diffusers", {}, marks=pytest.mark.slow),

@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-from kernels import Apply, departures, gated, gating, pinned, raw
 from oracle import (
     assert_identical,
     backprop,
@@ -18,6 +17,7 @@ from oracle import (
     tower,
     train,
 )
+from outside import Apply, departures, gated, gating, pinned, raw
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -108,8 +108,9 @@ def spectral():
 
 
 def own_generator():
-    generator = torch.Generator(device_type()).manual_seed(0)
-    return Apply(lambda layer, x: x * torch.rand(x.shape, generator=generator))
+    generator = torch.Generator().manual_seed(0)
+    draw = partial(torch.rand, 1024, 64, generator=generator, device="cpu")
+    return Apply(lambda layer, x: x * draw().to(x.device))
 
 
 def clamped_weight():

@@ -63,6 +63,7 @@ def _free_and_total(device=None):
 
 _module = types.ModuleType("torch.sim")
 vars(_module).update(
+    _initialized=True,  # or else `checkpoint` would not preserve its random state
     is_available=lambda: True,
     is_initialized=lambda: True,
     _is_in_bad_fork=lambda: False,

@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-from kernels import Apply, departures, pinned, raw
 from oracle import (
     SETTINGS,
     backprop,
@@ -16,6 +15,7 @@ from oracle import (
     step_peak,
     tower,
 )
+from outside import Apply, departures, pinned, raw
 from torch import Tensor, nn
 
 import memfit

@@ -6,8 +6,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from kernels import Apply, Scaled, departures, gated, gating, pinned, raw, scaled
 from oracle import SETTINGS, backprop, device_type, loss_of, op_counts, rows, same_as_plain, tower
+from outside import Apply, Scaled, departures, gated, gating, pinned, raw, scaled
 from torch import nn
 
 import memfit

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import checkpoint as _module
 
 Run = Generator[None, None, None]
@@ -24,6 +25,11 @@ class Request(NamedTuple):
     args: tuple[Any, ...]
     preserves_rng: bool
     is_reentrant: bool
+
+
+def preserves_rng_of(device: torch.device) -> bool:
+    """On a device whose module does not say that it is set up, torch leaves the generator alone."""
+    return device.type == "cpu" or getattr(torch.get_device_module(device), "_initialized", False)
 
 
 def intercept(

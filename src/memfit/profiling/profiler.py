@@ -73,7 +73,7 @@ def profile(
         )
         settings = replace(settings, exact=not step.runner or step.runner.settings.exact)
         analysis = whole = StepAnalysis(sandbox, settings, tiles=False)
-        if whole.may_be_tiled(settings.exact):
+        if whole.may_differ_when_optimized(settings.exact):
             analysis = StepAnalysis(sandbox, settings)
         notes: list[str] = []
         plain, optimized, decision, advised = _variants(sandbox, whole, analysis, notes)

@@ -104,8 +104,8 @@ def _with_parents(name: str) -> list[str]:
 
 
 def _counterparts(whole: Analysis, other: Analysis) -> dict[int, SavedInfo | DeferredInfo]:
-    """For each saved tensor, that of a call which may have had tiles, and so other indices."""
-    if not other.tiling:
+    """For each saved tensor, that of a call which may have saved others beside it."""
+    if not (other.tiling or other.trace.regions):
         return {saved.save: saved for saved in other.saved}
     alike: defaultdict[object, list[SavedInfo | DeferredInfo]] = defaultdict(list)
     for each in other.saved_in_plain_pytorch():

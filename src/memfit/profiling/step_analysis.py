@@ -113,8 +113,10 @@ class StepAnalysis:
         """None if there is no backward pass to plan."""
         return self.call.planner
 
-    def may_be_tiled(self, exact: bool) -> bool:
-        """For one that was made without tiles."""
+    def may_differ_when_optimized(self, exact: bool) -> bool:
+        """For one that was made without tiles, and so with its checkpoint regions as they are."""
+        if self.planner and self.planner.analysis.checkpointed:
+            return True
         ops = self.planner.analysis.ops if self.planner else ()
         losses = [op.layouts[0] for op in ops if op_info(op.func).name == "_log_softmax"]
         return bool(ops) and (not exact or any(each.nbytes >= LEAST_BYTES for each in losses))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit._torch import kernels
-from memfit._torch.checkpoints import Request
+from memfit._torch.checkpoints import Request, preserves_rng_of
 from memfit.device import HOST, backend_of
 from memfit.device.generators import rewind
 from memfit.device.random_restorers import generator_restorer
@@ -41,7 +41,9 @@ class Region:
         self.first_node = _torch.next_sequence_number()
         self.inputs = list(tensors_in(request.args))
         devices = {HOST, *(tensor.device for tensor in self.inputs)}
-        generators = filter(None, (backend_of(d).default_generator(d) for d in devices))
+        generators = filter(
+            None, (backend_of(d).default_generator(d) for d in filter(preserves_rng_of, devices))
+        )
         self.generators = [(generator, generator.clone_state()) for generator in generators]
         """Those that `checkpoint` would set back, each with its state at the start."""
         self.python_random = None if state.plan else PythonRandomState()
