@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -130,11 +131,18 @@ def test_ligers_kernels_give_the_same_bits_under_tritons_interpreter():
 
 
 def compare_with_liger():
-    import triton.language
+    import triton.language as tl
     from liger_kernel.ops import rms_norm
     from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from triton.runtime import interpreter
 
-    rms_norm.rsqrt = lambda x: 1 / triton.language.sqrt(x)  # the interpreter has no libdevice
+    def convert(arg, as_usual=interpreter._implicit_cvt):
+        if type(arg) is not float:
+            return as_usual(arg)
+        return tl.tensor(interpreter.TensorHandle(np.float32([arg]), tl.float32), tl.float32)
+
+    # The interpreter has no libdevice, and leaves a kernel's floats as Python's.
+    rms_norm.rsqrt, interpreter._implicit_cvt = lambda x: 1 / tl.sqrt(x), convert
     apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)
 
     def build():
@@ -143,7 +151,7 @@ def compare_with_liger():
         return transformers.LlamaForCausalLM(config).train()
 
     expected, _ = steps(build(), length=16)
-    model = memfit.optimize(build(), budget="min", max_slowdown=100)
+    model = memfit.optimize(build(), planner=lambda problem: memfit.plan.Plan())
     assert_identical(steps(model, length=16)[0], expected)
     forms = {row.form for row in memfit.report(model).rows if row.op.startswith("Liger")}
     assert "recomputed" in forms

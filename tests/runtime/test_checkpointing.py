@@ -13,6 +13,7 @@ from oracle import (
     device_type,
     loss_of,
     rows,
+    snapshot,
     step_peak,
     tower,
     train,
@@ -341,3 +342,60 @@ def test_the_default_allows_more_time_where_the_device_is_short(region, monkeypa
     assert planned() == 1.1
     monkeypatch.setattr(memfit.runner.limits.Situation, "free_bytes", lambda self: 2**24)
     assert planned() > 1.5
+
+
+@pytest.mark.parametrize("middle", [nn.GELU, EFFECTS["batch norm"]])
+def test_an_optimizer_in_backward_waits_for_a_region_that_reads_a_later_weight(region, middle):
+    def weights(is_optimized):
+        def run(block, x):
+            def gated_by_the_head(x):
+                with torch.no_grad():
+                    gate = model.blocks[-1](x).mean(1, keepdim=True).sigmoid()
+                return block(x) * gate
+
+            return region(gated_by_the_head, x)
+
+        torch.manual_seed(0)
+        model = Regions(run, middle, depth=2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        if is_optimized:
+            memfit.optimize(model, budget="min")
+            memfit.optimize_step(optimizer, in_backward=True)
+        for _ in range(2):
+            loss_of(model(rows())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return snapshot(dict(model.named_parameters()))
+
+    assert_identical(weights(True), weights(False))
+
+
+@pytest.mark.cpu_only("it compiles")
+@pytest.mark.parametrize("middle", [nn.GELU, EFFECTS["batch norm"]])
+def test_compiled_blocks_inside(region, middle):
+    def build():
+        torch.compiler.reset()
+        model = Regions(region, middle, depth=3)
+        for block in model.blocks[:-1]:
+            block.compile(backend="aot_eager")
+        return model
+
+    same(build)
+
+
+def test_wide_tensors_are_tiled_inside(region):
+    def least(run, middle):
+        def wide():
+            return nn.Sequential(nn.Linear(64, 2048), nn.GELU(), nn.Linear(2048, 64), middle())
+
+        torch.manual_seed(0)
+        model, x = Regions(run, wide, depth=2), rows()
+        plain = step_peak(model, x), model.first.weight.grad
+        memfit.optimize(model, budget="min", exact=False)
+        for _ in range(3):
+            peak = step_peak(model, x)
+            torch.testing.assert_close(model.first.weight.grad, plain[1], rtol=1e-3, atol=1e-2)
+        return peak / plain[0]
+
+    assert least(region, nn.Identity) < 0.5
+    assert least(region, EFFECTS["batch norm"]) <= 1.05

@@ -35,6 +35,7 @@ def replace_next_forward(function: Any, run: Callable[..., Any]) -> None:
     """The next call of `function.forward` is `run(forward, args)`. The class is then as it was."""
     own, forward = vars(function).get("forward"), function.forward
 
+    @_torch.never_compiled
     def once(*args: Any) -> Any:
         if own is not None:
             function.forward = own
@@ -44,7 +45,6 @@ def replace_next_forward(function: Any, run: Callable[..., Any]) -> None:
 
     # It is left over from an `apply` that has failed early, or another thread is about to call it.
     if getattr(forward, "__code__", None) is not once.__code__:
-        _torch.skip_frames(once, with_callees=False)
         function.forward = staticmethod(once)
 
 

@@ -77,6 +77,7 @@ class StepAnalysis:
         step = sandbox.step
         self.call = TapedCall(Runner(replace(settings, strict=False), quiet=True, tiles=tiles))
         self.loss = TapedCall(Runner(_KEEP_ALL, quiet=True), switches=[(0, LOSS)])
+        self.call.runner.is_for_a_tool = self.loss.runner.is_for_a_tool = True
         sandbox.reset()
         args, kwargs = step.arguments()
         sandbox.own([t for t in tensors_in((args, kwargs)) if t.grad_fn])

@@ -85,11 +85,14 @@ def collecting_runners() -> Iterator[set[Runner]]:
 
 class Runner:
     _has_compiled_parts = False
+    is_for_a_tool = False
+    """Whether its calls only show what an optimized model's would do."""
 
     def __init__(self, settings: Settings, quiet: bool = False, tiles: bool = True) -> None:
         """Without `tiles`, its tapes show the step as plain PyTorch runs it, regions and all."""
         self.settings, self._tiles = settings, tiles
-        self._regions = Regions() if tiles and settings.recompute else None
+        self.regions = Regions()
+        self.regions.all_stay = not (tiles and settings.recompute)
         self._lock = threading.RLock()
         self._plans = PlanCache(settings)
         self.whole_step = WholeStep(settings)
@@ -124,7 +127,7 @@ class Runner:
         entry, expected, resized, may_bypass, *_ = prediction
         if expected and (expected.is_outdated or (self.settings.strict and not expected.fits)):
             expected = None
-        if self._regions and self._regions.before_call():
+        if self.regions.before_call():
             expected = None
         self._calls += 1
         if entry and expected and may_bypass and self._calls % IDLE_CALLS:
@@ -136,7 +139,7 @@ class Runner:
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         state = CallState(rules, expected.execution_plan if expected else None, HeapWatch(self))
         state.cache.is_first_of_its_kind = entry is None
-        state.stands_for_a_native_call = not self.checks_steps and extension() is not None
+        state.stands_for_a_native_call = self.is_for_a_tool and extension() is not None
         if expected and entry and self.settings.limit.adapts_to_the_device:
             state.lower_budget = partial(self._lower_budget, entry, expected)
         readers.register(ReplayReads(state))
@@ -161,7 +164,7 @@ class Runner:
         """Run the forward pass, and see to it that backward will have a plan."""
         names, entry, expected = ModuleNames(module), prediction.entry, prediction.plan
         plugin = plugin_for(prediction.tiling if self._tiles else None)
-        hooks = ForwardHooks(state, names, plugin, self._regions)
+        hooks = ForwardHooks(state, names, plugin, self.regions)
         known = entry.measurements_of(expected) if entry and expected else None
         if not (known and known.calls >= CLOSE_CHECKS):  # the plan is new, and so are its blocks
             self.whole_step.join_free_memory()

@@ -86,9 +86,8 @@ class ForwardHooks:
         state: CallState,
         module_name: Callable[[], str],
         plugin: Plugin | None,
-        regions: Regions | None,
+        regions: Regions,
     ) -> None:
-        """Without `regions`, those of `checkpoint` all stay as they are."""
         self.plugin, self.regions = plugin, regions
         self.state, self.tape, self.cache = state, state.tape, state.cache
         self.module_name, self.recomputer = module_name, Recomputer(state)
@@ -126,8 +125,7 @@ class ForwardHooks:
                 follower.unmark_weights()
         state.is_heard_natively = listening.is_native
 
-        if self.regions:
-            self.regions.after_call(state)
+        self.regions.after_call(state)
         if state.follower:
             replaying(state.follower.finish)
         if state.follower and state.follower.native.is_resized:
@@ -148,6 +146,16 @@ class ForwardHooks:
         deoptimize(self.state, reason)
         if self.listening:
             self.listening.become_a_mode()
+
+    def before_compiled_code(self) -> None:
+        """A region has to run the same compiled code both times, and what that does is not seen."""
+        self.become_a_mode("compiled code runs")
+        self.regions.all_stay = True
+        region = self.state.region
+        if region and region.become_real and self.listening and self.listening.owns_hooks():
+            become_real, region.become_real = region.become_real, None
+            self.abandon_plan()
+            become_real()
 
     def catch_up(self) -> None:
         """Do now what would be done just before the next op."""

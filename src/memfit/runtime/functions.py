@@ -34,8 +34,7 @@ def _before_forward(function: Any, ctx: Any) -> None:
     hooks = current_hooks()
     if not (hooks and hooks.listening) or hooks.listening.is_in_function:
         return
-    # One that is a region itself is no kernel.
-    is_in_region = hooks.state.region is not None and "checkpoint" not in function.__name__.lower()
+    is_in_region = hooks.state.region is not None and _may_be_a_kernel(function)
     has_word = trust.has_word(function)
     if trust.is_distrusted(function) or not (has_word or is_in_region):
         return
@@ -45,6 +44,12 @@ def _before_forward(function: Any, ctx: Any) -> None:
         kernels.replace_next_forward(function, functools.partial(_as_one_step, function, ctx))
     elif not hooks.state.follower:
         kernels.replace_next_forward(function, functools.partial(_seen_through, function, ctx))
+
+
+def _may_be_a_kernel(function: type) -> bool:
+    """Not if it runs whole modules, as a region or a reversible sequence does."""
+    is_ours = function.__module__.partition(".")[0] in ("torch", "memfit")
+    return not (is_ours or "checkpoint" in function.__name__.lower())
 
 
 def _as_one_step(

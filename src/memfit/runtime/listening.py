@@ -112,7 +112,7 @@ class Listening:
             )
             if delegate and (outputs := delegate.follow_function(forward, operands, ctx, work)):
                 return outputs[0]
-            return self._recorder.record_function(forward, operands, ctx, work)
+            return self._recorder.foreign.record_function(forward, operands, ctx, work)
         finally:
             self.is_in_function, self._function_arguments = False, None
 

@@ -54,6 +54,8 @@ class Region:
         self.passed: list[Passthrough] = []
         self.composites: list[range] = []
         """The packs of the parts of each deferred value that has been saved."""
+        self.become_real: Callable[[], None] | None = None
+        """Has the rest of it run as in a real region. None once that is so."""
         self.has_new_function = False
         """Whether a `Function` in it has just been found to hide its work."""
 
@@ -86,9 +88,12 @@ class Regions:
         self._reentrant_stay = False
         self._last_reentrant: Callable[[], CallState | None] = lambda: None
         self._has_changed = False
+        self.all_stay = False
+        """As with compiled code, or without recomputation."""
 
     def stays(self, position: int, request: Request) -> bool:
-        return position in self._staying or (request.is_reentrant and self._reentrant_stay)
+        is_barred = self.all_stay or (request.is_reentrant and self._reentrant_stay)
+        return is_barred or position in self._staying
 
     def keep(self, position: int, reason: str) -> None:
         logger.info("Checkpoint region %d stays as it is: %s.", position, reason)

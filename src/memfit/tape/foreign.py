@@ -28,17 +28,12 @@ from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, Role, settings, trust
 from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.random_state import RandomState
-from memfit.ops.scratch import is_floating
 from memfit.tape import marks
 from memfit.tape.functions import Forward
-from memfit.tape.listener import TensorArgument
 from memfit.tape.replay import replaying, returned_tensors
 from memfit.tape.rerun import OTHER_BITS, Rerun
-from memfit.tape.tape import Tape
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
 
-TINY_BYTES = 2**12
-EXAMPLE_BYTES = 2**20
 _tried = weakref.WeakKeyDictionary[Any, set[int]]()
 """For each kernel, the orders of size at which it has repeated itself."""
 
@@ -196,28 +191,6 @@ def _copy_unless_weight(tensor: Tensor) -> Tensor:
     copy = Layout.of(tensor).view(tensor.untyped_storage().clone(), int(tensor.storage_offset()))
     marks.restore_marks([(tensor, was_marked)])
     return copy
-
-
-def roles_of(arguments: Sequence[TensorArgument], forward: Forward | None) -> list[Role]:
-    """Before a first run. A tiny tensor from outside may be a statistic that a `Function` updates.
-
-    Its replays then read a copy, and the tape does not hold the tensor for them.
-    """
-
-    def may_be_statistic(each: TensorArgument) -> bool:
-        is_tiny = bool(each.value.must_save) and each.buffer.nbytes <= TINY_BYTES
-        return is_tiny and not (each.tensor.requires_grad or is_parameter_or_view(each.tensor))
-
-    return [Role.SHAPE if forward and may_be_statistic(each) else each.role for each in arguments]
-
-
-def note_examples(tape: Tape, arguments: Sequence[TensorArgument]) -> None:
-    for each in arguments:
-        is_small = not each.value.is_source and each.buffer.nbytes <= EXAMPLE_BYTES
-        if is_small and not is_floating(each.layout) and each.value.index not in tape.examples:
-            was_marked = marks.is_marked(each.tensor)
-            tape.examples[each.value.index] = each.storage.clone()
-            marks.restore_marks([(each.tensor, was_marked)])
 
 
 def call_foreign_op(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

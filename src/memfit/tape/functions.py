@@ -26,10 +26,12 @@ from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.info import function_info
 from memfit.tape.replay import returned_tensors
 from memfit.tape.tape import Tape
+from memfit.tape.writes import WriteGuard
 from memfit.utils.nested import tensors_in
 
 _OPERAND = object()
 """In place of a tensor among the arguments."""
+_WRITES_OUTSIDE = "it writes to a tensor that is not one of its arguments"
 _CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size
 
 
@@ -115,32 +117,42 @@ def _as_it_was(tensor: Tensor, requires_grad: bool, weight: Tensor | None) -> Te
 
 
 class Inside:
-    """Looks at the ops of a `forward` while it is recorded, for what a replay could not repeat."""
+    """Looks at a `forward` while it is recorded, for what a replay could not repeat."""
 
-    def __init__(self, tape: Tape, operands: Sequence[Tensor]) -> None:
+    def __init__(self, tape: Tape, operands: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:
+        """`hidden` are the other tensors that it is known to reach."""
         self._tape = tape
         self._known = weakref.WeakSet[UntypedStorage](_storages(operands))
-        self.problem: str | None = None
+        self._problem: str | None = None
+        hidden = [tensor for tensor in hidden if tensor.untyped_storage() not in self._known]
+        self._guards = [WriteGuard(tensor, trusts_mark=False) for tensor in hidden]
+        for storage in _storages(hidden):
+            self._note_outsider(storage, is_written=False)
 
     def note(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
         if trust.is_collective(info.name):
-            self.problem = "it runs a collective"
+            self._problem = "it runs a collective"
         roles, read = info.roles_for(args, kwargs), set[UntypedStorage]()
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for place, arg in places if info.name != "lift_fresh" else ():
             for storage in _storages(returned_tensors(arg)):
                 read.add(storage)
                 if storage not in self._known:
-                    self.note_outsider(storage, roles.get(place) in WRITES and not info.is_view)
+                    self._note_outsider(storage, roles.get(place) in WRITES and not info.is_view)
         self._known.update(set(_storages(returned_tensors(result))) - read)
 
-    def note_outsider(self, storage: UntypedStorage, is_written: bool) -> None:
+    def problem(self) -> str | None:
+        """After it has returned."""
+        is_written = any(guard.is_broken() for guard in self._guards)
+        return _WRITES_OUTSIDE if is_written else self._problem
+
+    def _note_outsider(self, storage: UntypedStorage, is_written: bool) -> None:
         if is_written:
-            self.problem = "it writes to a tensor that is not one of its arguments"
+            self._problem = _WRITES_OUTSIDE
         elif (buffer := self._tape.find(storage)) and buffer.allocated_at is not None:
-            self.problem = "it reads an activation that is not one of its arguments"
+            self._problem = "it reads an activation that is not one of its arguments"
 
 
 def _storages(tensors: Sequence[Tensor]) -> Iterator[UntypedStorage]:

@@ -10,8 +10,8 @@ only if the tape can vouch for all that it reads. Any other result *must be save
 
 So must the results of ops that may not repeat their bits or make the host wait, those of ops on
 sparse tensors, the arguments of collectives, and whatever Inductor's code or inference mode makes
-or is handed, since the tape does not see their work. `foreign.py` has the kernels from outside
-ATen. A subclass that wraps other tensors is recorded by the ops on those.
+or is handed, since the tape does not see their work. `foreign_steps.py` has the kernels from
+outside ATen. A subclass that wraps other tensors is recorded by the ops on those.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any
 
@@ -32,17 +31,15 @@ from memfit._torch.subclasses import wraps_tensors
 from memfit.device import HOST, backend_of
 from memfit.device.streams import stream_of
 from memfit.layout import Layout
-from memfit.ops import WRITES, OpInfo, Role, draws, op_info, settings, trust
-from memfit.ops.replayable import why_not_replayable
+from memfit.ops import OpInfo, Role, draws, op_info, settings
 from memfit.ops.shortcuts import Shortcut, shortcut_for
 from memfit.tape import marks, randomness, writes
 from memfit.tape.call_stack import called_from, hides_its_work
-from memfit.tape.foreign import ForeignRun, Operand, call_foreign_op, note_examples, roles_of
-from memfit.tape.functions import Forward, Inside, results_of
+from memfit.tape.foreign_steps import ForeignSteps
+from memfit.tape.invocation import Invocation
 from memfit.tape.listener import Listener, TensorArgument
 from memfit.tape.records import SCRATCH, SHAPE_ONLY, OpRecord, TensorRef
 from memfit.tape.replay import returned_tensors, unheard
-from memfit.tape.rerun import Rerun
 from memfit.tape.sharding import LEAVES_A_UNIT, Units
 from memfit.tape.tape import Tape
 
@@ -50,21 +47,6 @@ HIDDEN = "a compiled region or inference mode may write to it"
 SHARED = "a special kind of tensor may share it"
 DERIVED = "it is made from a pinned tensor that is not kept"
 _shared_ref = functools.lru_cache(maxsize=2**15)(TensorRef)
-
-
-@dataclass(slots=True)
-class Invocation:
-    """An op on its way through the recorder, with its real arguments."""
-
-    op: OpRecord
-    info: OpInfo
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    arguments: list[TensorArgument]
-    written: list[TensorArgument]
-    """One argument for each storage that is written to."""
-    device: torch.device
-    are_ordinary: bool
 
 
 class Recorder(_torch.DispatchMode):
@@ -77,8 +59,7 @@ class Recorder(_torch.DispatchMode):
         self.last_result: weakref.ref[Tensor] | None = None
         self._units = Units(tape)
         self._is_gathering = False
-        self.inside: Inside | None = None
-        """Set while a `Function` runs that is one step. Its own ops stay off the tape."""
+        self.foreign = ForeignSteps(weakref.proxy(self))
         self._thread = get_ident()
 
     @_torch.never_compiled
@@ -92,14 +73,8 @@ class Recorder(_torch.DispatchMode):
         if self.last_result is not None:
             self.announce_node()
         info, kwargs = op_info(func), kwargs or {}
-        if self.inside:
-            result = (
-                info.kernel(*args, **kwargs)
-                if info.is_aten
-                else call_foreign_op(info, args, kwargs)
-            )
-            self.inside.note(info, args, kwargs, result)
-            return result
+        if self.foreign.inside:
+            return self.foreign.run_inside(info, args, kwargs)
         if info.is_view and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             return _run_view(info, args, kwargs)
         return self._dispatch(info, args, kwargs)
@@ -135,15 +110,12 @@ class Recorder(_torch.DispatchMode):
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], must_save: str | None
     ) -> Any:
         self.listener.before_op(info.func)
-        invocation = self._invocation(info, args, kwargs, checks_marks=True)
+        invocation = self.invocation(info, args, kwargs, checks_marks=True)
         if not info.is_aten:
-            run = self._start_foreign(invocation, None)
-            result = self._attempt(invocation, call_foreign_op, info, args, kwargs)
-            self._finish_foreign(invocation, run, returned_tensors(result), must_save)
-            return result
+            return self.foreign.record_op(invocation, must_save)
         arguments, device = invocation.arguments, invocation.device
         are_ordinary = invocation.are_ordinary
-        self._start(invocation)
+        self.start(invocation)
         can_rerun, generator = info.can_rerun and are_ordinary, None
         if can_rerun and draws(info, args, kwargs):
             generator = randomness.generator_for(info, args, kwargs, device)
@@ -151,9 +123,9 @@ class Recorder(_torch.DispatchMode):
         result = self._run(invocation, generator)
 
         if not are_ordinary:
-            self._require_saving_all(arguments)
-        must_save = must_save or _why_not_replayed(invocation)
-        self._end(invocation, returned_tensors(result), must_save, can_rerun)
+            self.require_saving_all(arguments)
+        must_save = must_save or invocation.why_not_replayed()
+        self.end(invocation, returned_tensors(result), must_save, can_rerun)
         return result
 
     def record_finished(
@@ -165,141 +137,23 @@ class Recorder(_torch.DispatchMode):
         generator: torch.Generator | None,
     ) -> None:
         """For an op that the follower has run, and whose result was not as the trace has it."""
-        invocation = self._invocation(info, args, kwargs, checks_marks=False)
+        invocation = self.invocation(info, args, kwargs, checks_marks=False)
         invocation.op.generator = generator
         can_rerun = info.can_rerun and invocation.are_ordinary
         can_rerun &= generator is not None or not draws(info, args, kwargs)
-        self._end(invocation, returned_tensors(result), _why_not_replayed(invocation), can_rerun)
+        self.end(invocation, returned_tensors(result), invocation.why_not_replayed(), can_rerun)
 
-    # Kernels from outside ATen
-
-    def record_function(
-        self, forward: Forward, operands: list[Tensor], ctx: Any, work: Callable[[], Any]
-    ) -> Any:
-        """All of a `Function`'s `forward` as one step. It is called outside any handler."""
-
-        def start() -> tuple[Invocation, ForeignRun, list[writes.WriteGuard]]:
-            self.announce_node()
-            self.listener.before_op(forward.info.func)
-            args = operands, forward.constants
-            invocation = self._invocation(forward.info, args, {}, checks_marks=True)
-            hidden = [] if self._is_planned(invocation) else forward.hidden_tensors()
-            for tensor in hidden:
-                inside.note_outsider(tensor.untyped_storage(), is_written=False)
-            guards = [writes.WriteGuard(tensor, trusts_mark=False) for tensor in hidden]
-            return invocation, self._start_foreign(invocation, forward), guards
-
-        def finish(output: Any) -> None:
-            if any(guard.is_broken() for guard in guards):
-                inside.problem = "it writes to a tensor that is not one of its arguments"
-            if inside.problem:
-                trust.distrust(forward.function, inside.problem)
-                run.rerun = None
-            results, returned = results_of(output, ctx), returned_tensors(output)
-            self._finish_foreign(invocation, run, results, None, returned)
-
-        inside = unheard(Inside, self.tape, operands)
-        invocation, run, guards = unheard(start)
-        try:
-            self.inside = inside
-            output = self._attempt(invocation, work)
-        finally:
-            self.inside = None
-        unheard(finish, output)
-        return output
-
-    def _is_planned(self, invocation: Invocation) -> OpRecord | None:
-        """The plan's step, if that is this kernel on the same values."""
-        planned = self.listener.planned_step()
-        if planned is None or planned.func is not invocation.info.func:
-            return None
-        values = [argument.value.index for argument in invocation.arguments]
-        return planned if values == [value for value, _, _ in planned.call[2]] else None
-
-    def _start_foreign(self, invocation: Invocation, forward: Forward | None) -> ForeignRun:
-        info, arguments = invocation.info, invocation.arguments
-        planned = self._is_planned(invocation)
-        self._set_roles(invocation, planned.roles if planned else roles_of(arguments, forward))
-        self._start(invocation)
-        kernel = forward.function if forward else info.func
-        can_rerun = info.can_rerun and invocation.are_ordinary and not trust.is_distrusted(kernel)
-        if can_rerun and not planned:
-            note_examples(self.tape, arguments)
-        operands = [Operand(a.tensor, a.role, a.value.op is not None) for a in arguments]
-        run = ForeignRun(info, operands, forward, can_rerun, is_known=bool(planned))
-        if not self.must_save:
-            run.prepare_trial()
-        return run
-
-    def _finish_foreign(
-        self,
-        invocation: Invocation,
-        run: ForeignRun,
-        results: list[Tensor],
-        must_save: str | None,
-        returned: Sequence[Tensor] = (),
-    ) -> None:
-        unannounced = run.finish(results, returned)
-        run.try_again(invocation.args, invocation.kwargs)
-        self._end_foreign(invocation, results, unannounced, run.rerun, must_save)
-
-    def record_finished_foreign(
-        self,
-        info: OpInfo,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        results: list[Tensor],
-        run: ForeignRun,
-        unannounced: list[int],
-    ) -> None:
-        """As `record_finished`."""
-        invocation = self._invocation(info, args, kwargs, checks_marks=False)
-        self._set_roles(invocation, run.roles)
-        written = [at for at, role in enumerate(run.roles) if role in WRITES]
-        self._end_foreign(invocation, results, [*written, *unannounced], run.rerun, None)
-
-    def _end_foreign(
-        self,
-        invocation: Invocation,
-        results: list[Tensor],
-        unannounced: list[int],
-        rerun: Rerun | None,
-        must_save: str | None,
-    ) -> None:
-        for argument in [invocation.arguments[position] for position in unannounced]:
-            argument.role, argument.value.overwritten_at = Role.UPDATE, len(self.tape.ops)
-            # If replays can't do without what it held, they have to find its guard broken.
-            is_irreplaceable = bool(argument.value.must_save)
-            self.listener.before_write(argument.buffer, argument.storage, is_irreplaceable)
-        self._set_roles(invocation, [argument.role for argument in invocation.arguments])
-        if not invocation.are_ordinary:
-            self._require_saving_all(invocation.arguments)
-        if rerun:
-            self.tape.reruns.append(rerun)
-            invocation.op.rerun = weakref.ref(rerun)
-        must_save = must_save or _why_not_replayed(invocation)
-        self._end(invocation, results, must_save, can_rerun=rerun is not None)
-
-    @staticmethod
-    def _set_roles(invocation: Invocation, roles: Sequence[Role]) -> None:
-        for argument, role in zip(invocation.arguments, roles, strict=True):
-            argument.role = role
-        invocation.written = _written_among(invocation.arguments)
-
-    # Any op
-
-    def _invocation(
+    def invocation(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
     ) -> Invocation:
         arguments, are_ordinary = self._arguments(info, args, kwargs, checks_marks)
         func, grad_enabled = info.func, torch.is_grad_enabled()
         inputs = tuple([(a.value.index, a.layout, a.tensor.requires_grad) for a in arguments])
         op = OpRecord(func, (func, grad_enabled, inputs), grad_enabled=grad_enabled)
-        written = _written_among(arguments)
         devices = [argument.layout.device for argument in arguments]
         device = kwargs.get("device") or next((each for each in devices if each != HOST), HOST)
         op.stream = stream_of(device)
-        return Invocation(op, info, args, kwargs, arguments, written, device, are_ordinary)
+        return Invocation(op, info, args, kwargs, arguments, device, are_ordinary)
 
     def _arguments(
         self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], checks_marks: bool
@@ -322,7 +176,7 @@ class Recorder(_torch.DispatchMode):
                 arguments += [TensorArgument(tensor, storage, buffer, buffer.value, layout, role)]
         return arguments, are_ordinary
 
-    def _start(self, invocation: Invocation) -> None:
+    def start(self, invocation: Invocation) -> None:
         if invocation.written:
             self._is_gathering = self.tape.is_sharded and called_from(_torch.FSDP_CODE)
         for argument in invocation.written:
@@ -338,31 +192,31 @@ class Recorder(_torch.DispatchMode):
         marked = [each.tensor for each in invocation.arguments if marks.is_marked(each.tensor)]
         run = functools.partial(_call_kernel, invocation, generator)
         if invocation.written:
-            result = self._attempt(invocation, run)
+            result = self.attempt(invocation, run)
         else:
-            result = self._attempt(invocation, self.listener.making_room, run)
+            result = self.attempt(invocation, self.listener.making_room, run)
         for tensor in marked:
             if not marks.is_marked(tensor):
                 marks.restore_mark(tensor)
         return result
 
-    def _attempt(self, invocation: Invocation, work: Callable[..., Any], *args: Any) -> Any:
+    def attempt(self, invocation: Invocation, work: Callable[..., Any], *args: Any) -> Any:
         try:
             return work(*args)
         except Exception:  # the model may catch it and go on, with a tensor half written
             op = invocation.op
             invocation.op = OpRecord(op.func, op.call, grad_enabled=op.grad_enabled)
-            unheard(self._end, invocation, [], f"{invocation.info.name} failed", False)
+            unheard(self.end, invocation, [], f"{invocation.info.name} failed", False)
             raise
 
-    def _end(
+    def end(
         self, invocation: Invocation, results: list[Tensor], must_save: str | None, can_rerun: bool
     ) -> None:
         """Fill in the record of an op that has run, and put it on the tape."""
         tape, op, info, written = self.tape, invocation.op, invocation.info, invocation.written
         if not all(map(_torch.is_ordinary, results)):
             can_rerun = False
-            self._require_saving_all(invocation.arguments)
+            self.require_saving_all(invocation.arguments)
         if not can_rerun:
             must_save = must_save or f"{info.name} is not known to repeat"
         if op.stream is not None and op.stream not in tape.streams:
@@ -380,7 +234,7 @@ class Recorder(_torch.DispatchMode):
         updated = [argument for argument in written if argument.role is not Role.TRACK]
         if written and self._is_gathering:
             must_save = must_save or "FSDP gathers it"
-        refilled = None if must_save or self.must_save else _refilled(invocation, results)
+        refilled = None if must_save or self.must_save else invocation.refilled(results)
         if refilled:
             updated = []
         for argument in updated:
@@ -491,33 +345,9 @@ class Recorder(_torch.DispatchMode):
             _torch.make_copy_on_write(tensor)
         self.listener.on_value(buffer, storage)
 
-    def _require_saving_all(self, arguments: list[TensorArgument]) -> None:
+    def require_saving_all(self, arguments: list[TensorArgument]) -> None:
         for argument in arguments:
             self.listener.require_saving(argument.buffer, argument.storage, SHARED)
-
-
-def _written_among(arguments: list[TensorArgument]) -> list[TensorArgument]:
-    return list({each.buffer: each for each in arguments if each.role in WRITES}.values())
-
-
-def _refilled(invocation: Invocation, results: list[Tensor]) -> TensorArgument | None:
-    """A buffer from before the call that the op overwrites whole, as in `slot.copy_(weight)`.
-
-    What it held does not matter then, so it is no obstacle to a replay.
-    """
-    if len(invocation.written) != 1 or len(results) != 1:
-        return None
-    target = invocation.written[0]
-    is_whole = target.layout.is_dense and target.layout.nbytes == target.buffer.nbytes
-    is_unread = sum(each.buffer is target.buffer for each in invocation.arguments) == 1
-    is_filled = target.role is Role.FILL and is_whole and is_unread
-    is_result = results[0].untyped_storage() is target.storage and target.storage.resizable()
-    return target if target.buffer.allocated_at is None and is_filled and is_result else None
-
-
-def _why_not_replayed(invocation: Invocation) -> str | None:
-    info, tensors = invocation.info, [(each.layout, each.role) for each in invocation.arguments]
-    return why_not_replayable(info, invocation.args, invocation.kwargs, tensors, invocation.device)
 
 
 def _run_view(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -92,9 +92,6 @@ class Rerun:
             trust.distrust(self.kernel, OTHER_BITS)
             raise MemfitError(self._complaint())
 
-    def forget_results(self) -> None:
-        self._fingerprints = {}
-
     def _complaint(self) -> str:
         if self.forward:
             way_out = "Don't pass it to memfit.replayable, and keep it out of checkpoint regions"

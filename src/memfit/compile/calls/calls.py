@@ -67,7 +67,9 @@ def current_call() -> Call | None:
 def rough_runner(wanted: Settings) -> Runner:
     """For a step that runs only until there is compiled code, and that is never refused."""
     planner = wanted.planner or (_low if wanted.limit.share else roughly)
-    return Runner(replace(wanted, strict=False, planner=planner, exact=True), quiet=True)
+    runner = Runner(replace(wanted, strict=False, planner=planner, exact=True), quiet=True)
+    runner.regions.all_stay = True
+    return runner
 
 
 def _low(problem: Problem) -> Plan:
@@ -102,7 +104,7 @@ class Call(ABC):
 
     def _swap(self, callback: Callback) -> Callback:
         if hooks := current_hooks():
-            hooks.become_a_mode("compiled code runs")
+            hooks.before_compiled_code()
         backend = dynamo.backend_of(callback)
         if backend is None or isinstance(backend, DeferringBackend):
             return callback

@@ -330,7 +330,7 @@ class _EagerRunner(Runner):
         self, settings: Settings, owner: CompilingRunner, whole: Planner, taken: int
     ) -> None:
         super().__init__(replace(settings, strict=False, exact=True))
-        self.checks_steps = False
+        self.checks_steps, self.regions.all_stay = False, True
         self._owner, self._whole, self._taken = weakref.ref(owner), whole, taken
 
     def _refuse(

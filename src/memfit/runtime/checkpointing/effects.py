@@ -26,15 +26,20 @@ from memfit.tape.records import Buffer, OpRecord
 from memfit.tape.tape import Tape
 
 
-def reason_beforehand(request: Request) -> str | None:
-    """A reentrant region's first run is under `no_grad`, where these take other kernels."""
-    if not request.is_reentrant:
-        return None
+def module_of(request: Request) -> nn.Module | None:
     function: Any = request.function
     while isinstance(function, partial):
         function = function.func
     owner = getattr(function, "__self__", function)
-    owners = [owner] if isinstance(owner, nn.Module) else running_modules()[:1]
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def reason_beforehand(request: Request) -> str | None:
+    """A reentrant region's first run is under `no_grad`, where these take other kernels."""
+    if not request.is_reentrant:
+        return None
+    owner = module_of(request)
+    owners = running_modules()[:1] if owner is None else [owner]
     for module in (module for each in owners for module in each.modules()):
         is_attention = isinstance(module, nn.MultiheadAttention) and not module.training
         if is_attention or isinstance(module, nn.RNNBase):

@@ -28,7 +28,7 @@ def catch_regions() -> None:
 
 
 def _enter(hooks: ForwardHooks | None, request: Request) -> Region | None:
-    if not (hooks and hooks.regions and hooks.listening) or hooks.state.region:
+    if not (hooks and hooks.listening) or hooks.state.region:
         return None
     if not (torch.is_grad_enabled() and hooks.listening.owns_hooks()) or _torch.is_transforming():
         return None
@@ -69,7 +69,6 @@ def _must_stay(hooks: ForwardHooks, region: Region, output: Any, escaped: list[T
         state.regions.append(span)
         state.region_nodes.append(range(region.first_node + 1, _torch.next_sequence_number() + 1))
         return False
-    assert hooks.regions
     if region.has_new_function:  # as one step, that may be replayed the next time
         hooks.regions.note_change()
     else:
@@ -81,17 +80,26 @@ def _must_stay(hooks: ForwardHooks, region: Region, output: Any, escaped: list[T
 def _start(request: Request, real: Callable[[], Run]) -> Run:
     hooks = current_hooks()
     region = _enter(hooks, request)
-    return _see_through(hooks, region, real) if hooks and region else real()
+    return _see_through(hooks, region, real()) if hooks and region else real()
 
 
-def _see_through(hooks: ForwardHooks, region: Region, real: Callable[[], Run]) -> Run:
+def _see_through(hooks: ForwardHooks, region: Region, run: Run) -> Run:
+    """`run` is torch's own, which has not started."""
     try:
-        hooks.state.region = region
-        yield
+        try:
+            region.become_real = functools.partial(hand_back, hooks, region, run)
+            hooks.state.region = region
+            yield
+        finally:
+            is_real, region.become_real = region.become_real is None, None
+            hooks.state.region = None
+        if not is_real and hooks.listening and _must_stay(hooks, region, None, []):
+            is_real = True
+            hand_back(hooks, region, run)
+        if is_real:
+            next(run, None)
     finally:
-        hooks.state.region = None
-    if hooks.listening and _must_stay(hooks, region, None, []):
-        hand_back(hooks, region, real)
+        run.close()
 
 
 # A reentrant region is one node, with a backward pass of its own inside. So it sums the gradients
@@ -109,15 +117,17 @@ def _run_reentrant(request: Request, real: Callable[..., Any]) -> Any:
     # A weight's cast must be this region's own, as it would be in its second run.
     torch.clear_autocast_cache()
     try:
+        region.become_real = functools.partial(_torch.set_grad_enabled, False)
         hooks.state.region = region
         args = [_as_an_input(arg) for arg in reversed(request.args)]
         outputs = [request.function(*reversed(args))]
         del args
     finally:
         hooks.state.region = None
+        _torch.set_grad_enabled(True)
     torch.clear_autocast_cache()
     escaped: list[Tensor] = []
-    if _must_stay(hooks, region, outputs[0], escaped):
+    if region.become_real is None or _must_stay(hooks, region, outputs[0], escaped):
         return hand_back_reentrant(hooks, region, real, outputs, escaped)
     return _as_outputs(outputs[0])
 

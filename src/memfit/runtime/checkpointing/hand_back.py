@@ -17,38 +17,48 @@ from torch import Tensor
 from memfit import _torch
 from memfit._torch.checkpoints import Run
 from memfit.layout import Layout
+from memfit.runtime.checkpointing.effects import module_of
 from memfit.runtime.forward import ForwardHooks
 from memfit.runtime.handles import GONE, Handle, RegionServer
 from memfit.runtime.regions import Region
+from memfit.tape.call_stack import running_modules
 from memfit.tape.replay import unheard
 from memfit.tape.tape import COPY
 
 LEAVES_A_REGION = "it leaves a checkpoint region that has to run again"
 
 
-def hand_back(hooks: ForwardHooks, region: Region, real: Callable[[], Run]) -> None:
-    """Autograd keeps the nodes and their handles, which ask torch's region from now on."""
+def hand_back(hooks: ForwardHooks, region: Region, run: Run) -> None:
+    """Starts `run`. Autograd keeps the nodes and their handles, which ask torch from now on."""
     state = hooks.state
     packs: list[Any] = [pack.saved for pack in state.packs[region.first_pack :]]
     for parts in reversed(region.composites):  # to torch each is one tensor, and stays memfit's
         packs[parts.start - region.first_pack : parts.stop - region.first_pack] = [None]
 
-    run = real()
     region.as_at_the_start(partial(next, run))
-    try:
-        torchs = _torch.saved_tensor_hooks()
-        assert torchs
-        for saved in packs:
-            handle: Handle | None = saved and saved.handle()
-            token = torchs[0](unheard(_without_memory, saved.layout if handle else None))
-            if handle:
-                handle.server = RegionServer(torchs[1], token)
-                saved.handle, saved.need = GONE, "whole"
-    finally:
-        next(run, None)
+    _show_weights(hooks, region)
+    torchs = _torch.saved_tensor_hooks()
+    assert torchs
+    for saved in packs:
+        handle: Handle | None = saved and saved.handle()
+        token = torchs[0](unheard(_without_memory, saved.layout if handle else None))
+        if handle:
+            handle.server = RegionServer(torchs[1], token)
+            saved.handle, saved.need = GONE, "whole"
     for passthrough in region.passed:  # the second run may write to a weight once more
         passthrough.tensor, passthrough.version = passthrough.tensor.data, 0
     unheard(_forget_inside, hooks, region)
+
+
+def _show_weights(hooks: ForwardHooks, region: Region) -> None:
+    """An optimizer that steps in backward watches a first run, for what the second will read."""
+    owners = [
+        each for each in (*running_modules()[-1:], module_of(region.request)) if each is not None
+    ]
+    for weight in (weight for owner in owners for weight in owner.parameters()):
+        buffer = hooks.tape.find(weight.untyped_storage()) if _torch.is_ordinary(weight) else None
+        if buffer and buffer.last_read >= region.first_step:
+            weight.detach()
 
 
 def _without_memory(layout: Layout | None) -> Tensor:
@@ -71,7 +81,10 @@ def hand_back_reentrant(
     outputs.append(_torch.map_tensors(Tensor.detach, outputs.pop()))
 
     def function(*args: Any) -> Any:
-        return outputs.pop() if outputs else request.function(*args)
+        if not outputs:
+            return request.function(*args)
+        _show_weights(hooks, region)
+        return outputs.pop()
 
     unheard(_forget_inside, hooks, region)
     sequence = _torch.next_sequence_number() + 1 - tape.first_node

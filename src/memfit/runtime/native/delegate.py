@@ -121,7 +121,7 @@ class Delegate(_torch.DispatchMode):
         if surprise:
             follower.deoptimize(surprise)
             follower.state.abandon_plan()  # what it has kept may be overwritten by now
-            self._recorder.record_finished_foreign(info, args, kwargs, results, run, unannounced)
+            self._recorder.foreign.record_finished((info, args, kwargs), results, run, unannounced)
         elif run.rerun:
             follower.reruns[index] = run.rerun
             follower.state.tape.reruns.append(run.rerun)
