@@ -77,6 +77,17 @@ def scaled(ctx, x, scale):
     return out
 
 
+def staying(function):
+    """For a `checkpoint` region that is not seen through, since it counts its runs in a tensor."""
+    runs = torch.zeros(())
+
+    def counted(*args):
+        runs.add_(1)
+        return function(*args)
+
+    return counted
+
+
 def departures(caplog):
     """Why calls have left the follower, or could not start on it."""
     caplog.set_level(logging.DEBUG, "memfit")

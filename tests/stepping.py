@@ -2,6 +2,7 @@
 
 import gc
 
+import pytest
 import torch
 from meter import peak_bytes, settle
 from oracle import assert_identical, snapshot
@@ -58,3 +59,9 @@ def whole_run(loop):
     torch.manual_seed(0)
     peak = peak_bytes(lambda: results.append(loop()))
     return on_host(results.pop()), peak
+
+
+def refusal_of(run):
+    with pytest.raises(memfit.BudgetError) as caught:
+        run()
+    return caught.value.with_traceback(None)

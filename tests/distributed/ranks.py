@@ -14,6 +14,7 @@ from oracle import WIDTH, assert_identical, loss_of, measured, snapshot, tower
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 import memfit
 
@@ -61,12 +62,34 @@ def with_collectives(model):
     return ddp(model)
 
 
+class Checkpointed(nn.Module):
+    """As in transformers, the region is around the sharded module."""
+
+    def __init__(self, block, reentrant):
+        super().__init__()
+        self.block, self.reentrant = block, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.block, x.requires_grad_(), use_reentrant=self.reentrant)
+
+
+def in_regions(wrap, reentrant, model):
+    for place in range(3, 6):
+        model[place] = Checkpointed(model[place], reentrant)
+    if wrap is ddp:
+        return ddp(model)
+    return fsdp(model, lambda m: [getattr(each, "block", each) for each in m[:-1]])
+
+
 HALVED = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 WRAPS = {
     "ddp": ddp,
     "ddp, unused parameters": partial(ddp, find_unused_parameters=True),
     "ddp, collectives": with_collectives,
+    "ddp, reentrant regions": partial(in_regions, ddp, True),
     "fsdp": fsdp,
+    "fsdp, regions": partial(in_regions, fsdp, False),
+    "fsdp, reentrant regions": partial(in_regions, fsdp, True),
     "fsdp, no reshard": partial(fsdp, reshard_after_forward=False),
     "fsdp, bf16": partial(fsdp, mp_policy=HALVED),
     "fsdp, shared block": with_a_shared_block,
@@ -85,7 +108,8 @@ def weights(model):
 def train(name, when):
     """The ranks differ in their sizes and budgets, and so in their plans."""
     rank = dist.get_rank()
-    optimize = memfit.optimize(budget=(0.45, "min")[rank], strict=False)
+    share = 0.3 if "regions" in name else 0.45  # of a step without them
+    optimize = memfit.optimize(budget=(share, "min")[rank], strict=False)
     torch.manual_seed(0)
     model = tower(layer)
     model = WRAPS[name](optimize(model) if when == "before" else model)

@@ -15,7 +15,7 @@ def test_every_rank_ends_with_the_plain_weights_in_half_the_memory(tmp_path, eve
     for rank in range(2):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
         print(outcomes)
-        assert len(outcomes) == (16 if everything else 4)
+        assert len(outcomes) == (19 if everything else 4)
         assert not {name: each["fault"] for name, each in outcomes.items() if each["fault"]}
         assert not {name: each["share"] for name, each in outcomes.items() if each["share"] > 0.5}
 

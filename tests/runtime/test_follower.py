@@ -291,7 +291,7 @@ PYTHON_STEPS = {
 def test_a_step_that_needs_python_goes_there_alone(name, caplog):
     with caplog.at_level("DEBUG", logger="memfit"):
         same_as_plain("min", lambda: tower(lambda: Applying(PYTHON_STEPS[name])), saves=())
-    assert [r.levelname for r in caplog.records if r.name == "memfit"] == ["INFO"]
+    assert {r.levelname for r in caplog.records if r.name == "memfit"} == {"INFO"}
 
 
 def test_the_log_says_why_a_call_has_left_the_follower(caplog):

@@ -205,3 +205,55 @@ def test_torchaos_subclasses_are_recorded_by_their_inner_ops(kind):
         return Apply(lambda layer, x: torch.nn.functional.linear(x, weight))
 
     same_as_plain("min", lambda: nn.Sequential(*(WithAdapter(quantized()) for _ in range(24))))
+
+
+def test_a_generator_among_its_arguments_is_set_back():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("noise(Tensor x, *, Generator? generator) -> Tensor")
+
+    def noise(x, *, generator):
+        return torch.rand(x.shape, generator=generator, device="cpu").to(x.device)
+
+    library.impl("noise", noise, "CompositeExplicitAutograd")
+
+    def build():
+        generator = torch.Generator().manual_seed(0)
+        return tower_of(lambda x: x * torch.ops.tests.noise(x.detach(), generator=generator))()
+
+    same_as_plain("min", build)
+
+
+@pytest.mark.parametrize("state", ["a generator", "a tensor"])
+def test_one_with_state_of_its_own_runs_once(state):
+    def build():
+        generator, count = torch.Generator().manual_seed(0), torch.zeros(())
+
+        def kernel(x):
+            if state == "a tensor":
+                return x / count.add_(1)
+            return x * torch.rand((), generator=generator, device="cpu").item()
+
+        return tower_of(custom(kernel))()
+
+    same_as_plain("min", build, saves=(), otherwise=None)
+
+
+@pytest.mark.cpu_only("gloo")
+def test_one_that_runs_a_collective_runs_once():
+    runs = []
+
+    def summed(x):
+        runs.append(None)
+        torch.distributed.all_reduce(x := x.clone())
+        return x
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        model = memfit.optimize(tower_of(custom(summed))(), budget="min")
+        for _ in range(2):
+            backprop(model, rows())
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len(runs) == 20

@@ -277,3 +277,22 @@ def test_no_trace_keeps_what_it_was_given():
         backprop(model, rows())
     assert given
     assert not any(reference() for reference in given)
+
+
+@pytest.mark.parametrize("kind", ["torch's", "Python's", "NumPy's", "closed over"])
+def test_a_generator_of_its_own_does_not_move_in_a_replay(kind):
+    def build():
+        own = torch.Generator().manual_seed(0)
+        makers = {"torch's": own, "Python's": random.Random(0), "NumPy's": np.random.default_rng(0)}
+
+        @memfit.replayable
+        class Drawing(Scaled):
+            @staticmethod
+            def forward(ctx, x, generator):
+                if generator is None or isinstance(generator, torch.Generator):
+                    return scaled(ctx, x, torch.rand((), generator=generator or own, device="cpu"))
+                return scaled(ctx, x, generator.random())
+
+        return tower_of(lambda layer, x: Drawing.apply(x, makers.get(kind)))()
+
+    same_as_plain("min", build, saves=() if kind == "closed over" else ["min"], otherwise=None)

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import Calls
 from meter import MIB, peak_bytes
 from oracle import (
     ACTIVATION,
@@ -19,24 +20,14 @@ from oracle import (
     step_peak,
     tower,
 )
-from stepping import already_held, weight_bytes
+from outside import staying
+from stepping import already_held, refusal_of, weight_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memfit
 
 pytestmark = [pytest.mark.needs_follower, pytest.mark.filterwarnings("error:memfit. a step took")]
-
-
-class Calling(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            self.add_module(name, part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def with_scratch(sizes):
@@ -54,17 +45,11 @@ def with_scratch(sizes):
             x.new_empty(sizes[0], *x.shape)
             return gradient * x.cos()
 
-    return Calling(lambda _, x: Scratch.apply(x))
+    return Calls(lambda _, x: Scratch.apply(x))
 
 
 def tower_with(layer, depth=24):
     return tower(depth=depth).insert(depth - 2, layer)
-
-
-def refusal_of(run):
-    with pytest.raises(memfit.BudgetError) as caught:
-        run()
-    return caught.value.with_traceback(None)
 
 
 def assert_holds(model, budget, count=3):
@@ -160,7 +145,7 @@ def test_a_kernel_that_takes_less_than_guessed_is_not_refused():
         def backward(ctx, _):
             return ctx.saved_tensors[0]
 
-    model = Calling(lambda net, x: GradientInForward.apply(net.head(x)), head=nn.Linear(64, 2048))
+    model = Calls(lambda net, x: GradientInForward.apply(net.head(x)), head=nn.Linear(64, 2048))
     budget = int(1.05 * step_peak(model, rows()))
     memfit.optimize(model, budget=budget)
     with warnings.catch_warnings():
@@ -254,7 +239,7 @@ def test_more_calls_than_the_last_step_had_hold_the_memory():
 def test_a_short_path_that_keeps_coming_holds_its_share():
     linears = [nn.Linear(64, 64) for _ in range(12)]
     rest = [layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Tanh(), nn.Tanh())]
-    model = Calling(lambda net, x: net.layers[: net.stop](x), layers=nn.Sequential(*linears, *rest))
+    model = Calls(lambda net, x: net.layers[: net.stop](x), layers=nn.Sequential(*linears, *rest))
     memfit.optimize(model, budget=0.6)
     for number, model.stop in enumerate([None, 12] * 4):
         with warnings.catch_warnings(action="ignore" if number == 1 else "error"):
@@ -278,10 +263,10 @@ def in_regions(size, reentrant):
     def forward(net, x):
         x = net.first(x)
         for start in range(0, len(net.blocks), size):
-            x = checkpoint(net.blocks[start : start + size], x, use_reentrant=reentrant)
+            x = checkpoint(staying(net.blocks[start : start + size]), x, use_reentrant=reentrant)
         return x
 
-    return Calling(forward, first=nn.Linear(64, 64), blocks=tower(depth=12)[:-1])
+    return Calls(forward, first=nn.Linear(64, 64), blocks=tower(depth=12)[:-1])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -334,7 +319,7 @@ def test_gradients_that_are_made_whole_to_be_added_are_foreseen():
         scores, labels = net.left(x) @ net.right(x).T, torch.arange(len(x))
         return F.cross_entropy(scores, labels) + F.cross_entropy(scores.T, labels)
 
-    model = Calling(contrastive, left=nn.Linear(64, 16), right=nn.Linear(64, 16))
+    model = Calls(contrastive, left=nn.Linear(64, 16), right=nn.Linear(64, 16))
     memfit.optimize(model, budget="64KiB", exact=False)
     least = refusal_of(lambda: model(rows())).minimum_bytes
     assert least <= 1.3 * step_peak(memfit.restore(model), rows())

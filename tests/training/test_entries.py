@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from meter import peak_bytes
 from oracle import assert_identical, device_type, rows, snapshot, tower
+from outside import staying
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -137,7 +138,7 @@ def test_a_method_that_trains_is_no_call_but_its_parts_are():
 def test_a_part_that_a_checkpoint_runs_again_is_no_call(reentrant):
     class Checkpointed(Autoencoder):
         def forward(self, x):
-            return checkpoint(self.decoder, self.encoder(x), use_reentrant=reentrant)
+            return checkpoint(staying(self.decoder), self.encoder(x), use_reentrant=reentrant)
 
     model = memfit.optimize(Checkpointed(3), budget="min")
     model(rows()).sum().backward()

@@ -1,6 +1,7 @@
 """A `BudgetError` names the true cause, and gives only advice that helps."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from meter import MIB, peak_bytes
 from oracle import outside_view, rows, tower
 from stepping import already_held
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import memfit
 from memfit.utils.units import parse_bytes
@@ -82,10 +83,12 @@ def test_more_time_is_advised_only_with_the_size_that_it_reaches():
     assert reached <= 1.03 * promised(error, "max_slowdown") < error.minimum_bytes
 
 
-def test_tiles_are_not_advised_for_a_checkpoint_region():
+def test_tiles_are_not_advised_for_a_checkpoint_region_that_stays():
     wide, x = nn.Sequential(nn.Linear(64, 4096), nn.GELU(), nn.Linear(4096, 64)), rows()
     assert promised(refusal_of(lambda: wide(x)), "exact=False")
-    inside = refusal_of(lambda: checkpoint(wide, x, use_reentrant=False))
+    assert promised(refusal_of(lambda: checkpoint(wide, x, use_reentrant=False)), "exact=False")
+    contexts = partial(create_selective_checkpoint_contexts, [])
+    inside = refusal_of(lambda: checkpoint(wide, x, use_reentrant=False, context_fn=contexts))
     assert not promised(inside, "exact=False")
 
 

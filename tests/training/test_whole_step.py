@@ -9,7 +9,7 @@ import torch
 from accelerators import capacity
 from meter import MIB, peak_bytes
 from oracle import assert_bytes, assert_identical, rows, tower
-from stepping import already_held, batch_loss, layers, steps, weight_bytes, whole_run
+from stepping import already_held, batch_loss, layers, refusal_of, steps, weight_bytes, whole_run
 from torch import nn, optim
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -128,12 +128,6 @@ def test_calls_before_one_backward_pass_come_to_share_the_memory():
     held, model = already_held(), layers(WIDTH, DEPTH)
     memfit.optimize(model, memory=4 * WEIGHTS + held)
     assert max(peak_bytes(step) for _ in range(4)) <= 3 * WEIGHTS
-
-
-def refusal_of(run):
-    with pytest.raises(memfit.BudgetError) as caught:
-        run()
-    return caught.value.with_traceback(None)
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from memfit import _torch
 
 _C: Any = torch._C
+_BELOW_MODES = _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
 
 at_entry_to_the_dispatcher = _C._RestorePythonTLSSnapshot
 """In a mode's handler: brings back the thread's state, such as autocast, that the op met."""
@@ -59,6 +63,12 @@ def has_autocast_rule(op: Any, device_type: str) -> bool:
     """Such a rule switches autocast off around the kernel."""
     key = _C._dispatch_key_parse(f"Autocast{_C._dispatch_key_for_device(device_type)}")
     return key is not None and bool(op.has_kernel_for_dispatch_key(key))
+
+
+def call_below_modes(op: Any, tensors: Sequence[Tensor], args: Any, kwargs: Any) -> Any:
+    """No dispatch mode sees the op itself, but they all see the ops that its kernel calls."""
+    keys = functools.reduce(operator.or_, map(_C._dispatch_keys, tensors))
+    return op.redispatch(keys & _BELOW_MODES, *args, **kwargs)
 
 
 def collectives_so_far() -> int:

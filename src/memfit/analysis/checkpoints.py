@@ -40,7 +40,7 @@ class Saved(NamedTuple):
     """That of the first op to save it, whose node is the last to read it."""
 
 
-class Rerun(NamedTuple):
+class SecondRun(NamedTuple):
     """A region's second forward pass."""
 
     saved: list[Saved]
@@ -50,11 +50,11 @@ class Rerun(NamedTuple):
     """Of its tensors."""
 
 
-class Region(NamedTuple):
+class RealRegion(NamedTuple):
     ops: range
     is_reentrant: bool
-    at_most: Rerun
-    at_least: Rerun
+    at_most: SecondRun
+    at_least: SecondRun
     """It leaves out what only a kernel from outside ATen connects to a gradient."""
     weights: list[Tensor]
     """Those that get their gradients inside a reentrant region, where no graph shows them."""
@@ -66,7 +66,7 @@ class Checkpoints:
     def __init__(self, tape: Tape, graph: Graph, parameters: Iterable[Tensor]) -> None:
         self._tape, self._parameters = tape, parameters
         self._sequences = list(accumulate((op.sequence for op in tape.ops), max))
-        self.starting_at: dict[Any, Region] = {}
+        self.starting_at: dict[Any, RealRegion] = {}
         """By the node that runs it again."""
         self.nodes: set[Any] = set()
         """Those whose saved tensors a region will bring back."""
@@ -98,10 +98,12 @@ class Checkpoints:
     def weights(self) -> list[Tensor]:
         return [weight for region in self.starting_at.values() for weight in region.weights]
 
-    def _region(self, ops: range, is_reentrant: bool) -> Region:
+    def _region(self, ops: range, is_reentrant: bool) -> RealRegion:
         records = self._tape.ops[ops.start : ops.stop]
         weights = self._weights_read_by(records) if is_reentrant else []
-        return Region(ops, is_reentrant, self._rerun(ops, True), self._rerun(ops, False), weights)
+        return RealRegion(
+            ops, is_reentrant, self._rerun(ops, True), self._rerun(ops, False), weights
+        )
 
     def _weights_read_by(self, records: Sequence[OpRecord]) -> list[Tensor]:
         if self._trained is None:
@@ -111,7 +113,7 @@ class Checkpoints:
         read = {value for op in records for value, _, _ in op.call[2]}
         return [self._trained[value] for value in sorted(read & self._trained.keys())]
 
-    def _rerun(self, ops: range, at_most: bool) -> Rerun:
+    def _rerun(self, ops: range, at_most: bool) -> SecondRun:
         values = self._tape.values
         made: dict[int, tuple[Layout, int]] = {}
         last_read: dict[int, int] = {}
@@ -141,7 +143,7 @@ class Checkpoints:
             if value not in saved:
                 changes[last_read.get(value, index) + 1 - ops.start] -= layout.nbytes
         largest = max((each.layout.nbytes for each in saved.values()), default=0)
-        return Rerun(list(saved.values()), list(accumulate(changes))[:-1], largest)
+        return SecondRun(list(saved.values()), list(accumulate(changes))[:-1], largest)
 
 
 def _region_of(node: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit.analysis.bench import Cost
-from memfit.analysis.checkpoints import Region
+from memfit.analysis.checkpoints import RealRegion
 from memfit.analysis.graph import Graph, is_accumulator
 from memfit.analysis.guesses import Guesser
 from memfit.analysis.loads import Block, DryRun, Load
@@ -238,7 +238,7 @@ class _Engine:
             overwrites=result.overwrites,
         )
 
-    def bring_back(self, region: Region) -> int:
+    def bring_back(self, region: RealRegion) -> int:
         """Returns the most that the region holds while it runs again."""
         rerun = self.guesser.rerun_of(region)
         saved = [*rerun.saved, *self.guesser.held_beside(region)]

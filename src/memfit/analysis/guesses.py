@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from memfit import _torch
-from memfit.analysis.checkpoints import Checkpoints, Region, Rerun, Saved
+from memfit.analysis.checkpoints import Checkpoints, RealRegion, Saved, SecondRun
 from memfit.analysis.costs import Costs, Effect
 from memfit.analysis.observed import Guess, known_rise
 from memfit.analysis.problems import forward_bytes_of
@@ -38,10 +38,10 @@ class Guesser:
         self.costs, self.checkpoints, self.at_most = costs, checkpoints, at_most
         self.guesses: list[Guess] = []
 
-    def rerun_of(self, region: Region) -> Rerun:
+    def rerun_of(self, region: RealRegion) -> SecondRun:
         return region.at_most if self.at_most else region.at_least
 
-    def held_beside(self, region: Region) -> list[Saved]:
+    def held_beside(self, region: RealRegion) -> list[Saved]:
         """A plan expects the region's inputs to be needed only at its end."""
         tape, found = self.costs.state.tape, dict[int, Layout]()
         ops = tape.ops[region.ops.start : region.ops.stop] if self.at_most else []
@@ -54,7 +54,7 @@ class Guesser:
         random_states = Layout.contiguous((RANDOM_STATE_BYTES,), torch.uint8, HOST)
         return [Saved(layout, ops[0].sequence) for layout in (*found.values(), random_states)]
 
-    def peak_of(self, region: Region) -> int:
+    def peak_of(self, region: RealRegion) -> int:
         """While its forward pass runs again."""
         costs = self.costs.ops(self.costs.state.tape.ops[region.ops.start : region.ops.stop])
         pairs = zip(self.rerun_of(region).levels, costs, strict=True)
@@ -103,7 +103,7 @@ class Guesser:
     def _forward_bytes(self) -> tuple[list[int], list[int]]:
         return forward_bytes_of(self.costs.state, self.costs.counted)
 
-    def _rise_of(self, region: Region, returned: int) -> int:
+    def _rise_of(self, region: RealRegion, returned: int) -> int:
         rerun = self.rerun_of(region)
         saved = sum(self.costs.counted.of(each.layout) for each in rerun.saved)
         if self.at_most:
@@ -112,7 +112,7 @@ class Guesser:
             return max(self.peak_of(region) + rerun.largest, in_backward) + returned
         return max(saved, returned)
 
-    def _workspaces_in(self, region: Region) -> Iterator[int]:
+    def _workspaces_in(self, region: RealRegion) -> Iterator[int]:
         """Of those kernels of its backward pass that may take more than their tensors do."""
         for op in self.costs.state.tape.ops[region.ops.start : region.ops.stop]:
             name = op_info(op.func).name

@@ -37,7 +37,7 @@ _COLLECTIVES = re.compile(
     r"c10d|^(_dtensor|symm_mem|fsdp)::|all_?(reduce|gather|to_all)|reduce_scatter|send|recv"
 )
 _PLAIN_TYPES = re.compile(
-    r"((Optional|List)\[)*(Tensor|int|float|bool|str|number|complex|Device)\]*"
+    r"((Optional|List)\[)*(Tensor|int|float|bool|str|number|complex|Device|Generator)\]*"
 )
 
 _vouched_for = weakref.WeakSet[type]()

@@ -85,6 +85,8 @@ class CallSummary:
     trusted: frozenset[int] = frozenset()
     """The ids of the parameters whose hooks must free their gradients, for the call to fit."""
     without_trust: CacheEntry | None = None
+    has_run_out: bool = False
+    """Whether its backward pass has run out of memory, and gone on with a lower plan."""
     is_displaced: bool = False
     """Whether it has let go of all that it kept, to make room for a later call."""
 
@@ -109,6 +111,8 @@ class CallSummary:
         is_as_planned = not self.strayed_after and calls == analysis.occupancy.calls
         if not decision.fits or decision.planner.settings.planner:  # the user knows
             room = room and max(room, decision.peaks.first)
+        if self.has_run_out:  # part of it ran under another plan, and the lower one has to stay
+            room = None
         if analysis.trace.is_sharded and not decision.planner.settings.limit.step_bytes:
             room = None  # the weights that FSDP gathers are outside a budget
         is_new_shape = self.expected is None or self.resized is not None

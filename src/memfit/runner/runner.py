@@ -378,11 +378,15 @@ class Runner:
         observed = {v: storage for v, storage in state.outputs.items() if v in entry.observed}
         summary.outputs = OutputWatch(observed, state.saves)
         if self.settings.limit.adapts_to_the_device:
-            state.lower_budget = lambda: self._lower_budget(entry, summary.chosen)
+            state.lower_budget = partial(self._lower_in_backward, summary)
         state.seal(partial(self._choose_plan, summary))
         if self.settings.limit.step_bytes:
             self._waiting.add(state, summary)
         return summary
+
+    def _lower_in_backward(self, call: CallSummary) -> None:
+        call.has_run_out = True
+        self._lower_budget(call.entry, call.chosen)
 
     def _lower_budget(self, entry: CacheEntry, failed: Decision | None) -> None:
         with self._lock:

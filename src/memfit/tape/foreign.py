@@ -30,6 +30,7 @@ from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.random_state import RandomState
 from memfit.tape import marks
 from memfit.tape.functions import Forward
+from memfit.tape.inside import Inside
 from memfit.tape.replay import replaying, returned_tensors
 from memfit.tape.rerun import OTHER_BITS, Rerun
 from memfit.tape.writes import WriteGuard, is_parameter_or_view
@@ -93,6 +94,15 @@ class ForeignRun:
         context = _autocast_for(self._info, tensors)
         return Rerun(self._info.func, random, context, None)
 
+    def note_generators(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a custom op."""
+        if self.rerun:
+            self.rerun.generators = [each.clone_state() for each in generators_in(args, kwargs)]
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self._trial is not None
+
     def prepare_trial(self) -> None:
         """A kernel is run twice at first, if its word does not promise the same bits.
 
@@ -117,13 +127,10 @@ class ForeignRun:
         if rerun is None or operands is None:
             return
 
-        def run_op() -> list[Tensor]:
-            return returned_tensors(self._info.kernel(*args, **kwargs))
-
         def repeats() -> bool:
             marked = [(each.tensor, marks.is_marked(each.tensor)) for each in self._operands]
             _torch.set_grad_enabled(is_grad_enabled)
-            results = rerun.run(operands, run_op)
+            results = rerun.run([operands], {}) if rerun.forward else rerun.run(args, kwargs)
             marks.restore_marks(marked)
             return rerun.repeats(results, may_wait=True)
 
@@ -193,7 +200,13 @@ def _copy_unless_weight(tensor: Tensor) -> Tensor:
     return copy
 
 
-def call_foreign_op(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def generators_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Generator]:
+    return [arg for arg in (*args, *kwargs.values()) if type(arg) is torch.Generator]
+
+
+def call_foreign_op(
+    info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], inside: Inside | None = None
+) -> Any:
     """From a mode's handler, where autocast is off. The ops inside the kernel must still get it."""
     tensors = returned_tensors([*args, *kwargs.values()])
     device_types = _autocast_types(info, tensors) if tensors else []
@@ -202,15 +215,21 @@ def call_foreign_op(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any])
         for device_type in device_types:
             undo.append(functools.partial(torch.set_autocast_enabled, device_type, False))
             torch.set_autocast_enabled(device_type, True)
-        return info.kernel(*args, **kwargs)
+        if inside is None:
+            return info.kernel(*args, **kwargs)
+        undo.append(inside.__exit__)
+        inside.__enter__()
+        return kernels.call_below_modes(info.func, tensors, args, kwargs)
 
-    return settings.with_undo(run) if device_types else info.kernel(*args, **kwargs)
+    return settings.with_undo(run) if device_types or inside else info.kernel(*args, **kwargs)
 
 
 def _autocast_types(info: OpInfo, tensors: Sequence[Tensor]) -> list[str]:
     """The kinds of device for which a custom op's kernel would run under autocast."""
+    if _torch.schema_of(info.func) is None:  # an op such as `cond` is dispatched in Python
+        return []
     with kernels.at_entry_to_the_dispatcher():
-        if not _torch.autocast_is_enabled() or _torch.schema_of(info.func) is None:
+        if not _torch.autocast_is_enabled():
             return []
         kinds = filter(
             torch.amp.is_autocast_available, {HOST.type, *(t.device.type for t in tensors)}

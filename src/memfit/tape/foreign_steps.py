@@ -15,8 +15,9 @@ from torch import Tensor
 from memfit.ops import WRITES, OpInfo, Role, trust
 from memfit.ops.scratch import is_floating
 from memfit.tape import marks
-from memfit.tape.foreign import ForeignRun, Operand, call_foreign_op
-from memfit.tape.functions import Forward, Inside, results_of
+from memfit.tape.foreign import ForeignRun, Operand, call_foreign_op, generators_in
+from memfit.tape.functions import Forward, results_of
+from memfit.tape.inside import Inside
 from memfit.tape.invocation import Invocation
 from memfit.tape.listener import TensorArgument
 from memfit.tape.records import OpRecord
@@ -40,8 +41,15 @@ class ForeignSteps:
 
     def record_op(self, invocation: Invocation, must_save: str | None) -> Any:
         run = self._start(invocation, None)
-        call = invocation.info, invocation.args, invocation.kwargs
-        result = self._recorder.attempt(invocation, call_foreign_op, *call)
+        info, args, kwargs = invocation.info, invocation.args, invocation.kwargs
+        run.note_generators(args, kwargs)
+        operands, inside = [argument.tensor for argument in invocation.arguments], None
+        if run.is_on_trial and operands:
+            inside = Inside(self._tape, operands, [], generators_in(args, kwargs))
+        result = self._recorder.attempt(invocation, call_foreign_op, info, args, kwargs, inside)
+        if inside and (problem := inside.problem()):
+            trust.distrust(info.func, problem)
+            run.rerun = None
         self._finish(invocation, run, returned_tensors(result), (), must_save)
         return result
 
@@ -93,7 +101,8 @@ class ForeignSteps:
         args = operands, forward.constants
         invocation = self._recorder.invocation(forward.info, args, {}, checks_marks=True)
         hidden = [] if self._planned(invocation) else forward.hidden_tensors()
-        return invocation, Inside(self._tape, operands, hidden), self._start(invocation, forward)
+        inside = Inside(self._tape, operands, hidden, generators_in(forward.others, {}))
+        return invocation, inside, self._start(invocation, forward)
 
     def _planned(self, invocation: Invocation) -> OpRecord | None:
         """The plan's step, if that is this kernel on the same values."""

@@ -12,26 +12,25 @@ run, so whatever that run has put on the real `ctx` stays.
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+import copy
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from memfit import _torch
-from memfit.ops import WRITES, OpInfo, trust
+from memfit.ops import trust
 from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.info import function_info
-from memfit.tape.replay import returned_tensors
-from memfit.tape.tape import Tape
-from memfit.tape.writes import WriteGuard
 from memfit.utils.nested import tensors_in
 
 _OPERAND = object()
 """In place of a tensor among the arguments."""
-_WRITES_OUTSIDE = "it writes to a tensor that is not one of its arguments"
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size
 
 
@@ -59,7 +58,7 @@ class Forward:
             operands.append(arg)
             return _OPERAND
         self.others.append(arg)
-        return arg
+        return _as_of_now(arg)
 
     @property
     def switches(self) -> str:
@@ -71,6 +70,10 @@ class Forward:
         """What may decide its cost."""
         return repr([arg for arg in self.others if isinstance(arg, _CONSTANTS)])
 
+    @property
+    def has_a_generator(self) -> bool:
+        return any(isinstance(arg, (torch.Generator, *_GENERATORS)) for arg in self.others)
+
     def hidden_tensors(self) -> list[Tensor]:
         """Those that it can reach through an argument such as a module."""
         objects = [arg for arg in self.others if not isinstance(arg, _CONSTANTS)]
@@ -79,7 +82,7 @@ class Forward:
 
     def run_again(self, operands: Sequence[Tensor]) -> list[Tensor]:
         given = map(_as_it_was, operands, self._requires_grad, self._weights)
-        args = _mapped(self._args, lambda arg: next(given) if arg is _OPERAND else arg)
+        args = _mapped(self._args, lambda arg: next(given) if arg is _OPERAND else _as_of_now(arg))
         ctx: Any = FunctionCtx()
         ctx.needs_input_grad, ctx.to_save = self._needs_input_grad, None
         output = self._forward(ctx, *args) if self._takes_ctx else self._forward(*args)
@@ -108,52 +111,16 @@ def _mapped(arg: Any, change: Callable[[Any], Any]) -> Any:
     return change(arg)
 
 
+def _as_of_now(arg: Any) -> Any:
+    """A replay draws from a copy of a generator that it is given."""
+    if isinstance(arg, torch.Generator):
+        return arg.clone_state()
+    return copy.deepcopy(arg) if isinstance(arg, _GENERATORS) else arg
+
+
 def _as_it_was(tensor: Tensor, requires_grad: bool, weight: Tensor | None) -> Tensor:
     """A kernel may look at a weight's class and attributes, and skip work for a frozen input."""
     with _torch.without_torch_function():
         if weight is not None and weight.untyped_storage() is tensor.untyped_storage():
             return weight
         return _torch.detached(tensor).requires_grad_(requires_grad)
-
-
-class Inside:
-    """Looks at a `forward` while it is recorded, for what a replay could not repeat."""
-
-    def __init__(self, tape: Tape, operands: Sequence[Tensor], hidden: Sequence[Tensor]) -> None:
-        """`hidden` are the other tensors that it is known to reach."""
-        self._tape = tape
-        self._known = weakref.WeakSet[UntypedStorage](_storages(operands))
-        self._problem: str | None = None
-        hidden = [tensor for tensor in hidden if tensor.untyped_storage() not in self._known]
-        self._guards = [WriteGuard(tensor, trusts_mark=False) for tensor in hidden]
-        for storage in _storages(hidden):
-            self._note_outsider(storage, is_written=False)
-
-    def note(
-        self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> None:
-        if trust.is_collective(info.name):
-            self._problem = "it runs a collective"
-        roles, read = info.roles_for(args, kwargs), set[UntypedStorage]()
-        places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        for place, arg in places if info.name != "lift_fresh" else ():
-            for storage in _storages(returned_tensors(arg)):
-                read.add(storage)
-                if storage not in self._known:
-                    self._note_outsider(storage, roles.get(place) in WRITES and not info.is_view)
-        self._known.update(set(_storages(returned_tensors(result))) - read)
-
-    def problem(self) -> str | None:
-        """After it has returned."""
-        is_written = any(guard.is_broken() for guard in self._guards)
-        return _WRITES_OUTSIDE if is_written else self._problem
-
-    def _note_outsider(self, storage: UntypedStorage, is_written: bool) -> None:
-        if is_written:
-            self._problem = _WRITES_OUTSIDE
-        elif (buffer := self._tape.find(storage)) and buffer.allocated_at is not None:
-            self._problem = "it reads an activation that is not one of its arguments"
-
-
-def _storages(tensors: Sequence[Tensor]) -> Iterator[UntypedStorage]:
-    return (tensor.untyped_storage() for tensor in tensors if _torch.is_ordinary(tensor))

@@ -177,8 +177,9 @@ class Recorder(_torch.DispatchMode):
         return arguments, are_ordinary
 
     def start(self, invocation: Invocation) -> None:
-        if invocation.written:
+        if invocation.written or not invocation.info.is_aten:
             self._is_gathering = self.tape.is_sharded and called_from(_torch.FSDP_CODE)
+            invocation.op.is_fsdps = self._is_gathering
         for argument in invocation.written:
             value = argument.buffer.value
             value.overwritten_at = len(self.tape.ops)

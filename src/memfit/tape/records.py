@@ -113,6 +113,8 @@ class OpRecord:
     shortcut: Shortcut | None = None
     note: TensorRef | None = None
     """What the shortcut needs of the first run. It is among `inputs`."""
+    is_fsdps: bool = False
+    """For one that writes, or is from outside ATen: whether FSDP has run it."""
     returned: int = 0
     """How many tensors it returned."""
     sequence: int = -1

@@ -64,8 +64,7 @@ def replay(op: OpRecord, tensor_for: Callable[[TensorRef], Tensor]) -> list[Tens
     def run(undo: settings.Undo) -> Any:
         settings.apply(op.settings, undo)
         if rerun:
-            operands = returned_tensors([*args, *kwargs.values()])
-            return rerun.run(operands, lambda: returned_tensors(info.kernel(*args, **kwargs)))
+            return rerun.run(args, kwargs)
         if op.generator is None:
             return info.kernel(*args, **kwargs)
         return randomness.run_again(info, tuple(args), kwargs, op.generator)

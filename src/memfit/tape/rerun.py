@@ -7,8 +7,7 @@ and a replay that gives other bits raises before any gradient has read them.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +20,7 @@ from memfit.layout import Layout
 from memfit.ops import settings, trust
 from memfit.ops.context_snapshot import ContextSnapshot
 from memfit.ops.random_state import RandomState
+from memfit.tape.replay import returned_tensors
 
 if TYPE_CHECKING:
     from memfit.tape.functions import Forward
@@ -43,6 +43,8 @@ class Rerun:
         self.random, self._context = random, context
         self.copies: dict[int, Tensor] = {}
         """By their position, the tiny operands as it found them, such as a running maximum."""
+        self.generators: list[torch.Generator] = []
+        """Copies of those among a custom op's arguments."""
         self.updates_a_statistic = False
         self.written: Sequence[int] = ()
         """The positions of the operands that it writes to. They count as its last results."""
@@ -57,12 +59,22 @@ class Rerun:
     def note_results(self, results: Sequence[Tensor], positions: Iterable[int]) -> None:
         self._fingerprints = {position: _fingerprint(results[position]) for position in positions}
 
-    def run(self, operands: Sequence[Tensor], run_op: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """`run_op` calls a custom op on these operands. No generator moves."""
-        given = list(operands)
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """With the step's arguments. No generator moves."""
+        given = returned_tensors([*args, *kwargs.values()])
         for position, copy in self.copies.items():
             given[position] = copy.clone()
-        work = functools.partial(self.forward.run_again, given) if self.forward else run_op
+
+        def work() -> list[Tensor]:
+            if self.forward:
+                return self.forward.run_again(given)
+            copies = (generator.clone_state() for generator in self.generators)
+            own = [
+                next(copies) if type(arg) is torch.Generator else arg
+                for arg in (*args, *kwargs.values())
+            ]
+            named = dict(zip(kwargs, own[len(args) :], strict=True))
+            return returned_tensors(self.kernel(*own[: len(args)], **named))
 
         def run(undo: settings.Undo) -> list[Tensor]:
             self.random.restore(undo)

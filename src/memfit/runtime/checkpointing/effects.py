@@ -51,11 +51,12 @@ def reason_to_stay(state: CallState, region: Region, escaped: Sequence[Tensor]) 
     """`escaped` are the tensors with a gradient that leave it other than as its outputs."""
     tape = state.tape
     for op in tape.ops[region.first_step :]:
-        if reason := _effect_of(op, tape, region):
+        # FSDP gathers a unit's weights for backward in any case, and not for a second run.
+        if not op.is_fsdps and (reason := _effect_of(op, tape, region)):
             return reason
     saves = [pack.saved for pack in state.packs[region.first_pack :] if pack.saved]
     saves = [saved for saved in saves if saved.handle()]
-    if region.collectives not in (None, kernels.collectives_so_far()):
+    if region.collectives not in (None, kernels.collectives_so_far()) and not tape.is_sharded:
         return "it runs a collective"
     if region.python_random and not region.python_random.is_current():
         return "it draws from Python's or NumPy's generator, which a second run would do again"
@@ -78,6 +79,8 @@ def _effect_of(op: OpRecord, tape: Tape, region: Region) -> str | None:
         first = tape.values[tape.values[value].first]
         if role in WRITES and (first.is_untouched or first.made_at < region.first_step):
             return f"{info.name} writes to a tensor from outside it"
+    if rerun and (rerun.generators or (rerun.forward and rerun.forward.has_a_generator)):
+        return f"{info.name} draws from a generator that checkpoint does not set back"
     if rerun and rerun.updates_a_statistic:
         return f"{info.name} updates a statistic"
     if any(tape.values[value].must_save == HIDDEN for value in op.outputs):

@@ -80,16 +80,20 @@ def hand_back_reentrant(
         tensor.grad_fn.register_prehook(_no_gradients)  # type: ignore[union-attr]
     outputs.append(_torch.map_tensors(Tensor.detach, outputs.pop()))
 
-    def function(*args: Any) -> Any:
-        if not outputs:
-            return request.function(*args)
+    def first_run() -> Any:
         _show_weights(hooks, region)
         return outputs.pop()
 
+    # The node keeps this function, which must not keep the region's inputs.
+    function = partial(_first_or_again, [first_run], request.function)
     unheard(_forget_inside, hooks, region)
     sequence = _torch.next_sequence_number() + 1 - tape.first_node
     tape.ops_of_nodes[sequence] = range(region.first_step, len(tape.ops))
     return region.as_at_the_start(partial(real, function, request.preserves_rng, *request.args))
+
+
+def _first_or_again(first: list[Callable[[], Any]], again: Callable[..., Any], *args: Any) -> Any:
+    return first.pop()() if first else again(*args)
 
 
 def _no_gradients(gradients: tuple[Any, ...]) -> tuple[None, ...]:

@@ -66,6 +66,7 @@ class Delegate(_torch.DispatchMode):
 
     def _run_custom_op(self, info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = self._start(info, returned_tensors([*args, *kwargs.values()]), None)
+        run.note_generators(args, kwargs)
         result = self._attempt(call_foreign_op, info, args, kwargs)
         self._finish(info, args, kwargs, run, returned_tensors(result), ())
         return result
