@@ -18,7 +18,7 @@ def build():
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
 
 
-def train(model, budget="min", checkpointing=True):
+def train(model, budget="min", checkpointing=False):
     texts = datasets.Dataset.from_dict({"text": [SENTENCE * count for count in (20, 18, 19, 12)]})
     with TemporaryDirectory() as folder:
         arguments = trl.SFTConfig(

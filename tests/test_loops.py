@@ -12,7 +12,6 @@ import memfit
 LOOPS = [
     ("with_trainer", {}),
     pytest.param("with_trl", {}, marks=pytest.mark.slow),
-    pytest.param("qlora", {}, marks=pytest.mark.slow),
     ("with_lightning", {}),
     ("with_accelerate", {}),
     pytest.param("with_diffusers", {}, marks=pytest.mark.slow),
@@ -56,6 +55,17 @@ def test_loop(name, options):
     print(f"{name}: {peak / plain_peak:.2f} of the plain peak")
     assert_identical(actual, expected)
     assert_bytes(peak, SMALLER * plain_peak, "the peak")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:memfit")
+def test_qlora_under_trl_takes_less_than_its_checkpointing():
+    """At this length TRL's own loss takes most of the peak, in its backward."""
+    example = importlib.import_module("with_qlora")
+    expected, checkpointed = outcome(example, budget=None, steps=2)
+    actual, peak = outcome(example, steps=2)
+    assert_identical(actual, expected)
+    assert peak < checkpointed
 
 
 def test_optimizing_after_accelerate_has_prepared_the_model():

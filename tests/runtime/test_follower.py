@@ -335,3 +335,19 @@ def test_a_pointer_to_a_weight_in_a_followed_call(writes, when):
     touch() if when == "before backward" else output.register_hook(touch)
     with pytest.raises(RuntimeError, match=IN_PLACE) if writes else contextlib.nullcontext():
         assert torch.equal(torch.autograd.grad(loss_of(output), weight)[0], expected)
+
+
+def test_an_output_that_only_goes_to_a_log_leaves_backward_on_the_follower(caplog):
+    model = tower()
+
+    def both(x):
+        output = model(x)
+        return output.square().mean(), output[:8].tanh().sin()
+
+    optimized, x = memfit.optimize(both, planner=lambda _: memfit.plan.Plan()), rows()
+    expected = torch.autograd.grad(both(x)[0], model[0].first.weight)
+    with caplog.at_level("DEBUG", logger="memfit"):
+        for _ in range(3):
+            loss, _logged = optimized(x)
+            assert torch.equal(*torch.autograd.grad(loss, model[0].first.weight), *expected)
+    assert not [text for text in caplog.messages if "left the follower" in text]

@@ -21,10 +21,13 @@ from memfit.utils.collector import without_collecting
 
 REMEMBERED = 16
 """How many schedules a trace keeps."""
+PASSED_BYTES = 2**15
 
 
 class Turn(NamedTuple):
     nodes: frozenset[int]
+    nbytes: int
+    """Of what they have saved."""
     guarded_reads: dict[int, list[tuple[int, int]]]
     """For each value that others can write to, the step and the operand of each read."""
 
@@ -65,15 +68,21 @@ def take_turn(follower: Follower, plan: ExecutionPlan, node: int | None) -> str 
     turns: Turns = follower.turns
     if turns.are_over or turns.backward_pass != _torch.backward_pass_id():
         return "another backward pass runs"
-    native, turn = turns.schedule.native, turns.schedule.turns[turns.taken]
-    if node not in turn.nodes:
-        return "backward visits the nodes in another order"
-    if surprise := follower.native.confirm_turn(native, turns.taken):
-        return str(surprise)
-    if _has_changed_input(follower, turn):
-        return "a weight or an input has changed"
-    turns.taken += 1
-    follower.native.run_turn(native, turns.taken - 1, bool(plan.requests))
+    # An output that only goes to a log has nodes that never run. If they hold little, they are
+    # served all the same, which leaves the schedule as it is.
+    last, passed_bytes = turns.taken, 0
+    while node not in turns.schedule.turns[last].nodes:
+        passed_bytes += turns.schedule.turns[last].nbytes
+        last += 1
+        if last == len(turns.schedule.turns) or passed_bytes > PASSED_BYTES:
+            return "backward visits the nodes in another order"
+    while turns.taken <= last:
+        if surprise := follower.native.confirm_turn(turns.schedule.native, turns.taken):
+            return str(surprise)
+        if _has_changed_input(follower, turns.schedule.turns[turns.taken]):
+            return "a weight or an input has changed"
+        turns.taken += 1
+        follower.native.run_turn(turns.schedule.native, turns.taken - 1, bool(plan.requests))
     return None
 
 
@@ -143,7 +152,7 @@ def _lowered(
         if len(actions) > IDLE_ACTIONS or plan.requests or not stretches:
             stretches.append([])
         stretches[-1].append(actions)
-    turns = [_turn(trace, stretch) for stretch in stretches]
+    turns = [_turn(plan, trace, stretch) for stretch in stretches]
     last_reads = {value: index for index, turn in enumerate(turns) for value in turn.guarded_reads}
     flattened = [[action for actions in stretch for action in actions] for stretch in stretches]
     packs = [[trace.pack_of[save] for save in saves] for saves in plan.saves_of]
@@ -151,10 +160,12 @@ def _lowered(
     return NativeSchedule(native, turns, last_reads)
 
 
-def _turn(trace: Trace, stretch: list[list[Action]]) -> Turn:
+def _turn(plan: ExecutionPlan, trace: Trace, stretch: list[list[Action]]) -> Turn:
     reads: dict[int, list[tuple[int, int]]] = {}
     for step in (action.subject for action in stretch[0] if action.kind == REPLAY):
         for operand, ref in enumerate(trace.steps[step].refs):
             if ref.value in trace.guarded:
                 reads.setdefault(ref.value, []).append((step, operand))
-    return Turn(frozenset(actions[-1].subject for actions in stretch), reads)
+    nodes = frozenset(actions[-1].subject for actions in stretch)
+    needs = {value for node in nodes for value in plan.simulator.problem.nodes[node].needs}
+    return Turn(nodes, sum(trace.values[value].nbytes for value in needs), reads)
