@@ -18,6 +18,7 @@ from memfit.plan.tables import Array
 from memfit.runtime.state import CallState
 
 BLOCK_BYTES = 512
+"""The least that a caching allocator hands out."""
 
 
 class _Growing(NamedTuple):
