@@ -48,6 +48,7 @@ from memfit.analysis.stages import (
 )
 from memfit.analysis.sweeps import Tiled
 from memfit.analysis.tiled_nodes import operands_of
+from memfit.device import HOST
 from memfit.layout import Layout
 from memfit.ops import trust
 from memfit.ops.kinds import is_convolution
@@ -62,6 +63,8 @@ from memfit.tape.records import OpRecord
 from memfit.tape.tape import Tape
 
 Shapes = Sequence[torch.Size]
+HOST_RNG_BYTES = 5056
+"""Each real checkpoint region keeps a copy of the host's random state until it has run again."""
 
 
 class SavedInfo(NamedTuple):
@@ -152,6 +155,7 @@ class Analysis:
             nodes, groups = nodes_of(stages, counted, plainly=False)
             added = sum(tiled.added_seconds for load in run.loads for tiled in load.tiled)
             constant = occupancy.findings.unforeseen + self.checksum_bytes * counted.is_worst_case
+            constant += counted(len(checkpoints.starting_at) * HOST_RNG_BYTES, HOST)
             problem, sweeps = problems.costed_problem(
                 state, self.trace, costs, nodes, loss, added, constant
             )
