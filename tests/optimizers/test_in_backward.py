@@ -151,6 +151,7 @@ def test_autograd_is_left_as_it_was():
         hook = torch.utils.checkpoint._checkpoint_hook
         return torch.autograd._engine_run_backward, function.forward, function.backward, hook
 
+    settle(torch.get_default_device())  # its thread may still hold the last test's optimizer
     gc.collect()
     before, model = parts(), layers()
     first, second = lean(model[0]), lean(model[1])
