@@ -1,5 +1,6 @@
 """What each rank runs under torchrun. It writes every case's outcome to a file of its own."""
 
+import gc
 import json
 import sys
 import traceback
@@ -196,4 +197,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     globals()[sys.argv[1]](Path(sys.argv[2]))
+    # A thread of gloo's that frees its last work while Python ends would abort the process.
+    dist.barrier()
+    gc.collect()
     dist.destroy_process_group()

@@ -194,6 +194,8 @@ class WithAdapter(nn.Module):
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_torchaos_subclasses_are_recorded_by_their_inner_ops(kind):
     torchao = pytest.importorskip("torchao")
+    if torch.__version__ < "2.12":
+        pytest.skip("there the follower's key lies above subclasses")
 
     def quantized():
         if kind == "nf4":

@@ -42,6 +42,7 @@ class Listening:
         """Whether a `Function` is running as one step."""
         module = extension()
         self._native = module and module.Listener(recorder, pack, become_a_mode)
+        recorder.is_a_mode = not module
         self._pack = self._native.pack if module else pack
         self._unpack = module.unpack if module else handles.unpack
 
@@ -87,7 +88,7 @@ class Listening:
     def become_a_mode(self) -> None:
         if self._native:
             self._native.close()
-            self._native = None
+            self._native, self._recorder.is_a_mode = None, True
             dispatcher.leave_listening_key()
             self._mode.enter_as_outermost()
 

@@ -58,6 +58,9 @@ class Recorder(_torch.DispatchMode):
         self.must_save = None if recompute else "recompute is off"
         self.last_result: weakref.ref[Tensor] | None = None
         self._units = Units(tape)
+        self.is_a_mode = True
+        """If the native listener feeds it, a subclass's op comes here only on torch 2.11. The ops
+        inside that would then go unheard, so it is recorded whole."""
         self._is_gathering = False
         self.foreign = ForeignSteps(weakref.proxy(self))
         self._thread = get_ident()
@@ -68,7 +71,7 @@ class Recorder(_torch.DispatchMode):
     ) -> Any:
         if get_ident() != self._thread:
             self._note_thread()
-        if any(map(wraps_tensors, types)):
+        if self.is_a_mode and any(map(wraps_tensors, types)):
             return NotImplemented  # its own handler runs, and its real ops come here again
         if self.last_result is not None:
             self.announce_node()
