@@ -47,7 +47,7 @@ def pytest_terminal_summary(terminalreporter):
     """The counts for docs/compatibility.md."""
     verdicts = collections.defaultdict(collections.Counter)
     for report in terminalreporter.getreports("passed") + terminalreporter.getreports("skipped"):
-        if counts := dict(report.user_properties).get("verdicts"):
+        if counts := dict(getattr(report, "user_properties", ())).get("verdicts"):
             verdicts[report.head_line.partition("[")[0]].update(counts, cases=1)
     for test, counts in verdicts.items():
         terminalreporter.write_line(f"{test}: {dict(counts)}")
