@@ -87,9 +87,8 @@ def replay_factor(trace: Trace, op: OpRecord) -> float:
 
 
 def _coldness_after(trace: Trace, op: OpRecord) -> float:
-    share = _share_of_cache(trace, op)
-    if op.stream is not None:
-        share = min(len(trace.steps) / COLD_STEPS, 1)
+    is_on_host = op.stream is None
+    share = _share_of_cache(trace, op) if is_on_host else min(len(trace.steps) / COLD_STEPS, 1)
     return 1 + (COLD_FACTOR - 1) * share
 
 

@@ -454,9 +454,10 @@ class ForwardHooks:
 def _pack(reference: weakref.ref[ForwardHooks], tensor: Tensor) -> Handle | Passthrough | Composite:
     if (hooks := reference()) is None:
         return Passthrough(tensor)
-    first = hooks.state.packs_done
+    region = hooks.state.region
+    first = hooks.state.packs_done if region else 0
     if hooks.plugin and (packed := hooks.plugin.pack(hooks, tensor)):
-        if hooks.state.region:
-            hooks.state.region.composites.append(range(first, hooks.state.packs_done))
+        if region:
+            region.composites.append(range(first, hooks.state.packs_done))
         return packed
     return hooks.pack(tensor)

@@ -194,10 +194,7 @@ class ForeignRun:
 def _copy_unless_weight(tensor: Tensor) -> Tensor:
     if is_parameter_or_view(tensor):
         return tensor
-    was_marked = marks.is_marked(tensor)
-    copy = Layout.of(tensor).view(tensor.untyped_storage().clone(), int(tensor.storage_offset()))
-    marks.restore_marks([(tensor, was_marked)])
-    return copy
+    return Layout.of(tensor).view(marks.copy_of_storage(tensor), int(tensor.storage_offset()))
 
 
 def generators_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Generator]:

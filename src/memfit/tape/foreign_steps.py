@@ -139,9 +139,7 @@ class ForeignSteps:
         for each in invocation.arguments:
             is_small = not each.value.is_source and each.buffer.nbytes <= EXAMPLE_BYTES
             if is_small and not is_floating(each.layout):
-                was_marked = marks.is_marked(each.tensor)
-                self._tape.examples[each.value.index] = each.storage.clone()
-                marks.restore_marks([(each.tensor, was_marked)])
+                self._tape.examples[each.value.index] = marks.copy_of_storage(each.tensor)
 
     def _finish(
         self,

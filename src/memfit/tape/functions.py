@@ -15,6 +15,7 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class Forward:
         self.others.append(arg)
         return _as_of_now(arg)
 
-    @property
+    @cached_property
     def switches(self) -> str:
         """What may decide whether it works in place, for telling one step from another."""
         return f"{self.info.name}{[arg for arg in self.others if arg is None or type(arg) is bool]}"

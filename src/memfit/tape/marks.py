@@ -93,6 +93,14 @@ def restore_marks(were_marked: Iterable[tuple[Tensor, bool]]) -> None:
             restore_mark(tensor)
 
 
+def copy_of_storage(tensor: Tensor) -> UntypedStorage:
+    """Some backends' copies take a writable pointer to what they read, so the mark is put back."""
+    was_marked = is_marked(tensor)
+    copy: UntypedStorage = tensor.untyped_storage().clone()
+    restore_marks([(tensor, was_marked)])
+    return copy
+
+
 def unmark(storage: UntypedStorage) -> None:
     """Before a write. A marked storage can't be written first in a parallel loop, for one."""
     vars(storage).pop(NOTES, None)
