@@ -3,6 +3,7 @@
 from memfit import models, nn, plan
 from memfit.errors import BudgetError, MemfitError
 from memfit.inference import optimize_inference
+from memfit.offloading import offload_weights
 from memfit.ops.trust import replayable
 from memfit.optimizers import optimize_step
 from memfit.profiling import Profile, frontier, graph, max_batch_size, profile
@@ -23,6 +24,7 @@ __all__ = [
     "max_batch_size",
     "models",
     "nn",
+    "offload_weights",
     "optimize",
     "optimize_inference",
     "optimize_step",

@@ -40,16 +40,16 @@ def parse_budget(given: object) -> Budget:
     raise ValueError(f"budget={given!r} {fault}. {_EXAMPLES}")
 
 
-def parse_memory(given: object) -> int:
+def parse_memory(given: object, name: str = "memory") -> int:
     advice = 'Use a size such as "24GiB". A share, "min" and "auto" are for budget=.'
     if isinstance(given, bool) or not isinstance(given, str | numbers.Real):
-        raise TypeError(f"memory={given!r} is not a size. {advice}")
+        raise TypeError(f"{name}={given!r} is not a size. {advice}")
     size = _from_text(given) if isinstance(given, str) else given
     if not isinstance(size, numbers.Real) or not 1 < float(size) < math.inf:
-        raise ValueError(f"memory={given!r} is not a size. {advice}")
+        raise ValueError(f"{name}={given!r} is not a size. {advice}")
     if float(size) < LEAST_BYTES:
         raise ValueError(
-            f"memory={given!r} means {size} bytes, and the least is {LEAST_BYTES}. {advice}"
+            f"{name}={given!r} means {size} bytes, and the least is {LEAST_BYTES}. {advice}"
         )
     return math.floor(float(size))
 

@@ -22,7 +22,7 @@ class Row:
     bytes: int
     """Its size in plain PyTorch. Two ops that save one tensor each list it."""
     form: str
-    """One of "kept", "shape", "code", "recomputed", "tiled" and "pinned".
+    """One of "kept", "shape", "code", "recomputed", "offloaded", "tiled" and "pinned".
 
     For inference, one of "new", "in place", "reused" and "concatenated".
     """
@@ -40,6 +40,8 @@ class Report:
     rows: tuple[Row, ...]
     measured_bytes: int | None = None
     """The peak that the device has shown under this plan. None if it could not be read."""
+    host_bytes: int = 0
+    """What waits on the host: the activations that are sent there, and the offloaded weights."""
 
     def to_dict(self) -> dict[str, Any]:
         rows = [asdict(row) | {"shape": list(row.shape)} for row in self.rows]
@@ -49,6 +51,7 @@ class Report:
         share = self.planned_bytes / max(self.plain_bytes, 1)
         measured = self.measured_bytes
         beside = "" if measured is None else f"measured {format_bytes(measured)}, "
+        beside += f"on the host {format_bytes(self.host_bytes)}, " if self.host_bytes else ""
         return (
             f"plain {format_bytes(self.plain_bytes)}, "
             f"planned {format_bytes(self.planned_bytes)} ({share:.0%}), {beside}"

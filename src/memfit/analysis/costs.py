@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
+from memfit.analysis import overheads
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.bench import Bench, Cost, Kernel
 from memfit.analysis.graph import op_name
@@ -36,6 +37,7 @@ from memfit.plan import Code
 from memfit.rules import Storage
 from memfit.runtime.handles import Handle, Passthrough
 from memfit.runtime.state import CallState
+from memfit.runtime.traffic import weight_read_by
 from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.tape.replay import replay
 
@@ -114,6 +116,8 @@ class Costs:
     def key_of(self, op: OpRecord) -> tuple[Hashable, ...] | None:
         """None for an op that must not run."""
         values = self.state.tape.values
+        if weight_read_by(op):
+            return None
         if op.args is None or any(values[new].is_source for _, new in op.written):
             return None
         # An op with no result at all is a check, which scratch tensors would fail.
@@ -128,6 +132,8 @@ class Costs:
 
     def _estimated_op(self, op: OpRecord) -> Cost:
         """Two copies of its results, and two temporaries as large as its largest tensor."""
+        if weight_read_by(op):  # the link has its own timeline
+            return Cost(overheads.TRANSFER * self.bench.view_seconds(), 0)
         may_run = self.key_of(op) is not None
         if not (may_run or op.outputs):
             return Cost(0.0, 0)

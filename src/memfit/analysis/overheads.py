@@ -32,6 +32,8 @@ PYTHON_STEP = 12
 """A step that the follower hands to Python."""
 FOREIGN_STEP = 40
 """One that runs a kernel from outside ATen, and notes what its replay will need."""
+TRANSFER = 25
+"""Starting a copy to or from the host, and letting it land."""
 HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 COLD_BYTES, COLD_FACTOR = 2**20, 3

@@ -5,7 +5,7 @@ The second gives plain PyTorch's peak, so that a model which does not fit never 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,11 +16,13 @@ from memfit.analysis import overheads
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.costs import Costs
 from memfit.analysis.sweeps import Tiled, tiled_op
+from memfit.device.host_weights import part_named
 from memfit.plan.tables import Array
 from memfit.runtime.on_demand import uncosted_op
 from memfit.runtime.state import CallState
 from memfit.runtime.trace import Trace
-from memfit.tape.records import Buffer
+from memfit.runtime.traffic import can_leave, weight_read_by
+from memfit.tape.records import Buffer, OpRecord
 from memfit.tiling.sweep import tile_bytes
 from memfit.tiling.tensor import Deferred
 
@@ -82,9 +84,11 @@ def costed_problem(
             )
         )
     overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
-    problem = plan.Problem(
-        _values(state, costs), tuple(ops), nodes, before[-1] + loss, constant, overhead
-    )
+    # The host's work for a copy is free for as long as kernels outlast their launches.
+    idle = sum(cost.slack for cost in replays) / (sum(cost.seconds for cost in replays) + 1e-12)
+    sending = unit * overheads.TRANSFER * max(1 - idle, 0.1)
+    values = _with_weights(_values(state, costs, sending), records)
+    problem = plan.Problem(values, tuple(ops), nodes, before[-1] + loss, constant, overhead)
     return replace(problem, refills=not state.tape.is_sharded), sweeps
 
 
@@ -92,7 +96,13 @@ def plain_problem(
     state: CallState, problem: plan.Problem, nodes: tuple[plan.Node, ...], counted: Accounting
 ) -> plan.Problem:
     """The same step without memfit: whatever is saved is kept, and nothing else is."""
-    saved = {value for node in nodes for value in node.needs}
+    # An offloaded weight is not kept. Each node that reads it fetches it.
+    weights = {v: each.nbytes for v, each in enumerate(problem.values) if each.weight is not None}
+    saved = {value for node in nodes for value in node.needs} - weights.keys()
+    if weights:
+        fetched = [sum(weights.get(value, 0) for value in node.needs) for node in nodes]
+        pairs = zip(nodes, fetched, strict=True)
+        nodes = tuple(replace(node, running=node.running + nbytes) for node, nbytes in pairs)
     values = tuple(
         plan.Value(counted.of(value) if value.index in saved else 0, planned.released)
         for value, planned in zip(state.tape.values, problem.values, strict=True)
@@ -145,8 +155,8 @@ def forward_bytes_of(state: CallState, counted: Accounting) -> tuple[list[int], 
     return before.tolist(), after.tolist()
 
 
-def _values(state: CallState, costs: Costs) -> tuple[plan.Value, ...]:
-    cache, survivors = state.cache, set(state.survivors)
+def _values(state: CallState, costs: Costs, sending_seconds: float) -> tuple[plan.Value, ...]:
+    cache, survivors, away = state.cache, set(state.survivors), state.cache.away()
     last_in = {buffer.value.index: buffer for buffer in state.tape.buffers}
     values = []
     for value in state.tape.values:
@@ -156,13 +166,41 @@ def _values(state: CallState, costs: Costs) -> tuple[plan.Value, ...]:
         if value.must_save and not is_whole and value.index not in cache.stored:
             values.append(plan.Value(0, released))
             continue
-        way = state.way_to_store(buffer) if buffer and not is_whole else None
+        has_code = buffer and not is_whole and value.index not in away
+        way = state.way_to_store(buffer) if buffer and has_code else None
         copying = (
             0.0 if buffer or value.must_save else costs.copy_seconds(value.nbytes, value.device)
         )
         code = costs.storing(way, value) if way else None
         survives = is_whole and not value.must_save
-        values.append(
-            plan.Value(costs.counted.of(value), released, copying, code, value.keepable, survives)
+        planned = plan.Value(
+            costs.counted.of(value), released, copying, code, value.keepable, survives
         )
+        if buffer and released < len(state.tape.ops) and _can_leave(state, buffer):
+            planned = replace(planned, sending_seconds=sending_seconds)
+        values.append(planned)
     return tuple(values)
+
+
+def _can_leave(state: CallState, buffer: Buffer) -> bool:
+    value = buffer.value
+    if buffer.allocated_at is None or not can_leave(value.nbytes, value.device):
+        return False
+    if len(state.tape.streams) > 1 or state.has_inner_backward:
+        return False
+    return not state.has_forced_code(buffer) if value.must_save else value.keepable
+
+
+def _with_weights(values: Sequence[plan.Value], ops: Iterable[OpRecord]) -> tuple[plan.Value, ...]:
+    """Tell the planner which values are fetched from offloaded weights."""
+    changed, firsts = list(values), dict[str, int]()
+    for op in ops:
+        if (name := weight_read_by(op)) and (part := part_named(name)):
+            value = op.outputs[0]
+            changed[value] = replace(
+                values[value],
+                sending_seconds=None,
+                weight=firsts.setdefault(name, value),
+                is_pageable=not part.copy.is_pinned,
+            )
+    return tuple(changed)

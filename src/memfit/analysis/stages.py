@@ -10,20 +10,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
+
+from torch import Tensor
 
 from memfit import _torch
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.graph import Graph, op_name
 from memfit.analysis.loads import Load
 from memfit.analysis.tiled_nodes import deferred_saves_in
-from memfit.device import backend_of
+from memfit.device import backend_of, host_weights
+from memfit.device.backends import most_allocated_bytes
 from memfit.layout import Layout
 from memfit.plan import Node, Problem
 from memfit.runtime.handles import Handle, Passthrough, SavedTensor, parts_in
 from memfit.runtime.state import CallState
+from memfit.runtime.traffic import weight_read_by
+from memfit.tape.records import ValueRecord
 from memfit.tiling.saves import DeferredSave
+from memfit.utils.nested import tensors_in
 
 
 class Stage(NamedTuple):
@@ -37,6 +44,8 @@ class Stage(NamedTuple):
     deferred: tuple[DeferredInfo, ...] = ()
     may_write: bool = False
     """Whether its node is not known to leave the saved tensors as they are."""
+    fetches: tuple[int, ...] = ()
+    """The offloaded weights that its node has held on to, and fetches by itself."""
 
 
 class DeferredInfo(NamedTuple):
@@ -55,6 +64,7 @@ def stages_of(state: CallState, graph: Graph, loads: list[Load]) -> list[Stage]:
     unclaimed = set(state.live_saves())
     stages: list[Stage] = []
     opaque: dict[int, Stage] = {}
+    weights = _offloaded_weights(state)
     for node, load in zip(graph.order, loads, strict=True):
         packed = parts_in(node)
         saves = [h.saved for h in packed if isinstance(h, Handle) and h.saved in unclaimed]
@@ -67,7 +77,11 @@ def stages_of(state: CallState, graph: Graph, loads: list[Load]) -> list[Stage]:
         deferred = deferred_saves_in(node) if state.deferred_saves else ()
         described = tuple(_describe(save, name) for save in deferred)
         may_write = _torch.is_custom(node)
-        stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described, may_write))
+        stage = Stage(name, saves, load, nbytes, frozenset(operands), described, may_write)
+        if weights:  # bitsandbytes puts its weight on `ctx`
+            outside += tensors_in(vars(node)) if may_write and hasattr(node, "__dict__") else ()
+            stage = _fetching(stage, outside, weights)
+        stages.append(stage)
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 
@@ -92,6 +106,23 @@ def stages_of(state: CallState, graph: Graph, loads: list[Load]) -> list[Stage]:
             merged.append(Stage("side branch", saves, load, may_write=True))
         merged += [stage] if stage else []
     return merged
+
+
+def _offloaded_weights(state: CallState) -> dict[str, ValueRecord]:
+    """By name, the first value that is fetched from each."""
+    fetches = ((weight_read_by(op), op) for op in reversed(state.tape.ops))
+    return {name: state.tape.values[op.outputs[0]] for name, op in fetches if name}
+
+
+def _fetching(stage: Stage, held: list[Tensor], weights: dict[str, ValueRecord]) -> Stage:
+    names = {part.name: None for tensor in held for part in host_weights.parts_in(tensor)}
+    values = [weights[name] for name in names if name in weights]
+    nbytes = sum(most_allocated_bytes(value.nbytes, value.device) for value in values)
+    load = stage.load._replace(
+        running=stage.load.running + nbytes, workspace=stage.load.workspace + nbytes
+    )
+    fetches = tuple(value.index for value in values)
+    return stage._replace(load=load, fetches=fetches, outside_bytes=stage.outside_bytes + nbytes)
 
 
 def _describe(save: DeferredSave, op: str) -> DeferredInfo:
@@ -132,7 +163,8 @@ def joined(stages: Iterable[Stage], state: CallState, counted: Accounting) -> li
             first.operands | stage.operands,
         )
         saves, may_write = first.saves + stage.saves, first.may_write or stage.may_write
-        found[-1] = Stage(stage.name, saves, load, outside, operands, may_write=may_write)
+        fetches = first.fetches + stage.fetches
+        found[-1] = Stage(stage.name, saves, load, outside, operands, (), may_write, fetches)
     return found
 
 
@@ -155,11 +187,16 @@ def nodes_of(
             needs = tuple({buffer.value.index: None for buffer in buffers})
             overwrites = None if plainly else load.overwrites
             levels = approach, load.waiting, running
-            nodes.append(Node(needs, seconds, *levels, overwrites, stage.may_write))
+            before = seconds - load.seconds
+            node = Node(needs, seconds, *levels, overwrites, stage.may_write, before, stage.fetches)
+            nodes.append(node)
             groups.append(tuple(saved.index for saved in needed))
             approach, seconds = load.after, 0.0
         else:
             approach = max(approach, running, load.after)
+            # memfit gets no say at such a node, so the copy has to start at the last one.
+            if stage.fetches and nodes and not (plainly or nodes[-1].fetches):
+                nodes[-1] = replace(nodes[-1], fetches=stage.fetches)
     return (*nodes, Node((), seconds, approach)), (*groups, ())
 
 

@@ -14,7 +14,7 @@
 namespace memfit {
 
 // As in plan/schedule.py.
-enum class Event { Approach, Replay, Encode, Decode, DecodeForNode, Run };
+enum class Event { Approach, Replay, Encode, Decode, DecodeForNode, Run, Send, Fetch };
 
 struct Action {
   Event kind;
@@ -116,6 +116,8 @@ class TurnRunner {
         for_node_.emplace_back(action.subject, decode(action.subject));
       } else if (action.kind == Event::Run) {
         serve(action);
+      } else if (action.kind == Event::Fetch) {
+        call_.ask("start_fetching", action.subject);
       }
       for (int value : action.frees) {
         call_.held[value] = Storage();

@@ -35,6 +35,7 @@ struct Call : std::enable_shared_from_this<Call> {
       : trace(std::move(shared)),
         kept(flags_for(plan.attr("choices").attr("kept"))),
         coded(flags_for(plan.attr("choices").attr("coded"))),
+        stops(trace->steps.size() + 1),
         buffers(trace->values.size(), WeakStorage(c10::intrusive_ptr<StorageImpl>())),
         nbytes(trace->values.size(), kNone),
         held(trace->values.size()),
@@ -43,6 +44,13 @@ struct Call : std::enable_shared_from_this<Call> {
         guards(trace->guards.size()),
         delegate_(std::move(delegate)),
         confirmed_at_(trace->settings_count, 0) {
+    // What goes to the host is held like any other value, until Python takes it at a stop.
+    for (py::handle value : plan.attr("choices").attr("offloaded")) {
+      kept.at(value.cast<size_t>()) = true;
+    }
+    for (py::handle step : plan.attr("timetable").attr("stops")) {
+      stops.at(step.cast<size_t>()) = true;
+    }
     if (!plan.attr("limits").is_none()) {
       limits = list_field<int64_t>(plan, "limits");
     }
@@ -111,7 +119,9 @@ struct Call : std::enable_shared_from_this<Call> {
   const std::thread::id thread = std::this_thread::get_id();
 
   // The plan, by value. Without limits, a value may have any size.
-  const std::vector<bool> kept, coded;
+  std::vector<bool> kept, coded;
+  // By step: whether a copy to or from the host starts or lands just before it.
+  std::vector<bool> stops;
   std::vector<int64_t> limits;
 
   // False once Python has taken the call over.

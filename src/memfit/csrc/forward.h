@@ -55,6 +55,13 @@ inline Surprise confirm_operands(Call& call, const c10::OperatorHandle& op, Valu
   if (Surprise surprise = release_all(call, step.releases)) {
     return surprise;
   }
+  if (call.stops[call.steps_done]) {
+    call.stops[call.steps_done] = false;
+    py::gil_scoped_acquire gil;
+    if (!call.ask("make_stop", call.steps_done).cast<bool>()) {
+      return "a copy to or from the host can't start";
+    }
+  }
   if (c10::GradMode::is_enabled() != step.grad_enabled || c10::InferenceMode::is_enabled() ||
       (step.stream && !is_current(*step.stream)) || !call.settings_hold(step.settings)) {
     return "a mode, the stream or a backend flag differs";

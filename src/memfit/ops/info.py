@@ -139,7 +139,7 @@ def _read_schema(func: Any) -> OpInfo:
     if schema is None:
         return OpInfo(func, func, func.name())
     namespace, name = schema.name.split("::")
-    is_aten, base = namespace == "aten" or schema.name == kinds.TILED, _base_name(name)
+    is_aten, base = namespace == "aten" or schema.name in kinds.OWN_OPS, _base_name(name)
     is_random = torch.Tag.nondeterministic_seeded in func.tags
     resizes = base != name and base in kinds.RESIZES
     reshapes = torch.Tag.inplace_view in func.tags and not resizes

@@ -26,8 +26,8 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
     }
 
 
-TILED = "memfit::tiled"
-"""Runs a chain of ATen's ops tile by tile, and is trusted as they are."""
+OWN_OPS = frozenset({"memfit::tiled", "memfit::fetch"})
+"""A chain of ATen's ops run tile by tile, and a weight's copy. They are trusted as ATen's are."""
 
 # Storage and layout
 

@@ -95,6 +95,8 @@ def local(tensor: Tensor) -> Tensor:
 def stored_in(tensor: Tensor) -> list[Tensor]:
     """The tensors that have its data. A quantized one may say that it is float32, and hold int8."""
     tensor = local(tensor)
+    if hasattr(type(tensor), "offloaded_part"):  # it has nothing on its device
+        return []
     if type(tensor) is Tensor or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()

@@ -1,7 +1,7 @@
 """Keeping an optimizer's state away from the parameters' device between updates.
 
 `optimizer.state` always holds real tensors with the current values, so `state_dict` needs no help,
-and neither an error nor an interrupt can lose any. They are in pinned memory, or in mapped files:
+and neither an error nor an interrupt can lose any. They are in the pinned pool, or in mapped files:
 
     side stream    fetch 1 ── fetch 2 ─────────────── fetch 3 ───────────────
     current                   update 1, write back    update 2, write back
@@ -21,6 +21,8 @@ from torch.optim import Optimizer
 
 from memfit import _torch
 from memfit.device import HOST, backend_of
+from memfit.device.link import has_link, link_of
+from memfit.device.pinned import HostMemoryError
 from memfit.device.transfers import Fetcher
 from memfit.layout import Layout
 from memfit.optimizers.mapped_files import MappedFiles
@@ -35,12 +37,14 @@ FILES = 8
 
 class Offload:
     def __init__(self, optimizer: Optimizer, folder: Path | None) -> None:
-        file_bytes = sum(p.nbytes for p in parameters_of(optimizer) if p.requires_grad) // FILES
-        self._files = MappedFiles(folder, file_bytes) if folder else None
+        self._trained_bytes = sum(p.nbytes for p in parameters_of(optimizer) if p.requires_grad)
+        self._files = MappedFiles(folder, self._trained_bytes // FILES) if folder else None
+        self._pooled_bytes = 0
         self._away: dict[int, dict[int, Tensor]] = {}
         """For each parameter, the tensors of its state that were moved. Both go by id."""
         self._fetcher = Fetcher()
         self._failure: OSError | None = None
+        self._host_is_full = False
         self._loading: dict[int, dict[Any, Tensor]] = {}
 
     def applies_to(self, device: torch.device) -> bool:
@@ -113,13 +117,24 @@ class Offload:
 
     def _new_home(self, tensor: Tensor) -> Tensor | None:
         if self._files is None:
-            form = tensor.shape, tensor.stride()
-            return torch.empty_strided(*form, dtype=tensor.dtype, device=HOST, pin_memory=True)
+            return self._in_the_pool(Layout.of(tensor))
         try:
             return None if self._failure else self._files.empty(Layout.of(tensor))
         except OSError as error:
             self._failure = error.with_traceback(None)
             return None
+
+    def _in_the_pool(self, layout: Layout) -> Tensor | None:
+        on_host = layout._replace(device=HOST)
+        if not has_link(layout.device):
+            return on_host.view(torch.UntypedStorage(layout.nbytes))
+        # Most states are some number of copies of the parameters. Expect the rest of this copy.
+        coming = self._trained_bytes - self._pooled_bytes % max(self._trained_bytes, 1)
+        if (block := link_of(layout.device).take(layout.nbytes, coming, lasts=True)) is None:
+            self._host_is_full = True
+            return None
+        self._pooled_bytes += layout.nbytes
+        return on_host.view(block.storage)
 
     def put_all_away(self, optimizer: Optimizer) -> None:
         for parameter in parameters_of(optimizer):
@@ -145,6 +160,13 @@ class Offload:
 
     def raise_if_full(self, what_is_done: str) -> None:
         failure, self._failure = self._failure, None
+        is_full, self._host_is_full = self._host_is_full, False
+        if is_full:
+            raise HostMemoryError(
+                f"The host has no room for the optimizer's state. {what_is_done} Nothing is lost: "
+                "what did not fit stays on the device. Free some of the host's memory and go on, "
+                "or call memfit.optimize_step again with a folder as offload."
+            )
         if failure and self._files:
             raise UnwritableError(
                 f"The optimizer's state can't be written to {str(self._files.folder)!r} "

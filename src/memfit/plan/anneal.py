@@ -4,7 +4,7 @@ A value's worth depends on which others are kept, so greedy choices get stuck. T
 changes one or two values at a time, simulates the step, and sometimes accepts a worse plan:
 
     swap      keep a value's neighbour in its place, which moves a checkpoint     45 % of the moves
-    re-form   keep a value whole, keep it as a code, or stop keeping it           35 %
+    re-form   keep a value whole, as a code or on the host, or stop keeping it    35 %
     re-drop   change how often a rebuilt value is dropped again                   20 %
 
 Some moves are repeated on a run of the value's peers (see `relatives`), so that a long chain of
@@ -25,7 +25,7 @@ from memfit.plan.goal import TIME_PRICE, Goal, rank
 from memfit.plan.memory import simulate
 from memfit.plan.relatives import NEIGHBOURS, Relatives, relatives_of
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, AWAY, CODE, RESIDENT, WHOLE, Array, Scratch, Tables
 from memfit.utils._numba import compiled, compiled_helper
 
 ROUNDS = 60
@@ -43,9 +43,8 @@ FORMS, DROPS, REBUILT = range(3)
 def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, seed: int) -> Choice:
     """The best plan seen on a walk from `start`. The same arguments give the same walk."""
     tables = simulator.tables
-    movable = np.flatnonzero(
-        ~tables.values["forced"] & (tables.values["bytes"] > 0) & simulator.leads
-    )
+    has_choice = ~tables.values["forced"] | tables.values["can_leave"]
+    movable = np.flatnonzero(has_choice & (tables.values["bytes"] > 0) & simulator.is_original)
     if not len(movable):
         return start
     sizes = tables.values["bytes"][movable]
@@ -56,8 +55,8 @@ def anneal(simulator: Simulator, goal: Goal, start: Choice, simulations: int, se
     typical_seconds = chances @ tables.ops["seconds"][tables.values["producer"][movable]]
     relatives = relatives_of(simulator)
     random = np.random.default_rng(seed)
-    plans = np.tile(np.stack([*start, np.zeros_like(start.forms)]), (3, 1, 1))
-    outcome = simulator.run(start, 0, goal.first_call)
+    plans = np.tile(np.stack([start.forms, start.drops, np.zeros_like(start.forms)]), (3, 1, 1))
+    outcome = simulator.run(start.copy(), 0, goal.first_call)
     best_peak, best_rank = outcome.peak, rank(goal, outcome.peak, outcome.seconds)
     weight = 1.0
     for cooled in np.geomspace(HOT, COLD, ROUNDS):
@@ -135,7 +134,7 @@ def _walk(
             continue
 
         new_peak, excess, new_seconds = simulate(
-            tables, scratch, forms, drops, order, held, floor, goal.first_call
+            tables, scratch, forms, drops, scratch.leads[:0], order, held, floor, goal.first_call
         )
         overtime = max(new_seconds - goal.spare_seconds, 0.0)
         height = max(new_peak - floor, 0.0) + excess / 2
@@ -149,7 +148,8 @@ def _walk(
             energy, peak, seconds = new_energy, new_peak, new_seconds
             for u in range(len(forms)):
                 rebuilt[u] = states[u].builds > 0
-                if not (states[u].used or values[u].forced):  # kept, but never read
+                is_in_vain = not (states[u].used or values[u].forced)  # kept, but never read
+                if is_in_vain and forms[u] != RESIDENT:
                     forms[u] = ABSENT
             _copy(plans[TRIED], plans[NOW])
         else:
@@ -171,13 +171,21 @@ def _change(
 ) -> bool:
     """Make one move, if it applies to this value."""
     value, form = values[v], forms[v]
-    if kind < 0.45:  # hand the role of checkpoint from one value to another
+    if form == RESIDENT or forms[other] == RESIDENT:  # `host_starts` chooses those
+        return False
+    if value.can_leave and (value.forced or (0.45 <= kind < 0.8 and path > 0.6)):
+        if form == ABSENT and not is_rebuilt:
+            return False
+        forms[v] = WHOLE if form == AWAY else AWAY
+    elif kind < 0.45:  # hand the role of checkpoint from one value to another
         if values[other].forced or not (value.keepable and values[other].keepable):
             return False
         if (form == ABSENT) != (forms[other] == ABSENT):
             giver, taker = (other, v) if form == ABSENT else (v, other)
-            forms[giver] = ABSENT
             forms[taker] = CODE if values[taker].code_bytes and path < 0.8 else WHOLE
+            if forms[giver] == AWAY and values[taker].can_leave:
+                forms[taker] = AWAY
+            forms[giver] = ABSENT
         elif drops[v] != drops[other] and form == ABSENT:
             drops[v], drops[other] = drops[other], drops[v]
         else:
@@ -185,7 +193,7 @@ def _change(
     elif kind < 0.8:  # change its form
         if value.code_bytes and form != CODE and detail < 0.6 and value.keepable:
             forms[v] = CODE
-        elif form == WHOLE or (form == CODE and path < 0.5):
+        elif form == WHOLE or form == AWAY or (form == CODE and path < 0.5):
             forms[v] = ABSENT
             drops[v] = 0 if detail < 0.8 else 1
         elif value.keepable and (is_rebuilt or form == CODE):

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,12 @@ class Value:
     """Whether the caller holds it all through backward, so that dropping it frees nothing."""
     like: int | None = None
     """An earlier value whose form and drops it shares, as when one compiled block runs twice."""
+    sending_seconds: float | None = None
+    """What starting its copy to the host adds, and again the copy back. None if it can't leave."""
+    weight: int | None = None
+    """If its op fetches it from an offloaded weight: the first value that is fetched from there."""
+    is_pageable: bool = False
+    """Whether that weight lies in memory that is not pinned."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +91,26 @@ class Node:
     may_write: bool = False
     """Whether it may overwrite its `needs`, as a custom `Function` may. Those that a later replay
     reads are then copied first."""
+    approach_seconds: float = 0.0
+    """The part of `seconds` that comes before its needs are asked for."""
+    fetches: tuple[int, ...] = ()
+    """The weights that it, or the next node's approach, fetches by itself. A plan only says how
+    early their copies start."""
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """The way to the host's memory. It carries one copy at a time in each direction."""
+
+    seconds_per_byte: float
+    pageable_seconds_per_byte: float
+    """Such a copy also holds up the host, so nothing hides it."""
+    host_bytes: int = 0
+    """The most that a plan may send."""
+    pinned_bytes: int = 2**62
+    """How much of that can be pinned."""
+    resident_bytes: int = 0
+    """The most of the offloaded weights that may stay on the device between calls."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +132,7 @@ class Problem:
     """Whether a call that has kept nothing may rebuild what the plan keeps, before backward."""
     has_first_call: bool = True
     """Whether there is such a call at all. Compiled code follows its plan from the start."""
+    link: Link | None = None
 
     @property
     def plain_seconds(self) -> float:
@@ -124,3 +151,14 @@ class Plan:
 
     The default is never. Higher counts give multi-level recomputation.
     """
+    offloaded: frozenset[int] = frozenset()
+    """The values that wait on the host."""
+    resident: frozenset[int] = frozenset()
+    """The offloaded weights that stay on the device, each by its first value."""
+    leads: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """For how many ops or events each of a value's copies runs beside others: see `transfers`."""
+
+    def keeping(self, value: int) -> Plan:
+        """The same, but with this value whole on the device."""
+        coded, offloaded = self.coded - {value}, self.offloaded - {value}
+        return replace(self, kept=self.kept | {value}, coded=coded, offloaded=offloaded)

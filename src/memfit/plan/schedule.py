@@ -19,15 +19,18 @@ them out as `Action`s, so the two can't drift apart.
 
 from __future__ import annotations
 
-from memfit.plan.tables import ABSENT, CODE, COPY, NO_PRODUCER, WHOLE, Array, Scratch, Tables
+from memfit.plan.tables import ABSENT, AWAY, CODE, COPY, NO_PRODUCER, WHOLE, Array, Scratch, Tables
 from memfit.utils._numba import compiled, compiled_helper
 
-APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN = range(6)
+APPROACH, REPLAY, ENCODE, DECODE, DECODE_FOR_NODE, RUN, SEND, FETCH = range(8)
 """Kinds of event.
 
 APPROACH is the gap before a node, in which autograd adds up gradients. REPLAY runs a forward op and
 RUN a backward node. DECODE turns an exact code back into its value. DECODE_FOR_NODE decodes an
 inexact one, for the next RUN alone: no replay may read it.
+
+To the schedule the host's copy of a value is an exact code that takes no bytes. SEND is its ENCODE.
+FETCH starts a copy ahead of the event that waits for it, and is put in later: see `transfers`.
 """
 IMPOSSIBLE, TOO_LONG = -1, -2
 """What `trace` returns for a count if a value that must be saved is missing, or out of room."""
@@ -62,7 +65,9 @@ def trace(
     for v in range(len(values)):
         state = states[v]
         state.born = 0 if forms[v] == WHOLE else -1
-        state.code_born = 0 if forms[v] == CODE else -1
+        state.is_away = forms[v] == AWAY
+        state.exact = state.is_away or values[v].exact
+        state.code_born = 0 if forms[v] == CODE or state.is_away else -1
         state.last, state.code_last, state.overwritten, state.builds = 0, 0, -1, 0
         state.replayed = 0
     for index in range(len(marks)):
@@ -94,7 +99,7 @@ def trace(
                 if state.born >= 0 or (refilling and for_node and refill[v] == ABSENT):
                     continue
                 # Any code serves a node, but only an exact one serves a replay.
-                if state.code_born >= 0 and (for_node or values[v].exact):
+                if state.code_born >= 0 and (for_node or state.exact):
                     continue
                 producer = values[v].producer
                 if producer == NO_PRODUCER:
@@ -132,12 +137,13 @@ def trace(
             for edge in range(position, end):
                 v = edges[edge]
                 state, value = states[v], values[v]
-                for_node_only = running and state.code_born >= 0 and not value.exact
+                for_node_only = running and state.code_born >= 0 and not state.exact
                 if state.born >= 0 and not for_node_only:
                     continue
                 kind = DECODE_FOR_NODE if for_node_only else DECODE
-                _append(events, count, kind, v, node.waiting + value.code_workspace)
-                seconds += value.decode_seconds
+                workspace = 0 if state.is_away else value.code_workspace
+                _append(events, count, kind, v, node.waiting + workspace)
+                seconds += value.sending_seconds if state.is_away else value.decode_seconds
                 state.code_last = count
                 if for_node_only:
                     events[count].gained += value.bytes
@@ -151,7 +157,7 @@ def trace(
                 count += 1
             for edge in range(position, end):
                 state = states[edges[edge]]
-                if not (running and state.code_born >= 0 and not values[edges[edge]].exact):
+                if not (running and state.code_born >= 0 and not state.exact):
                     state.last = count
                 if not running:
                     state.replayed = count
@@ -184,8 +190,12 @@ def trace(
                 if refill[v] != WHOLE if refilling else state.builds <= drops[v]:
                     temporaries[dropped] = v
                     dropped += 1
-                if refilling and refill[v] == CODE and state.code_born < 0:
-                    _append(events, count, ENCODE, v, node.waiting + values[v].code_workspace)
+                if refilling and (refill[v] == CODE or refill[v] == AWAY) and state.code_born < 0:
+                    if refill[v] == AWAY:
+                        _append(events, count, SEND, v, node.waiting)
+                        state.is_away, state.exact = True, True
+                    else:
+                        _append(events, count, ENCODE, v, node.waiting + values[v].code_workspace)
                     state.last, state.code_born, state.code_last = count, count, count
                     count += 1
 
@@ -210,16 +220,17 @@ def trace(
     for v in range(len(values)):
         state = states[v]
         state.used = state.code_last > 0 or (state.born == 0 and state.last > 0)
+        code_bytes = 0 if state.is_away else values[v].code_bytes
         if lasting[v] and forms[v] != ABSENT:
-            events[0].gained += values[v].bytes if forms[v] == WHOLE else values[v].code_bytes
+            events[0].gained += values[v].bytes if forms[v] == WHOLE else code_bytes
             state.born = -1 if forms[v] == WHOLE else state.born
             state.code_born = -1
         # What a plan keeps in vain is not counted: the plan is trimmed before it is followed.
         if state.born > 0 or (state.born == 0 and (state.used or values[v].forced)):
             freed = _free_whole(values, states, events, frees, freed, v)
         if state.code_born > 0 or (state.code_born == 0 and (state.used or values[v].forced)):
-            events[state.code_born].gained += values[v].code_bytes
-            events[state.code_last].lost += values[v].code_bytes
+            events[state.code_born].gained += code_bytes
+            events[state.code_last].lost += code_bytes
             frees[freed].event, frees[freed].value, frees[freed].form = state.code_last, v, CODE
             freed += 1
     return count, freed, seconds

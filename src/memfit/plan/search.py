@@ -14,14 +14,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from memfit.plan import starts
+from memfit.plan import host_starts, starts
 from memfit.plan.anneal import anneal
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
+from memfit.plan.transfers import backward_transfers
 from memfit.utils.collector import without_collecting
 
 EFFORT = 20 * 10**6
@@ -30,6 +31,10 @@ FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
 NEAR_MISS = 1.1
 """A start that takes so much of the budget may be far faster than any that fits, as one segment for
 each layer is than one for two. Dropping a few values then makes it fit."""
+SHARES_FOR_ACTIVATIONS = 0.6, 0.35, 0.2
+"""Of a budget. Where the link sets the pace, replays are free, and weights are better kept."""
+LINK_OVER_MEMORY = 8
+"""How much longer a byte takes on the link than in a kernel, where seconds must not count."""
 
 
 def search(
@@ -39,12 +44,17 @@ def search(
 
     A budget of 0 thus asks for the smallest. `hints` are plans to start from, besides the usual.
     """
+    simulator = simulator.with_ceiling(budget)
     goal, everything = _goal(simulator, budget, max_slowdown), simulator.choose(simulator.needed)
-    if simulator.run(everything, first_call=True).peak <= budget or _is_stuck(simulator, goal):
+    if _is_enough(simulator, everything, budget) or _is_stuck(simulator, goal):
         return simulator.plan_of(everything)
-    known = [everything, starts.lossless(simulator), *map(simulator.choice_of, hints)]
-    usual = [*known, *starts.segmented(simulator)]
+    known = [everything, starts.lossless(simulator), *_choices_of(simulator, hints)]
+    usual = [*known, *_usual(simulator, budget)]
     best = _best(simulator, goal, usual)
+    if simulator.has_weights:
+        rooms = [int(share * budget) for share in SHARES_FOR_ACTIVATIONS if budget]
+        lean = [_best(simulator.with_ceiling(n), goal._replace(budget=n), usual) for n in rooms]
+        best = _with_residents(simulator, goal, [best, *lean])
     # Without a budget, aim well below the best peak, so that all the high places count.
     floor = budget or 0.7 * simulator.run(best).peak
     steps = _simulations(simulator, best) // 4
@@ -61,11 +71,14 @@ def search(
         best = _best(simulator, goal, [best, *walks])
     else:  # here a walk goes on gaining for longer
         best = anneal(simulator, goal, best, 2 * moves, seed=0)
+    best = _with_residents(simulator, goal, [best])
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
         goal = goal._replace(first_call=True)
-        best = anneal(simulator, goal, _best(simulator, goal, [best, *known]), moves // 4, seed=1)
+        again = usual if simulator.tables.link.is_used else known
+        best = _best(simulator, goal, [best, *again])
+        best = _best(simulator, goal, [best, anneal(simulator, goal, best, moves // 4, seed=1)])
     return simulator.plan_of(best)
 
 
@@ -92,11 +105,12 @@ def fastest_or_least(
 
 def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan]) -> Plan:
     """Fit plans for the same ops at other sizes to these limits, in one pass and with no search."""
+    simulator = simulator.with_ceiling(budget)
     goal = _goal(simulator, budget, max_slowdown)._replace(first_call=True)
     everything = simulator.choose(simulator.needed)
-    if simulator.run(everything, first_call=True).peak <= budget:
+    if _is_enough(simulator, everything, budget):
         return simulator.plan_of(everything)
-    choices = [*map(simulator.choice_of, hints)]
+    choices = [_with_residents(simulator, goal, [each]) for each in _choices_of(simulator, hints)]
     eased = starts.relaxed(simulator, goal, _best(simulator, goal, choices))
     floor = 0.99 * budget or 0.7 * simulator.run(eased).peak
     tightened = starts.greedy(simulator, goal, eased, floor, _simulations(simulator, eased) // 12)
@@ -105,9 +119,10 @@ def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequen
 
 def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan | None:
     """One of the usual starts that is within both limits, if there is one. This is quick."""
+    simulator = simulator.with_ceiling(budget)
     goal = _goal(simulator, budget, max_slowdown)
     known = [simulator.choose(simulator.needed), starts.lossless(simulator)]
-    for choice in itertools.chain(known, starts.segmented(simulator)):
+    for choice in itertools.chain(known, _usual(simulator, budget)):
         if simulator.least_peak(choice) > budget:
             continue
         outcome = simulator.run(choice, first_call=True)
@@ -140,14 +155,39 @@ def smallest(simulator: Simulator, max_slowdown: float) -> Plan:
     return search(simulator, 0, max_slowdown)
 
 
+def _is_enough(simulator: Simulator, everything: Choice, budget: int) -> bool:
+    """Whether no plan can be better than keeping all. With offloaded weights one can."""
+    return not simulator.has_weights and simulator.run(everything, first_call=True).peak <= budget
+
+
+def _usual(simulator: Simulator, budget: int) -> Iterator[Choice]:
+    yield from starts.segmented(simulator)
+    yield from host_starts.offloading(simulator, budget)
+
+
+def _choices_of(simulator: Simulator, plans: Sequence[Plan]) -> list[Choice]:
+    """Each as it is, and if it has leads, also with those that suit this budget."""
+    choices = [*map(simulator.choice_of, plans)]
+    return [*(choice.copy() for choice in choices if len(choice.leads)), *choices]
+
+
+def _with_residents(simulator: Simulator, goal: Goal, choices: list[Choice]) -> Choice:
+    if not simulator.has_weights:
+        return choices[0]
+    filled = [host_starts.with_residents(simulator, each, int(goal.budget)) for each in choices]
+    return _best(simulator, goal, itertools.chain(choices, *filled))
+
+
 def _goal(simulator: Simulator, budget: int, max_slowdown: float) -> Goal:
     unavoidable = simulator.run(simulator.choose(simulator.needed)).seconds
-    spare = (max_slowdown - 1) * simulator.plain_seconds - simulator.problem.overhead_seconds
+    spare = (max_slowdown - simulator.slowdown(0.0)) * simulator.usual_seconds
     return Goal(float(budget), max(spare, unavoidable), simulator.plain_seconds)
 
 
 def _is_stuck(simulator: Simulator, goal: Goal) -> bool:
     """Whether there is no time to replay or encode even one value."""
+    if simulator.tables.link.is_used:
+        return False
     values = simulator.tables.values[simulator.free]
     replays = simulator.tables.ops["seconds"][values["producer"]]
     codings = values["encode_seconds"][values["code_bytes"] > 0]
@@ -178,6 +218,8 @@ def _costed_by_bytes(problem: Problem) -> Problem:
     sizes = [value.nbytes for value in problem.values]
 
     def recost_value(value: Value) -> Value:
+        if value.sending_seconds is not None:
+            value = replace(value, sending_seconds=2.0**16)
         if not (value.code or value.copy_seconds):
             return value
         cost = value.nbytes / 2
@@ -191,9 +233,14 @@ def _costed_by_bytes(problem: Problem) -> Problem:
     ops = tuple(map(recost_op, problem.ops))
     # Backward is taken to be as short as it ever is, so that the real slowdown stays in bounds.
     each = 0.9 * sum(op.seconds for op in ops) / len(problem.nodes)
-    nodes = tuple(replace(node, seconds=each) for node in problem.nodes)
+    nodes = tuple(replace(node, seconds=each, approach_seconds=0.0) for node in problem.nodes)
     values = tuple(map(recost_value, problem.values))
-    return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0)
+    link = problem.link and replace(
+        problem.link,
+        seconds_per_byte=LINK_OVER_MEMORY,
+        pageable_seconds_per_byte=2 * LINK_OVER_MEMORY,
+    )
+    return replace(problem, values=values, ops=ops, nodes=nodes, overhead_seconds=0.0, link=link)
 
 
 @functools.cache
@@ -207,3 +254,5 @@ def _plan_two_ops() -> None:
     nodes = (Node((1,), 1.0), Node((0,), 1.0))
     simulator = Simulator(Problem((Value(8, 2), Value(8, 2)), ops, nodes))
     simulator.schedule(search(simulator, 0, 3.0), (), (), (0, 1))
+    forms, _, leads = simulator.choose(simulator.needed)
+    backward_transfers(simulator.tables, simulator.scratch, 0, forms, leads, False, 0.0, False)

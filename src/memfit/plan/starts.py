@@ -20,7 +20,7 @@ import numpy as np
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Plan, Problem
 from memfit.plan.simulator import Choice, Simulator
-from memfit.plan.tables import ABSENT, CODE, NO_PRODUCER, WHOLE, Array
+from memfit.plan.tables import ABSENT, AWAY, CODE, NO_PRODUCER, WHOLE, Array
 
 SMALL = 0.02
 """Values below this share of a typical saved one, such as a norm's statistics, start out kept."""
@@ -29,13 +29,15 @@ SMALL = 0.02
 def greedy(
     simulator: Simulator, goal: Goal, start: Choice, floor: float, simulations: int
 ) -> Choice:
-    """Drop or code the value that saves most bytes above `floor` per second, again and again."""
+    """Drop, code or send the value that saves most above `floor` per second, again and again."""
     choice = start.copy()
     now = simulator.run(choice, floor)
     best, best_rank = choice.copy(), rank(goal, now.peak, now.seconds)
     candidates = np.flatnonzero(simulator.free & (choice.forms != ABSENT)).tolist()
     has_code = simulator.tables.values["code_bytes"] > 0
     changes = [(-np.inf, v, ABSENT) for v in candidates]
+    can_leave = simulator.tables.values["can_leave"] & (choice.forms == WHOLE)
+    changes += [(-np.inf, v, AWAY) for v in np.flatnonzero(can_leave).tolist()]
     changes += [(-np.inf, v, CODE) for v in candidates if has_code[v]]
     if len(changes) >= simulations:  # it would not get past a first look at each
         return best
@@ -71,7 +73,7 @@ def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
     now = simulator.run(choice, first_call=goal.first_call)
     candidates = np.flatnonzero(simulator.free & simulator.needed & (choice.forms != WHOLE))
     for value in candidates[
-        np.argsort(-_cost_per_byte(simulator)[candidates], kind="stable")
+        np.argsort(-cost_per_byte(simulator)[candidates], kind="stable")
     ].tolist():
         too_slow = now.seconds > goal.spare_seconds
         if not too_slow and now.peak > goal.budget:
@@ -86,7 +88,7 @@ def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
     return choice
 
 
-def _cost_per_byte(simulator: Simulator) -> Array:
+def cost_per_byte(simulator: Simulator) -> Array:
     """For each value, its op's seconds per byte."""
     values, ops = simulator.tables.values, simulator.tables.ops
     per_byte: Array = ops["seconds"][values["producer"]] / (values["bytes"] + 1)
@@ -152,7 +154,7 @@ def segmented(simulator: Simulator) -> Iterator[Choice]:
     if not sizes.any():
         return
     small = needed & (values["bytes"] < SMALL * np.average(sizes, weights=sizes))
-    costs = _cost_per_byte(simulator)
+    costs = cost_per_byte(simulator)
     segments, uncoded = Segments(simulator), values["code_bytes"] == 0
 
     # No segments: keep what is costly to rebuild, also where backward does not need it itself.

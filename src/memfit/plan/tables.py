@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from memfit.plan.problem import Code, Problem
+from memfit.plan.problem import Code, Link, Problem
 
 Array = NDArray[Any]
 
@@ -24,6 +24,11 @@ ABSENT, WHOLE, CODE = 0, 1, 2
 """A value's forms: not at hand, at hand as it is, or at hand as its code."""
 COPY = 3
 """In place of a form among the frees: the value is copied before that event."""
+AWAY, RESIDENT = 4, 5
+"""Two more forms: on the host, and for an offloaded weight, on the device from call to call."""
+NO_WEIGHT = -1
+LEADS = 4
+"""For each value: one in the forward pass, and those of its first, second and later fetches."""
 NO_PRODUCER = -1
 """The producer of a value that no op can rebuild, and that must be saved."""
 
@@ -36,21 +41,46 @@ def _record(**fields: str) -> np.dtype[Any]:
 # A `forced` value is at hand after the forward pass whatever the plan says.
 _VALUE = _record(
     i8="bytes code_bytes code_workspace",
-    f8="copy_seconds encode_seconds decode_seconds",
-    i4="producer released like",
-    b1="exact keepable forced",
+    f8="copy_seconds encode_seconds decode_seconds sending_seconds",
+    i4="producer released like weight",
+    b1="exact keepable forced can_leave is_pageable",
 )
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
-_OP = _record(i8="workspace before during", f8="seconds", i4="inputs overwrites outputs end")
-_NODE = _record(i8="approach waiting running", i4="needs end overwrites", b1="may_write")
+_OP = _record(
+    i8="workspace before during", f8="seconds first_seconds", i4="inputs overwrites outputs end"
+)
+# A node's `seconds` run from its start to that of the next one.
+_NODE = _record(
+    i8="approach waiting running", f8="seconds", i4="fetches needs end overwrites", b1="may_write"
+)
 # A value during `trace`. `born` is the event since which it is at hand (0 from the start, -1 if it
 # is not), `last` the last event that read it, `replayed` the last replay that did, and
 # `overwritten` a replay that wrote over it.
-# `builds` counts its rebuilds, and `used` says whether keeping it served anything.
-_STATE = _record(i4="born last replayed overwritten code_born code_last builds", b1="used")
+# `builds` counts its rebuilds, and `used` says whether keeping it served anything. The `code_`
+# fields also stand for the host's copy of a value that `is_away`. That is `exact`, as some codes are.
+_STATE = _record(
+    i4="born last replayed overwritten code_born code_last builds fetches last_fetch",
+    b1="used is_away exact",
+)
 # Bytes that are `gained` as the event starts, `lost` as it ends, and `extra` only while it runs.
 _EVENT = _record(i8="gained lost extra", i4="kind subject")
 _FREE = _record(i4="event value form")
+# One copy over the link. It may `start` at `earliest`, and is waited for at `use`.
+_TRANSFER = _record(i8="bytes", f8="seconds due delay", i4="value column earliest start use")
+
+
+class LinkTable(NamedTuple):
+    is_used: bool
+    seconds_per_byte: float
+    pageable_seconds_per_byte: float
+    host_bytes: int
+    pinned_bytes: int
+    by_release: Array
+    """The values that can leave, the last to be released first."""
+    ceiling: int = 0
+    """Copies that are under way may raise the level so far, or else to the plan's own peak."""
+    pace: float = 1.0
+    """A factor on the seconds of all ops and nodes."""
 
 
 class Tables(NamedTuple):
@@ -61,6 +91,7 @@ class Tables(NamedTuple):
     edges: Array
     ballast: int
     refills: bool
+    link: LinkTable
 
 
 class Scratch(NamedTuple):
@@ -74,6 +105,11 @@ class Scratch(NamedTuple):
     encoding: Array  # by forward op: the bytes that encoding takes just before it
     first_forms: Array  # by value: its form after a first call's forward pass
     refill: Array  # by value: the form that such a call then brings it into
+    op_levels: Array  # by forward op: the bytes while it runs
+    event_levels: Array  # the same by event
+    times: Array  # by op or event: when it starts, if nothing waits for the link
+    transfers: Array
+    leads: Array  # by value: those that the last simulation has chosen
 
 
 def tabulate(problem: Problem) -> Tables:
@@ -92,15 +128,19 @@ def tabulate(problem: Problem) -> Tables:
         for output in op.outputs:
             producers[output] = index
         spans = bounds(op.inputs, op.overwrites, op.outputs)
-        ops.append((op.workspace, op.before, op.after + op.workspace, op.seconds, *spans))
-    ops.append((0, problem.returned, problem.returned, 0.0, *bounds((), (), ())))
+        seconds = op.seconds, op.first_run_seconds or op.seconds
+        ops.append((op.workspace, op.before, op.after + op.workspace, *seconds, *spans))
+    ops.append((0, problem.returned, problem.returned, 0.0, 0.0, *bounds((), (), ())))
     nodes = []
-    for node in problem.nodes:
+    approaches = [node.approach_seconds for node in problem.nodes[1:]]
+    for node, following in zip(problem.nodes, [*approaches, 0.0], strict=False):
         target = node.overwrites
         target = -1 if target is None or problem.values[target].held else target
         levels = node.approach, node.waiting, node.running
-        nodes.append((*levels, *bounds(node.needs), target, node.may_write))
+        duration = node.seconds - node.approach_seconds + following
+        nodes.append((*levels, duration, *bounds(node.fetches, node.needs), target, node.may_write))
 
+    link = problem.link or Link(0.0, 0.0)
     values: list[tuple[Any, ...]] = []
     for value, producer in zip(problem.values, producers, strict=True):
         code = value.code or Code(0, exact=False)
@@ -108,14 +148,33 @@ def tabulate(problem: Problem) -> Tables:
         costs = value.copy_seconds, code.encode_seconds, code.decode_seconds
         flags = code.exact, value.keepable, value.survives or producer == NO_PRODUCER
         like = len(values) if value.like is None else value.like
-        values.append((*sizes, *costs, producer, value.released, like, *flags))
+        weight = NO_WEIGHT if value.weight is None else value.weight
+        places = producer, value.released, like, weight
+        can_leave = link.host_bytes > 0 and value.sending_seconds is not None and not value.survives
+        sending = value.sending_seconds or 0.0
+        values.append((*sizes, *costs, sending, *places, *flags, can_leave, value.is_pageable))
+    rows = np.array(values, _VALUE)
     return Tables(
-        np.array(values, _VALUE),
+        rows,
         np.array(ops, _OP),
         np.array(nodes, _NODE),
         np.array(edges, np.uint32),
         problem.ballast,
         problem.refills,
+        _link_table(link, rows),
+    )
+
+
+def _link_table(link: Link, values: Array) -> LinkTable:
+    leaving = np.flatnonzero(values["can_leave"])
+    by_release = leaving[np.argsort(-values["released"][leaving], kind="stable")]
+    return LinkTable(
+        is_used=bool(len(leaving) or (values["weight"] != NO_WEIGHT).any()),
+        seconds_per_byte=float(link.seconds_per_byte),
+        pageable_seconds_per_byte=float(link.pageable_seconds_per_byte),
+        host_bytes=link.host_bytes,
+        pinned_bytes=link.pinned_bytes,
+        by_release=by_release.astype(np.int32),
     )
 
 
@@ -123,6 +182,7 @@ def allocate(tables: Tables, passes: int) -> Scratch:
     """Room for a backward pass that replays the forward pass about `passes` times over."""
     values, ops = len(tables.values), len(tables.ops)
     room = passes * (ops + values) + 2 * len(tables.nodes) + len(tables.edges) + 8
+    link_room = room if tables.link.is_used else 0
     return Scratch(
         states=np.zeros(values, _STATE),
         events=np.zeros(room, _EVENT),
@@ -134,4 +194,9 @@ def allocate(tables: Tables, passes: int) -> Scratch:
         encoding=np.zeros(ops + 2, np.int64),
         first_forms=np.zeros(values, np.int8),
         refill=np.zeros(values, np.int8),
+        op_levels=np.zeros(ops, np.int64),
+        event_levels=np.zeros(link_room, np.int64),
+        times=np.zeros(link_room, np.float64),
+        transfers=np.zeros(link_room, _TRANSFER),
+        leads=np.zeros((values, LEADS), np.int32),
     )

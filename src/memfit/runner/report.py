@@ -19,12 +19,25 @@ def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made
         decision.slowdown,
         plans_made,
         tuple(_row(saved, decision) for saved in decision.analysis.saved_in_plain_pytorch()),
+        host_bytes=host_bytes_of(decision),
     )
+
+
+def host_bytes_of(decision: Decision) -> int:
+    """The activations that it sends, and the offloaded weights that it reads."""
+    values, sizes = decision.simulator.problem.values, decision.analysis.value_bytes
+    weights = [index for index, value in enumerate(values) if value.weight == index]
+    return sum(sizes[value] for value in (*decision.plan.offloaded, *weights))
 
 
 def form_of(saved: SavedInfo, decision: Decision) -> str:
     if saved.shape_only:
         return "shape"
+    weight = decision.simulator.problem.values[saved.value].weight
+    if weight is not None:
+        return "kept" if weight in decision.plan.resident else "offloaded"
+    if saved.value in decision.plan.offloaded:
+        return "offloaded"
     if saved.value in decision.plan.coded:
         return "code"
     if saved.must_save and decision.planner.settings.recompute:

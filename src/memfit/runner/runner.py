@@ -60,6 +60,7 @@ from memfit.runtime.native.extension import extension
 from memfit.runtime.native.follower import Follower
 from memfit.runtime.regions import Regions
 from memfit.runtime.state import CallState, Phase
+from memfit.runtime.traffic import NO_TRANSFERS
 from memfit.runtime.watch import OutputWatch
 from memfit.tiling.plugin import plugin_for
 from memfit.utils.collector import without_collecting, without_full_passes
@@ -139,6 +140,10 @@ class Runner:
         rules = rule_names() if self.settings.rules is None else self.settings.rules
         state = CallState(rules, expected.execution_plan if expected else None, HeapWatch(self))
         state.cache.is_first_of_its_kind = entry is None
+        traffic = state.cache.traffic
+        traffic.residents = self.whole_step.residents
+        traffic.host_limit = (self.settings.host_memory or 0) if self.settings.offload else None
+        traffic.follow(state.plan.timetable if state.plan else NO_TRANSFERS)
         state.stands_for_a_native_call = self.is_for_a_tool and extension() is not None
         if expected and entry and self.settings.limit.adapts_to_the_device:
             state.lower_budget = partial(self._lower_budget, entry, expected)

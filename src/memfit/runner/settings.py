@@ -39,6 +39,8 @@ class Settings:
     memory: int | None = None
     """For all of the step. `budget` is then the same, and a call gets what the rest leaves."""
     exact: bool = True
+    offload: bool = False
+    host_memory: int | None = None
 
     @property
     def limit(self) -> Limit:
@@ -70,6 +72,8 @@ class Settings:
         *,
         memory: object = None,
         exact: object = True,
+        offload: object = False,
+        host_memory: object = None,
     ) -> Settings:
         if memory is not None and budget is not None:
             raise ValueError(
@@ -83,6 +87,8 @@ class Settings:
                 f"planner={planner!r} is not a function from a Problem to a Plan, such as "
                 "memfit.plan.sqrt_n."
             )
+        if host_memory is not None and offload is False:
+            raise ValueError("host_memory bounds what offload=True sends, so give that too.")
         default = DEFAULT_SLOWDOWN if budget is None else BUDGETED_SLOWDOWN
         return Settings(
             None if budget is None else parse_budget(budget),
@@ -94,6 +100,8 @@ class Settings:
             max_slowdown is None,
             memory=whole,
             exact=checked_flag("exact", exact),
+            offload=checked_flag("offload", offload),
+            host_memory=None if host_memory is None else parse_memory(host_memory, "host_memory"),
         )
 
 

@@ -31,6 +31,7 @@ from memfit.optimizers.in_backward import UpdateHook, reserve_state
 from memfit.runner.census import Census
 from memfit.runner.settings import Settings
 from memfit.runtime.state import CallState
+from memfit.runtime.traffic import Residents
 from memfit.tape import marks
 
 Thing = TypeVar("Thing")
@@ -61,6 +62,8 @@ class WholeStep:
         """For the leaves with hooks of the user's: whether those have always left no gradient."""
         self._levels: list[int] = []
         self.calls = 1
+        self.residents = Residents()
+        """They are part of each call's plan, and so are not counted beside it."""
         self._is_short = False
         """Whether the last call has found an accelerator so full that fragmentation matters."""
         self._ample: Occupancy | None = None
@@ -111,7 +114,7 @@ class WholeStep:
 
         self._meet(filter(lasts, leaves))
         own = sum(allocated_bytes(each.nbytes(), device) for each in made if each.device == device)
-        own += sum(guard.nbytes for guard in state.guards())
+        own += sum(guard.nbytes for guard in state.guards()) + self.residents.nbytes
         return replace(self.census(caller), own_bytes=own, graph_leaves=leaves)
 
     def after_a_call_without_a_tape(self, outputs: Iterable[Tensor]) -> None:
@@ -153,6 +156,7 @@ class WholeStep:
             frozenset([key for key, frees in self._hook_frees.items() if frees]),
             self._counts_all,
             self.calls,
+            self.residents.nbytes,
             reserves=self._memory is not None,
         )
 
@@ -175,7 +179,7 @@ class WholeStep:
         )
 
     def _coming(self) -> int:
-        return self.census(Caller(None, ())).coming()
+        return self.census(Caller(None, ())).coming() - self.residents.nbytes
 
     # Hooks of the user's may step an optimizer and free the gradient, or only look at it.
 

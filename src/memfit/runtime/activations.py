@@ -17,9 +17,10 @@ from memfit import _torch
 from memfit.device import backend_of, streams
 from memfit.errors import OverwrittenError
 from memfit.layout import Layout
-from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, REPLAY, RUN
+from memfit.plan.schedule import DECODE, DECODE_FOR_NODE, ENCODE, FETCH, REPLAY, RUN, SEND
 from memfit.plan.simulator import Action
 from memfit.rules import Storage, Stored
+from memfit.runtime.traffic import ON_HOST, Traffic
 from memfit.tape.marks import is_marked, restore_mark, stop_watching
 from memfit.tape.records import OpRecord
 from memfit.tape.replay import refuse_result, replay
@@ -32,7 +33,7 @@ Place = tuple[Layout, int] | None
 
 
 class UncodableError(Exception):
-    """A schedule asked for a code that this call's data does not allow."""
+    """A schedule asked for a code that this call's data does not allow, or for a full host's room."""
 
     def __init__(self, value: int) -> None:
         self.value = value
@@ -49,6 +50,9 @@ class ActivationCache:
         """Weights and inputs. They cost nothing to hold, so plans don't know of them."""
         self.guards: dict[int, dict[Place, WriteGuard]] = {}
         """For the values that others can still write to."""
+        self.sent_guards: dict[int, frozenset[Place]] = {}
+        """Where values had guards until they were sent to the host."""
+        self.traffic = Traffic()
         self.is_first_of_its_kind = False
         self._intact: set[WriteGuard] = set()
         self._checked: set[WriteGuard] = set()
@@ -58,6 +62,10 @@ class ActivationCache:
 
     def at_hand(self) -> set[int]:
         return self.whole.keys() | self.stored.keys()
+
+    def away(self) -> frozenset[int]:
+        """Those of the stored values that are on the host."""
+        return frozenset([value for value, each in self.stored.items() if each.way is ON_HOST])
 
     def keep(self, value: int, storage: UntypedStorage, is_source: bool = False) -> None:
         (self.sources if is_source else self.whole)[value] = storage
@@ -140,6 +148,24 @@ class ActivationCache:
         if value in self.whole and self._in_order(self.put_away, value, self.whole[value], way):
             del self.whole[value]
 
+    def send(self, value: int, lands_later: bool = False) -> bool:
+        """Move a value that nobody else can reach to the host. False if it has to stay."""
+        # One that has changed keeps its guards, so that a replay from it raises.
+        if any(guard.is_broken() for guard in self.guards.get(value, {}).values()):
+            return False
+        if not self._in_order(self._send_a_copy, value, lands_later):
+            return False
+        if value in self.guards:
+            self.sent_guards[value] = frozenset(self.guards.pop(value))
+        self._views.pop(value, None)
+        del self.whole[value]
+        return True
+
+    def _send_a_copy(self, value: int, lands_later: bool) -> bool:
+        if stored := self.traffic.send(value, self.whole[value], lands_later):
+            self.stored[value] = stored
+        return stored is not None
+
     def _in_order(self, work: Callable[..., Result], *args: Any) -> Result:
         return streams.fenced(streams.others_among(self.tape.streams), work, *args)
 
@@ -208,8 +234,12 @@ class ActivationCache:
                 streams.fenced([op.stream], streams.run_on, op.stream, self._replay, op, action)
         elif kind == DECODE:
             whole[subject] = self.stored[subject].get()
-        elif kind == ENCODE and not self.put_away(subject, whole[subject], way_for(subject)):
+        elif (kind == ENCODE and not self.put_away(subject, whole[subject], way_for(subject))) or (
+            kind == SEND and not self._send_a_copy(subject, lands_later=False)
+        ):
             raise UncodableError(subject)
+        elif kind == FETCH:
+            self.traffic.start_fetching(subject, self.stored.get(subject))
         for value in action.frees:
             whole.pop(value, None)
             views.pop(value, None)

@@ -34,6 +34,7 @@ from memfit.runtime.native.turns import take_turn
 from memfit.runtime.on_demand import possible, recompute_on_demand
 from memfit.runtime.replay_inputs import SMALL_BYTES
 from memfit.runtime.state import CallState, Phase
+from memfit.runtime.traffic import NO_TRANSFERS
 from memfit.tape.replay import replaying
 from memfit.tape.tape import COPY
 from memfit.tape.writes import WriteGuard
@@ -124,6 +125,10 @@ class Recomputer:
                 deoptimize(state, "backward has chosen another plan")
                 state.abandon_plan()  # a budget has no room for what two plans keep
             state.plan = chosen
+            state.cache.traffic.follow(chosen.timetable)
+            if chosen.timetable.weights or chosen.choices.offloaded:
+                # A pass may end before it has come to what was fetched ahead.
+                _torch.after_backward(state.cache.traffic.settle)
             if chosen.requests:
                 state.spare_copies = self._copies()
             state.move_to(Phase.BACKWARD)
@@ -206,8 +211,7 @@ class Recomputer:
                 raise
             tries, state.plan = tries - 1, self._lower_plan(plan)
         except UncodableError as error:
-            kept, coded = plan.choices.kept | {error.value}, plan.choices.coded - {error.value}
-            state.plan = replace(plan, choices=replace(plan.choices, kept=kept, coded=coded))
+            state.plan = replace(plan, choices=plan.choices.keeping(error.value))
         else:
             state.schedule = schedule
             assert handle.ready is not None
@@ -274,14 +278,17 @@ class Recomputer:
         for value, storage in state.spare_copies.items():
             cache.keep(value, storage)
         needs = [value for node in self._waiting(plan) for value in problem.nodes[node].needs]
-        lasting = irreplaceable(problem, needs, cache.whole.keys(), cache.stored.keys())
+        cache.traffic.follow(NO_TRANSFERS)
+        lasting = irreplaceable(problem, needs, cache.away().union(cache.whole), cache.stored)
         for value in cache.at_hand() - lasting - state.always_kept - cache.guards.keys():
             if not state.tape.values[value].must_save:
                 cache.drop(value)
         assert state.lower_budget
         assert state.choose_plan
         state.lower_budget()
-        return state.choose_plan()
+        lower = state.choose_plan()
+        cache.traffic.follow(lower.timetable)
+        return lower
 
     def _waiting(self, plan: ExecutionPlan) -> list[int]:
         saves = self.state.saves
@@ -298,9 +305,12 @@ class Recomputer:
         # Nodes that were passed over, or that may run again, must stay servable.
         later = waiting if _torch.graph_is_retained() else waiting[: -len(order)]
         needs = [value for node in later for value in problem.nodes[node].needs]
-        at_hand = cache.whole.keys(), cache.stored.keys()
-        lasting = irreplaceable(problem, needs, *at_hand)
-        actions = possible(plan.simulator.schedule(plan.choices, *at_hand, order, lasting))
+        whole, coded, away = cache.whole.keys(), cache.stored.keys(), cache.away()
+        lasting = irreplaceable(problem, needs, away.union(whole), coded)
+        cache.traffic.settle()
+        actions = possible(
+            plan.simulator.schedule(plan.choices, whole, coded, order, lasting, away)
+        )
         self.state.schedule = list(zip(order, actions, strict=True))[::-1]
         self.state.scheduled_pass = _torch.backward_pass_id()
 

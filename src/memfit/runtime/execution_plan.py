@@ -19,6 +19,7 @@ import torch
 
 from memfit.plan import Plan
 from memfit.plan.simulator import Simulator
+from memfit.runtime.traffic import Timetable
 from memfit.tape.records import OpRecord
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class ExecutionPlan:
     device: torch.device
     requests: tuple[tuple[int, ...], ...]
     """If memory is short: for each node, the blocks that autograd is about to allocate."""
+    timetable: Timetable
 
     def check_room(self, node: int) -> None:
         """Run out of memory now, if the node would. Once it runs, memfit can't step in."""

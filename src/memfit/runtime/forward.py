@@ -33,8 +33,10 @@ from memfit.runtime.native.deoptimize import deoptimize
 from memfit.runtime.regions import Regions
 from memfit.runtime.state import CallState, Pack, Phase
 from memfit.runtime.substitutes import offer_substitute, take_substitutes
+from memfit.runtime.traffic import Stop, weight_read_by
 from memfit.runtime.watch import Watched
 from memfit.tape import marks, writes
+from memfit.tape.listener import TensorArgument
 from memfit.tape.recorder import Recorder
 from memfit.tape.records import Buffer, Hint, OpRecord, ValueRecord
 from memfit.tape.replay import replaying
@@ -91,15 +93,17 @@ class ForwardHooks:
         self.plugin, self.regions = plugin, regions
         self.state, self.tape, self.cache = state, state.tape, state.cache
         self.module_name, self.recomputer = module_name, Recomputer(state)
-        self.hold_for_replay = state.replay_inputs.hold
         self.hold_copy = state.replay_inputs.hold_copy
         self.listening: Listening | None = None
         """While the model runs."""
+        self.may_replay = False
+        self.fetched_in_function: dict[str, Tensor] | None = None
+        """Inside a custom `Function`, the offloaded weight that it has read last."""
 
     def run(self, function: Callable[[], Any], recompute: bool) -> tuple[Any, Phase]:
         """The function's result, and the phase in which the forward pass ended."""
         state, follower, plugin = self.state, self.state.follower, self.plugin
-        recorder = Recorder(self.tape, self, recompute)
+        recorder, self.may_replay = Recorder(self.tape, self, recompute), recompute
         # Autograd keeps the hook for as long as the graph, and the call must go sooner.
         pack = functools.partial(_pack, weakref.ref(self))
         listening = Listening(recorder, pack, self.become_a_mode)
@@ -172,6 +176,7 @@ class ForwardHooks:
         if self.state.in_forward:
             self.state.move_to(Phase.UNPLANNED)
         self.state.watch.clear()
+        self.cache.traffic.settle()
         self.state.save_by_value(saved for saved in self.state.saves if saved.alias is not None)
         self.state.to_encode.clear()
         if self.state.phase is not Phase.SEALED:
@@ -255,6 +260,13 @@ class ForwardHooks:
         steps = self.state.plan.trace.steps if self.state.plan else ()
         return steps[len(self.tape.ops)] if len(self.tape.ops) < len(steps) else None
 
+    def hold_for_replay(self, read: TensorArgument, result_bytes: int) -> ValueRecord | None:
+        held, buffer = self.state.replay_inputs.hold(read, result_bytes), read.buffer
+        is_own = held is buffer.value and buffer.allocated_at is not None
+        if is_own and self.state.goes_to_the_host(buffer):
+            self.state.to_encode[buffer] = read.storage
+        return held
+
     def captured_arguments(self) -> Any:
         return self.listening and self.listening.captured_arguments()
 
@@ -270,6 +282,12 @@ class ForwardHooks:
             self._encode_released()
         if state.spent:
             self._release_spent()
+        if state.plan and (stop := state.plan.timetable.stops.get(index)):
+            self.making_room(self._make_stop, stop)
+
+    def _make_stop(self, stop: Stop) -> None:
+        if self.state.plan:
+            self.cache.traffic.before_op(stop)
 
     def after_op(self, op: OpRecord) -> None:
         state, values = self.state, self.tape.values
@@ -279,6 +297,9 @@ class ForwardHooks:
             return
         planned = plan.trace.steps[len(self.tape.ops)]
         op.module = planned.module
+        if weight_read_by(op) != weight_read_by(planned):  # the plan would fetch the wrong ones
+            self.abandon_plan()
+            return
         if op.call != planned.call or op.result != planned.result:
             if not is_like(op, planned):
                 self.abandon_plan()
@@ -323,8 +344,9 @@ class ForwardHooks:
                 self._hold(buffer, storage, encode=False)
         elif state.plan:
             choices = state.plan.choices
-            if value.index in choices.kept or value.index in choices.coded:
-                self._hold(buffer, storage, encode=value.index in choices.coded)
+            is_put_away = value.index in choices.coded or value.index in choices.offloaded
+            if is_put_away or value.index in choices.kept:
+                self._hold(buffer, storage, encode=is_put_away)
         elif buffer.allocated_at == len(self.tape.ops) and backend_of(buffer.device).is_host:
             state.heap.allocated(buffer.nbytes)
 
@@ -392,6 +414,8 @@ class ForwardHooks:
         for buffer in [b for b, storage in waiting.items() if not _torch.has_tensors(storage)]:
             del waiting[buffer]
             self.tape.note_freed(buffer)
+            if state.goes_to_the_host(buffer) and self._send(buffer):
+                continue
             if buffer.value.index in state.replay_inputs:
                 continue
             if state.is_needed(buffer):
@@ -400,9 +424,25 @@ class ForwardHooks:
                 self.cache.drop(buffer.value.index)
         if len(waiting) > CROWDED + state.to_encode_limit:
             for buffer in list(waiting)[: -CROWDED // 2]:
-                if state.is_needed(buffer) and state.way_to_store(buffer) is None:
+                stays_whole = state.is_needed(buffer) and state.way_to_store(buffer) is None
+                if stays_whole and not state.goes_to_the_host(buffer):
                     del waiting[buffer]
             state.to_encode_limit = len(waiting)
+
+    def _send(self, buffer: Buffer) -> bool:
+        """False if nothing needs it. One that can't be sent stays whole."""
+        state, value = self.state, buffer.value
+        if (storage := self.cache.whole.get(value.index)) is None:
+            return False
+        if value.must_save:
+            if not (value.index in state.replay_inputs or state.is_needed(buffer)):
+                return False
+        elif not marks.storage_is_marked(storage):  # it may have changed since its last read
+            self.cache.drop(value.index)
+            return True
+        stop = state.plan and state.plan.timetable.stops.get(len(self.tape.ops))
+        self.cache.send(value.index, lands_later=bool(stop and value.index in stop.sends))
+        return True
 
     def _release_spent(self) -> None:
         """Let go of saved values that only a backward pass in the call has needed."""
@@ -420,6 +460,7 @@ class ForwardHooks:
         state, cache = self.state, self.cache
         state.watch.finish(len(self.tape.ops), self._on_release)
         self._encode_released()
+        cache.traffic.settle()
         take_substitutes(state)
         for buffer, storage in self.tape.living():
             if buffer.allocated_at is None:

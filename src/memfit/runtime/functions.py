@@ -17,6 +17,7 @@ import torch
 
 from memfit import _torch
 from memfit._torch import kernels
+from memfit.device import host_weights
 from memfit.ops import trust
 from memfit.runtime.forward import ForwardHooks, current_hooks
 from memfit.tape import marks, writes
@@ -34,16 +35,38 @@ def _before_forward(function: Any, ctx: Any) -> None:
     hooks = current_hooks()
     if not (hooks and hooks.listening) or hooks.listening.is_in_function:
         return
+    run = _way_to_run(hooks, function, ctx)
+    if host_weights.any_exist() and _may_be_a_kernel(function):
+        run = functools.partial(_reusing_weights, run)
+    if run:
+        kernels.replace_next_forward(function, run)
+
+
+def _way_to_run(hooks: ForwardHooks, function: Any, ctx: Any) -> Callable[..., Any] | None:
+    """None leaves it as it is."""
     is_in_region = hooks.state.region is not None and _may_be_a_kernel(function)
     has_word = trust.has_word(function)
     if trust.is_distrusted(function) or not (has_word or is_in_region):
-        return
+        return None
     if _torch.is_transforming() or torch.is_inference_mode_enabled() or _torch.in_backward():
-        return
+        return None
     if has_word or trust.is_hiding(function):
-        kernels.replace_next_forward(function, functools.partial(_as_one_step, function, ctx))
-    elif not hooks.state.follower:
-        kernels.replace_next_forward(function, functools.partial(_seen_through, function, ctx))
+        return functools.partial(_as_one_step, function, ctx)
+    return None if hooks.state.follower else functools.partial(_seen_through, function, ctx)
+
+
+def _reusing_weights(
+    run: Callable[..., Any] | None, forward: Callable[..., Any], args: tuple[Any, ...]
+) -> Any:
+    """A fused loss reads its weight once for each chunk, and should fetch it only once."""
+    hooks = current_hooks()
+    if hooks is None or hooks.fetched_in_function is not None:
+        return run(forward, args) if run else forward(*args)
+    try:
+        hooks.fetched_in_function = {}
+        return run(forward, args) if run else forward(*args)
+    finally:
+        hooks.fetched_in_function = None
 
 
 def _may_be_a_kernel(function: type) -> bool:

@@ -95,7 +95,8 @@ class ReplayInputs:
         cache, values = self.cache, self.tape.values
         self._copies = {value: each for value, each in self._copies.items() if each[0] < count}
         copies = {v for v in held if v < count and values[v].must_save == COPY}
-        self._held = {v for v in held if v < count and v in cache.guards} | copies
+        guarded = cache.guards.keys() | cache.sent_guards.keys()
+        self._held = {v for v in held if v < count and v in guarded} | copies
 
     def _is_small(self, read: TensorArgument, result_bytes: int) -> bool:
         """Counted together, or stacking many samples would copy them all."""

@@ -30,6 +30,7 @@ from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.handles import Handle, SavedTensor
 from memfit.runtime.loans import Loan
 from memfit.runtime.replay_inputs import ReplayInputs
+from memfit.runtime.traffic import NO_TRANSFERS, can_leave, weight_read_by
 from memfit.runtime.watch import SavedWatch
 from memfit.tape.records import Buffer, Hint, ValueRecord
 from memfit.tape.tape import Tape
@@ -172,6 +173,7 @@ class CallState:
     def abandon_plan(self) -> None:
         """Go on as if there had never been a plan."""
         plan, self.plan = self.plan, None
+        self.cache.traffic.follow(NO_TRANSFERS)
         if self.phase in _COMES_FROM[Phase.RECORDING]:
             self.move_to(Phase.RECORDING)
         if plan is None:
@@ -252,6 +254,19 @@ class CallState:
             way = need
         return way if way and way.stored_bytes(buffer.nbytes) < buffer.nbytes else None
 
+    def goes_to_the_host(self, buffer: Buffer) -> bool:
+        """Once the model lets go of it. Without a plan, only what no code or replay can stand for."""
+        value = buffer.value
+        if self.plan:
+            return value.index in self.plan.choices.offloaded
+        if self.cache.traffic.host_limit is None or not value.must_save or self.has_inner_backward:
+            return False
+        return can_leave(value.nbytes, value.device) and not self.has_forced_code(buffer)
+
+    def has_forced_code(self, buffer: Buffer) -> bool:
+        is_free = buffer.value.index not in self.replay_inputs
+        return bool(buffer.value.must_save and is_free and self.way_to_store(buffer))
+
     def way_for(self, value: int) -> Storage | None:
         """`way_to_store` by the value's index, once the forward pass is over."""
         if not self._buffers:
@@ -269,4 +284,6 @@ class CallState:
         """What the model, and not the plan, has decided about its values."""
         survivors = frozenset([buffer.value.index for buffer in self.survivors])
         regions = bool(self.regions), self.has_handed_back
-        return survivors, frozenset(self.always_kept), tuple(self.hints), self.tiling, regions
+        kept, hints = frozenset(self.always_kept), tuple(self.hints)
+        weights = tuple(filter(None, map(weight_read_by, self.tape.ops)))
+        return survivors, kept, hints, self.tiling, regions, weights

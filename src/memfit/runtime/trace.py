@@ -48,7 +48,7 @@ class Trace:
         """Those that autograd has dropped again before the call ended."""
         self.needed = frozenset(b.value.index for b in state.saves_on if state.is_needed(b))
         self.ways = {buffer.value.index: state.way_to_store(buffer) for buffer in state.saves_on}
-        self.encoded = frozenset(cache.stored)
+        self.encoded = frozenset(cache.stored) - cache.away()
 
         functions = (step for step in self.steps if isinstance(step.func, FunctionOp))
         reads = (read for step in functions for read in step.call[2])
@@ -59,7 +59,7 @@ class Trace:
         # What replays read and can't recompute
         self.replay_inputs = state.replay_inputs.values()
         self.sources = frozenset(cache.sources)
-        self.guarded = {value: frozenset(guards) for value, guards in cache.guards.items()}
+        self.guarded = cache.sent_guards | {v: frozenset(own) for v, own in cache.guards.items()}
         """The places that have a guard, by value."""
         self.weights = frozenset(
             value

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from memfit._torch import probes
 from memfit.device import HOST, allocator
+from memfit.device.link import release_unused_host_memory
 from memfit.errors import MemfitError
 from memfit.optimizers import discovery, restore_step
 from memfit.plan.search import warm_up
@@ -36,6 +37,8 @@ def optimize(
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
     exact: bool = True,
+    offload: bool = False,
+    host_memory: int | str | None = None,
 ) -> Target: ...
 
 
@@ -51,6 +54,8 @@ def optimize(
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
     exact: bool = True,
+    offload: bool = False,
+    host_memory: int | str | None = None,
 ) -> Callable[[Target], Target]: ...
 
 
@@ -65,6 +70,8 @@ def optimize(
     rules: Iterable[str] | None = None,
     planner: PlanFunction | None = None,
     exact: bool = True,
+    offload: bool = False,
+    host_memory: int | str | None = None,
 ) -> Any:
     """Make each call of `target` and its backward pass fit a budget, with the same numbers.
 
@@ -85,9 +92,22 @@ def optimize(
             `memfit.plan.Plan`, such as `memfit.plan.sqrt_n`.
         exact: False also lets wide matrix products run in tiles, so that logits, wide MLPs and
             attention scores are never stored whole. Results then differ by rounding.
+        offload: True lets a plan send saved tensors to the host's memory, where that is faster
+            than recomputing them or nothing else fits. On the CPU it changes nothing.
+        host_memory: The most that memfit may then hold there, offloaded weights and optimizer
+            states included. By default those, and half of what is free.
     """
     settings = Settings.checked(
-        budget, max_slowdown, recompute, strict, rules, planner, memory=memory, exact=exact
+        budget,
+        max_slowdown,
+        recompute,
+        strict,
+        rules,
+        planner,
+        memory=memory,
+        exact=exact,
+        offload=offload,
+        host_memory=host_memory,
     )
 
     def apply(target: Any) -> Any:
@@ -110,11 +130,15 @@ def restore(target: Restored) -> Restored:
     """Undo `optimize` or `optimize_step`. Returns the module, optimizer or plain function."""
     if isinstance(target, Optimizer):
         restore_step(target)
+        release_unused_host_memory()
         return target
     check_target(target, "restore")
     allocator.release(runner := wrappers.runner_of(target))
     marks.stop_watching_all()
     discovery.release(runner and runner.whole_step)
+    if runner:
+        runner.whole_step.residents.change_to(())
+    release_unused_host_memory()
     if isinstance(target, nn.Module):
         wrappers.unwrap_module(target)
         return target

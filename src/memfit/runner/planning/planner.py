@@ -24,8 +24,10 @@ from memfit.plan.search import adjust, fastest_or_least, search, smallest, surel
 from memfit.plan.simulator import Simulator
 from memfit.runner.limits import Situation
 from memfit.runner.planning.forecast import Bounds
+from memfit.runner.planning.host import offer_for
 from memfit.runner.settings import Settings
 from memfit.runtime.execution_plan import ExecutionPlan
+from memfit.runtime.traffic import Timetable
 from memfit.utils.log import logger
 from memfit.utils.units import format_bytes
 
@@ -49,6 +51,7 @@ class Planner:
         self.analysis, self.settings, self.dropped = analysis, settings, dropped
         self.is_lowered = room is not None
         limit, occupancy = settings.limit, analysis.occupancy
+        calls = occupancy.calls
         held = {value: size for value, size in analysis.survivors.items() if value not in dropped}
         self._held, self.held_bytes = held, sum(held.values())
         holds_operands = any(nbytes > SCALAR_BYTES for nbytes in held.values())
@@ -63,6 +66,12 @@ class Planner:
         self.budget_bytes = limit.room(self.situation)
 
         problem = with_held(analysis.problem, held)
+        # Weights that stay on the device are there during the optimizer's step too.
+        in_step = (limit.step_bytes or 2**62) - occupancy.step_peak(self.held_in_step)
+        self.offer = offer_for(problem, analysis.device, settings, in_step)
+        if self.offer:
+            link = self.offer.link
+            problem = replace(problem, link=replace(link, host_bytes=link.host_bytes // calls))
         self.max_slowdown = self._slowdown_limit(problem)
         limited = replace(problem, budget=self.budget_bytes, max_slowdown=self.max_slowdown)
         self.simulator = Simulator(limited)
@@ -112,7 +121,8 @@ class Planner:
     def _at_best(self) -> Simulator | None:
         if self.analysis.at_best is None or not self._step_fits:
             return None
-        return Simulator(with_held(self.analysis.at_best, self._held))
+        problem = with_held(self.analysis.at_best, self._held)
+        return Simulator(replace(problem, link=self.simulator.problem.link))
 
     def _may_fit(self, plan: Plan) -> bool:
         """Whether it does if all goes well. The first step will tell."""
@@ -203,6 +213,7 @@ class Planner:
         settings = self.settings
         is_left_to_plain = settings.recompute and not (settings.planner or outcome.seconds)
         is_left_to_plain &= not self.analysis.trace.regions  # they would all run twice
+        is_left_to_plain &= not self.simulator.has_weights
         return Decision(
             planner=self,
             plan=plan,
@@ -218,6 +229,7 @@ class Planner:
 
     def _execution_plan(self, plan: Plan, peaks: Peaks) -> ExecutionPlan:
         analysis, limits = self.analysis, None
+        host_limit = self.offer.limit if self.offer else 0
         if not self.settings.plans_suit_any_size:
             growth = headroom(self.budget_bytes or 0, peaks.first)
             limits = [int(growth * nbytes) for nbytes in analysis.value_bytes]
@@ -230,6 +242,7 @@ class Planner:
             limits=limits,
             device=analysis.device,
             requests=analysis.requests if self.fills_the_device else (),
+            timetable=Timetable.of(plan, self.simulator.problem, analysis.ops, host_limit),
         )
 
 
@@ -278,6 +291,8 @@ class Decision:
 
     @property
     def is_outdated(self) -> bool:
+        if self.planner.offer and self.planner.offer.is_outdated:
+            return True
         peak = self.peaks.steady if self.fits else self.peaks.first
         return self.planner.settings.limit.is_outdated(self.planner.situation, peak, self.fits)
 

@@ -37,6 +37,7 @@ def deoptimize(state: CallState, reason: str) -> None:
 
 def _restore(state: CallState, follower: Follower, done: int) -> None:
     tape = state.tape
+    state.cache.traffic.land_sends()
     tape.streams.update(follower.trace.streams)
     for index in range(done):
         tape.append(follower.record_of(index))
@@ -149,8 +150,10 @@ def _hold_as_planned(state: CallState) -> None:
             continue
         if value.must_save:
             is_wanted = is_coded = buffer in state.saves_on
+            is_coded |= value.index in cache.whole and state.goes_to_the_host(buffer)
         else:
             is_coded = choices is not None and value.index in choices.coded
+            is_coded |= state.goes_to_the_host(buffer)
             is_wanted = is_coded or (choices is not None and value.index in choices.kept)
         if is_wanted:
             cache.keep(value.index, storage)

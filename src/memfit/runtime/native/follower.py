@@ -121,7 +121,34 @@ class Follower:
             way = resized_codec(way, lambda: self.record_of(maker))
         return replaying(self._cache.put_away, value, storage, way)
 
+    def make_stop(self, index: int) -> bool:
+        """The timetable's work before this op. False if the call has to leave the follower."""
+        state, cache = self.state, self._cache
+        assert state.plan
+        stop = state.plan.timetable.stops[index]
+        for value in stop.sends:
+            if (storage := self.native.held(value)) is None:
+                continue
+            self.native.hold(value, None)
+            is_intact = self.trace.values[value].must_save or marks.storage_is_marked(storage)
+            is_free = is_intact and not _torch.has_tensors(storage)
+            cache.keep(value, storage)
+            if not (is_free and cache.send(value, lands_later=True)):
+                self.native.hold(value, cache.whole.pop(value))
+                return False
+            del storage
+        try:
+            cache.traffic.before_op(stop)
+        except RuntimeError as error:
+            if not self.make_room(error):
+                raise
+            return False
+        return True
+
     # What it asks for in backward
+
+    def start_fetching(self, value: int) -> None:
+        self._cache.traffic.start_fetching(value, self._cache.stored.get(value))
 
     def decode(self, value: int) -> UntypedStorage:
         return self._cache.stored[value].get()
@@ -156,6 +183,7 @@ class Follower:
 
     def finish(self) -> None:
         """Give the call's state what outlives the forward pass, or else deoptimize."""
+        self._cache.traffic.settle()
         if surprise := self.native.confirm_end():
             self.deoptimize(surprise)
             return

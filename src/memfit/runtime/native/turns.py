@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from memfit import _torch
 from memfit.device import streams
-from memfit.plan.schedule import ENCODE, REPLAY
+from memfit.plan.schedule import ENCODE, REPLAY, SEND
 from memfit.plan.simulator import IDLE_ACTIONS, Action
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.native.extension import extension
@@ -117,10 +117,12 @@ def _schedule_for(follower: Follower, plan: ExecutionPlan) -> NativeSchedule | N
     cache, choices, known = follower.state.cache, plan.choices, follower.tables.schedules
     whole = (frozenset(follower.native.held_values()) - follower.trace.sources).union(cache.whole)
     coded, drops = frozenset(cache.stored), frozenset(choices.drops.items())
-    key = choices.kept, choices.coded, drops, whole, coded, bool(plan.requests)
+    away = cache.away()
+    transfers = choices.offloaded, choices.resident, frozenset(choices.leads.items()), away
+    key = choices.kept, choices.coded, drops, whole, coded, bool(plan.requests), transfers
     if key not in known:
         order = [node for node, saves in enumerate(plan.saves_of) if saves]
-        by_node = plan.simulator.schedule(choices, whole, coded, order)
+        by_node = plan.simulator.schedule(choices, whole, coded, order, away=away)
         is_usual = by_node is not None and _is_usual(plan, by_node)
         known[key] = _lowered(follower, plan, by_node) if by_node and is_usual else None
         if len(known) > REMEMBERED:
@@ -130,13 +132,13 @@ def _schedule_for(follower: Follower, plan: ExecutionPlan) -> NativeSchedule | N
 
 
 def _is_usual(plan: ExecutionPlan, by_node: Sequence[list[Action]]) -> bool:
-    """Not if it makes codes, or if a node may overwrite what a later node has saved too."""
+    """Not if it puts values away, or if a node may overwrite what a later node has saved too."""
     nodes, saved_later = plan.simulator.problem.nodes, set[int]()
     for actions in reversed(by_node):
         node = nodes[actions[-1].subject]
         if node.may_write and saved_later.intersection(node.needs) - plan.trace.constants:
             return False
-        if any(action.kind == ENCODE for action in actions):
+        if any(action.kind in (ENCODE, SEND) for action in actions):
             return False
         saved_later.update(node.needs)
     return True
