@@ -42,7 +42,7 @@ def swap(first: Tensor, second: Tensor) -> None:
 
 def as_subclass(kind: type[Subclass], tensor: Tensor, requires_grad: bool) -> Subclass:
     """Without calling its constructor."""
-    return Tensor._make_subclass(kind, tensor, requires_grad)  # type: ignore[no-any-return]
+    return Tensor._make_subclass(kind, tensor, requires_grad)
 
 
 def reduced_by_way_of(on_host: Tensor, device: torch.device) -> tuple[Any, ...]:

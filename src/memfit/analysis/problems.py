@@ -16,7 +16,9 @@ from memfit.analysis import overheads
 from memfit.analysis.accounting import Accounting
 from memfit.analysis.costs import Costs
 from memfit.analysis.sweeps import Tiled, tiled_op
+from memfit.device import backend_of
 from memfit.device.host_weights import part_named
+from memfit.ops import op_info
 from memfit.plan.tables import Array
 from memfit.runtime.on_demand import uncosted_op
 from memfit.runtime.state import CallState
@@ -191,9 +193,11 @@ def _can_leave(state: CallState, buffer: Buffer) -> bool:
     return not state.has_forced_code(buffer) if value.must_save else value.keepable
 
 
-def _with_weights(values: Sequence[plan.Value], ops: Iterable[OpRecord]) -> tuple[plan.Value, ...]:
+def _with_weights(values: Sequence[plan.Value], ops: Sequence[OpRecord]) -> tuple[plan.Value, ...]:
     """Tell the planner which values are fetched from offloaded weights."""
     changed, firsts = list(values), dict[str, int]()
+    # A kernel that asks for a writable pointer gets a copy of a lazy clone.
+    exposed = {value for op in ops if not op_info(op.func).is_aten for value in op.inputs}
     for op in ops:
         if (name := weight_read_by(op)) and (part := part_named(name)):
             value = op.outputs[0]
@@ -202,5 +206,7 @@ def _with_weights(values: Sequence[plan.Value], ops: Iterable[OpRecord]) -> tupl
                 sending_seconds=None,
                 weight=firsts.setdefault(name, value),
                 is_pageable=not part.copy.is_pinned,
+                shares_resident=backend_of(part.copy.link.device).reads_in_place
+                and value not in exposed,
             )
     return tuple(changed)

@@ -77,11 +77,10 @@ def stages_of(state: CallState, graph: Graph, loads: list[Load]) -> list[Stage]:
         deferred = deferred_saves_in(node) if state.deferred_saves else ()
         described = tuple(_describe(save, name) for save in deferred)
         may_write = _torch.is_custom(node)
-        stage = Stage(name, saves, load, nbytes, frozenset(operands), described, may_write)
+        stages.append(Stage(name, saves, load, nbytes, frozenset(operands), described, may_write))
         if weights:  # bitsandbytes puts its weight on `ctx`
             outside += tensors_in(vars(node)) if may_write and hasattr(node, "__dict__") else ()
-            stage = _fetching(stage, outside, weights)
-        stages.append(stage)
+            stages[-1] = _fetching(stages[-1], outside, weights)
         if not packed and not _torch.is_generated(node):
             opaque[_torch.sequence_number(node)] = stages[-1]
 

@@ -44,6 +44,8 @@ class Backend:
     """Whether `hardtanh`'s backward shuts at NaN in its vector loop, and opens in the remainder."""
     reports_to_the_profiler = False
     """Whether the legacy profiler hears of an accelerator's allocations."""
+    reads_in_place = False
+    """Whether ATen's kernels are known to read a lazy clone without having it copied."""
     widest_float = torch.float64
     block_bytes = 512
     """The allocator rounds each request up to a multiple of this."""
@@ -103,7 +105,7 @@ class Backend:
 class CudaBackend(Backend):
     """Also ROCm."""
 
-    reports_to_the_profiler = True
+    reports_to_the_profiler = reads_in_place = True
 
     def take_lasting_workspaces(self, device: torch.device) -> None:
         """cuBLAS has one for each thread and stream, so for the backward thread too."""

@@ -1,7 +1,7 @@
 """The bytes of a weight that lives on the host, and the op that fetches them.
 
-On the tape a fetch is an op like any other, with no input. So a plan may keep its result, or drop it
-and replay the op. The weight is named by a string, and the version that was read is an argument:
+On the tape a fetch is an op like any other, with no input. So a plan may keep its result, or drop
+it and replay the op. Its arguments are the weight's name, and the version that was read:
 
     memfit::fetch("7", 0)    all of weight 7, which has never been written to
 
@@ -14,19 +14,19 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from memfit import _torch
-from memfit.device.backends import backend_of
+from memfit.device.backends import HOST, backend_of
 from memfit.device.link import HostCopy
 from memfit.errors import OverwrittenError
 from memfit.layout import flat
 
 _parts: weakref.WeakValueDictionary[str, WeightPart] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_FETCHED = "_memfit_fetched"
 
 
 class WeightPart:
@@ -112,20 +112,47 @@ def parts_in(tensor: Tensor) -> Iterator[WeightPart]:
                 yield from parts_in(inner)
 
 
-@_torch.never_compiled
-def _fetch(name: str, version: int, *, device: torch.device) -> Tensor:
+def is_fetched(storage: UntypedStorage) -> bool:
+    """Nothing ever writes to such a one. It may share its memory with a resident."""
+    return _FETCHED in vars(storage)
+
+
+def _unchanged_part(name: str, version: int) -> WeightPart:
     part = part_named(name)
     if part is None or part.version != version:
         raise OverwrittenError(
             "Backward needs an offloaded weight that has been modified or freed since the forward "
             "pass read it. Change it after the backward pass."
         )
-    data: Any = part.fetch()
+    return part
+
+
+@_torch.never_compiled
+def _fetch(name: str, version: int, *, device: torch.device) -> Tensor:
+    part = _unchanged_part(name, version)
+    data = part.fetch()
     # The tape takes each result for a new tensor.
-    return _torch.lazy_clone(data) if data is part.resident else data  # type: ignore[no-any-return]
+    result: Tensor = data if part.resident is None else _torch.lazy_clone(data)
+    vars(result.untyped_storage())[_FETCHED] = True
+    return result
+
+
+@_torch.never_compiled
+def _fetch_rows(name: str, version: int, indices: Tensor, dtype: torch.dtype, width: int) -> Tensor:
+    """An embedding needs few of its rows, so those are gathered on the host."""
+    part = _unchanged_part(name, version)
+    with _torch.without_dispatch_modes(), _torch.without_torch_function():
+        if part.resident is not None:
+            return torch.embedding(part.resident.view(dtype).view(-1, width), indices)
+        table = flat(part.copy.storage, dtype).view(-1, width)
+        return torch.embedding(table, indices.to(HOST)).to(indices.device)
 
 
 _library = torch.library.Library("memfit", "FRAGMENT")
 _library.define("fetch(str name, int version, *, Device device) -> Tensor")
 _library.impl("fetch", _fetch, "CompositeExplicitAutograd")
-FETCH_WEIGHT = torch.ops.memfit.fetch.default
+_library.define(
+    "fetch_rows(str name, int version, Tensor indices, ScalarType dtype, int width) -> Tensor"
+)
+_library.impl("fetch_rows", _fetch_rows, "CompositeExplicitAutograd")
+FETCH_WEIGHT, FETCH_ROWS = torch.ops.memfit.fetch.default, torch.ops.memfit.fetch_rows.default

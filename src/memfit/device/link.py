@@ -167,7 +167,7 @@ class HostLink:
 
     @_unseen
     def seconds_per_byte(self, largest: int, pinned: bool) -> float:
-        """In the slower direction. The sample is no larger than the `largest` thing to be copied."""
+        """In the slower direction. The sample is no larger than `largest`, to fit any budget."""
         nbytes = min(2 ** largest.bit_length() // 2, SAMPLE_BYTES)
         if (nbytes, pinned) not in self._seconds_per_byte:
             here = torch.empty(nbytes, dtype=torch.uint8, device=self.device).untyped_storage()

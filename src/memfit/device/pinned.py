@@ -83,6 +83,7 @@ class PinnedPool:
         """How much was pinned when the driver refused more."""
         self._held_under: dict[int, int] = {}
         """For each limit that has been reached, the bytes of the blocks at that moment."""
+        self._most_to_give = host_memory.available_bytes() or UNLIMITED
         self.setbacks = 0
         """How often it has learnt that it has less than it had promised."""
 
@@ -98,8 +99,12 @@ class PinnedPool:
     def default_limit(self) -> int:
         """What lasts, and half of the rest that the host could give."""
         lasting = self.bytes_in_use(only_lasting=True)
-        free = host_memory.available_bytes()
-        return UNLIMITED if free is None else lasting + (free + self.nbytes - lasting) // 2
+        if (free := host_memory.available_bytes()) is None:
+            return UNLIMITED
+        # Not all systems count pinned pages as taken, so its own growth must not raise this.
+        if not self._chunks:
+            self._most_to_give = free
+        return lasting + min(free + self.nbytes - lasting, self._most_to_give) // 2
 
     def room(self, limit: int) -> tuple[int, int]:
         """For blocks that live for a step: how many bytes they may take, and how many pinned."""

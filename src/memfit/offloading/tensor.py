@@ -7,8 +7,8 @@ Any use of it is right, planned or not, because each op comes to `__torch_dispat
     a write    runs on a copy too, which is then written back
 
 Autograd saves the tensor itself there, and so holds no memory of the device. Inside an optimized
-call the usual layers fetch a step earlier, in `__torch_function__`. Autograd then saves the copy, and
-the plan knows when backward will need it.
+call the usual layers fetch a step earlier, in `__torch_function__`. Autograd then saves the copy,
+and the plan knows when backward will need it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit._torch import subclasses
 from memfit.device import HOST, backend_of
-from memfit.device.host_weights import FETCH_WEIGHT, HostWeight, WeightPart
+from memfit.device.host_weights import FETCH_ROWS, FETCH_WEIGHT, HostWeight, WeightPart
 from memfit.device.link import link_of
 from memfit.device.pinned import ALIGNMENT, HostMemoryError
 from memfit.errors import MemfitError
@@ -78,7 +78,7 @@ class OffloadedTensor(Tensor):
             return layout._replace(device=HOST).view(self._host_weight.copy.storage, offset)
 
     def _viewing(self, data: Tensor, start: int) -> Tensor:
-        """Itself, in a copy of the bytes from `start` on. Only views are made, which no tape has."""
+        """Itself, in a copy of the bytes from `start` on. Views leave no step on the tape."""
         layout, offset = self._place()
         itemsize = layout.dtype.itemsize
         if len(data) % itemsize:
@@ -119,7 +119,9 @@ class OffloadedTensor(Tensor):
 
     @classmethod
     @_torch.never_compiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         info, kwargs = op_info(func), kwargs or {}
         # In inference mode such an op comes whole, and its schema may call a copy a view.
         if _torch.is_composite(func) and info.is_aten:
@@ -128,6 +130,9 @@ class OffloadedTensor(Tensor):
             return _view(info, first, args[1:], kwargs)
         if any(isinstance(each, OffloadedTensor) for each in _written(info, args, kwargs)):
             return _write(info, args, kwargs)
+        if info.name == "embedding" and _takes_few_rows(*args[:2]):
+            table, part = args[0], args[0].offloaded_part
+            return FETCH_ROWS(part.name, part.version, args[1], table.dtype, table.size(1))
         if info.name == "_to_copy" and _goes_to_the_host_as_it_is(args[0], kwargs):
             return func(args[0]._on_host(), **kwargs | {"non_blocking": False})
         args, kwargs = _fetch_among(args, kwargs, only_frozen=False)
@@ -305,7 +310,7 @@ def _view(info: OpInfo, base: OffloadedTensor, args: Any, kwargs: dict[str, Any]
 
 
 def _written(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    places = (*enumerate(args), *kwargs.items()) if info.roles else ()
+    places: Any = (*enumerate(args), *kwargs.items()) if info.roles else ()
     return returned_tensors([arg for place, arg in places if info.roles.get(place) in WRITES])
 
 
@@ -333,6 +338,14 @@ def _write(info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         for weight, data in copies.items():
             flat(weight.open_for_writing(), torch.uint8).copy_(data)
     return _torch.map_tensors(lambda each: originals.get(id(each), (each, each))[1], result)
+
+
+def _takes_few_rows(table: Tensor, indices: Tensor) -> bool:
+    if not (isinstance(table, OffloadedTensor) and _torch.is_ordinary(indices)):
+        return False
+    is_all = table.is_contiguous() and table.nbytes == len(table._host_weight.copy.storage)
+    is_usual = table.dim() == 2 and indices.device == table.device and not table.is_complex()
+    return is_all and is_usual and 2 * indices.numel() <= len(table)
 
 
 def _goes_to_the_host_as_it_is(tensor: Tensor, kwargs: dict[str, Any]) -> bool:

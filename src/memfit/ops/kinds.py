@@ -26,7 +26,7 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
     }
 
 
-OWN_OPS = frozenset({"memfit::tiled", "memfit::fetch"})
+OWN_OPS = frozenset({"memfit::tiled", "memfit::fetch", "memfit::fetch_rows"})
 """A chain of ATen's ops run tile by tile, and a weight's copy. They are trusted as ATen's are."""
 
 # Storage and layout

@@ -193,7 +193,7 @@ def _change(
     elif kind < 0.8:  # change its form
         if value.code_bytes and form != CODE and detail < 0.6 and value.keepable:
             forms[v] = CODE
-        elif form == WHOLE or form == AWAY or (form == CODE and path < 0.5):
+        elif form != ABSENT and (form != CODE or path < 0.5):
             forms[v] = ABSENT
             drops[v] = 0 if detail < 0.8 else 1
         elif value.keepable and (is_rebuilt or form == CODE):

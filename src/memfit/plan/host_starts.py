@@ -65,24 +65,29 @@ def with_residents(simulator: Simulator, choice: Choice, budget: int) -> Iterato
     if link is None or not len(firsts):
         return
     bare = choice.copy()
-    bare.forms[bare.forms == RESIDENT] = 0
+    bare.forms[simulator.is_weight] = simulator.forced_forms[simulator.is_weight]
     # The last weight, such as a language model's head, is the first that backward reads.
-    with_the_last = bare.copy()
-    last = np.flatnonzero(simulator.is_weight)[-1]
-    with_the_last.forms[last] = WHOLE if simulator.free[last] else 0
+    with_the_last, last = bare.copy(), np.flatnonzero(simulator.is_weight)[-1]
+    if simulator.free[last]:
+        with_the_last.forms[last] = WHOLE
+    # The largest is the hardest to fetch ahead.
+    with_the_largest, largest = bare.copy(), firsts[values["bytes"][firsts].argmax()]
+    if values["bytes"][largest] <= link.resident_bytes:
+        with_the_largest.forms[largest] = RESIDENT
 
     # Those that are read most come first. Others are spread, to give the link a rest all along.
     reads = np.bincount(values["weight"][simulator.is_weight], minlength=len(values))[firsts]
     spread = np.arange(len(firsts)) * GOLDEN % 1
     order = firsts[np.lexsort((spread, -reads, ~values["is_pageable"][firsts]))]
     typical = np.average(values["bytes"][firsts], None, values["bytes"][firsts] ** 0.5)
-    for start in (bare, with_the_last):
+    for start in (with_the_largest, bare, with_the_last):
         yield start
         spare = budget - simulator.with_ceiling(0).run(start, first_call=True).peak
         for under_way in (0, 1, 2, 4, 8):
-            room, filled = min(spare - under_way * typical, link.resident_bytes), start.copy()
+            taken, filled = values["bytes"][start.forms == RESIDENT].sum(), start.copy()
+            room = min(spare - under_way * typical, link.resident_bytes - taken)
             for value, nbytes in zip(order.tolist(), values["bytes"][order].tolist(), strict=True):
-                if nbytes <= room:
+                if nbytes <= room and filled.forms[value] != RESIDENT:
                     filled.forms[value] = RESIDENT
                     room -= nbytes
             yield filled

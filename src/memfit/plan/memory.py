@@ -38,6 +38,9 @@ def _forward(
     seconds = 0.0
     for v in range(len(values)):
         value = values[v]
+        if states[v].is_shared:  # the ops' own levels have counted it
+            added[value.producer] -= value.bytes
+            added[value.released] += value.bytes
         if forms[v] == ABSENT or not (states[v].used or value.forced):
             continue
         if forms[v] == WHOLE:
@@ -124,6 +127,9 @@ def simulate(
         for v in range(len(forms) * link.is_used):
             for column in range(LEADS):
                 leads[v, column] = UNSET
+    for v in range(len(forms) * link.is_used):
+        is_resident = values[v].shares_resident and forms[values[v].weight] == RESIDENT
+        states[v].is_shared = is_resident and forms[v] != WHOLE
     peak, excess, seconds = 0.0, 0.0, math.inf
     sent, resident = 0, 0
     for call in range(2 if first_call else 1):

@@ -52,6 +52,8 @@ class Value:
     """If its op fetches it from an offloaded weight: the first value that is fetched from there."""
     is_pageable: bool = False
     """Whether that weight lies in memory that is not pinned."""
+    shares_resident: bool = False
+    """Whether it takes no memory of its own while that weight stays on the device."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +113,8 @@ class Link:
     """How much of that can be pinned."""
     resident_bytes: int = 0
     """The most of the offloaded weights that may stay on the device between calls."""
+    must_stay: frozenset[int] = frozenset()
+    """The weights that do so under any plan."""
 
 
 @dataclass(frozen=True, slots=True)

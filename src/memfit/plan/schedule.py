@@ -241,7 +241,8 @@ def _free_whole(
     values: Array, states: Array, events: Array, frees: Array, freed: int, v: int
 ) -> int:
     """Book a whole value's bytes from the event that made it to the last one that read it."""
-    state, size = states[v], values[v].bytes
+    state = states[v]
+    size = 0 if state.is_shared else values[v].bytes
     events[state.born].gained += size
     events[state.last].lost += size
     if state.overwritten == state.last:  # an in-place op or node reuses the storage for its result

@@ -114,7 +114,11 @@ def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequen
     eased = starts.relaxed(simulator, goal, _best(simulator, goal, choices))
     floor = 0.99 * budget or 0.7 * simulator.run(eased).peak
     tightened = starts.greedy(simulator, goal, eased, floor, _simulations(simulator, eased) // 12)
-    return simulator.plan_of(_best(simulator, goal, [everything, *choices, eased, tightened]))
+    best = _best(simulator, goal, [everything, *choices, eased, tightened])
+    if simulator.tables.link.is_used:  # one value at a time gets nowhere with so many to move
+        start = _best(simulator, goal._replace(first_call=False), _usual(simulator, budget))
+        best = _best(simulator, goal, [best, _with_residents(simulator, goal, [start])])
+    return simulator.plan_of(best)
 
 
 def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan | None:

@@ -103,6 +103,8 @@ class Simulator:
         self.is_original = values["like"] == np.arange(len(values))
         self.free = ~values["forced"] & values["keepable"] & self.is_original
         """The values whose form a plan may choose."""
+        staying = list(problem.link.must_stay if problem.link else ())
+        self.forced_forms[staying], self.free[staying] = RESIDENT, False
         self._codable = self.free & (values["code_bytes"] > 0)
         self.is_weight = values["weight"] != NO_WEIGHT
         self.has_weights = bool(self.is_weight.any())

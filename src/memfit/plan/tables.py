@@ -43,7 +43,7 @@ _VALUE = _record(
     i8="bytes code_bytes code_workspace",
     f8="copy_seconds encode_seconds decode_seconds sending_seconds",
     i4="producer released like weight",
-    b1="exact keepable forced can_leave is_pageable",
+    b1="exact keepable forced can_leave is_pageable shares_resident",
 )
 # The last four fields bound an op's inputs, overwritten inputs and outputs in `edges`.
 _OP = _record(
@@ -57,10 +57,11 @@ _NODE = _record(
 # is not), `last` the last event that read it, `replayed` the last replay that did, and
 # `overwritten` a replay that wrote over it.
 # `builds` counts its rebuilds, and `used` says whether keeping it served anything. The `code_`
-# fields also stand for the host's copy of a value that `is_away`. That is `exact`, as some codes are.
+# fields also stand for the host's copy of a value that `is_away`. That is `exact`, like some codes.
+# One that `is_shared` lies in a resident weight's memory. The caller of `trace` sets that.
 _STATE = _record(
     i4="born last replayed overwritten code_born code_last builds fetches last_fetch",
-    b1="used is_away exact",
+    b1="used is_away exact is_shared",
 )
 # Bytes that are `gained` as the event starts, `lost` as it ends, and `extra` only while it runs.
 _EVENT = _record(i8="gained lost extra", i4="kind subject")
@@ -152,7 +153,8 @@ def tabulate(problem: Problem) -> Tables:
         places = producer, value.released, like, weight
         can_leave = link.host_bytes > 0 and value.sending_seconds is not None and not value.survives
         sending = value.sending_seconds or 0.0
-        values.append((*sizes, *costs, sending, *places, *flags, can_leave, value.is_pageable))
+        on_host = can_leave, value.is_pageable, value.shares_resident
+        values.append((*sizes, *costs, sending, *places, *flags, *on_host))
     rows = np.array(values, _VALUE)
     return Tables(
         rows,

@@ -10,8 +10,8 @@ but its bytes count from that moment on. Its *lead* is the number of events that
 Each fetch starts as early as it must for all later ones to be in time, unless that would raise the
 level above the ceiling. Then the device waits instead. So copies never cost a plan its budget.
 
-A copy to the host is the same thing backwards in time. It starts when the model lets go of the value,
-and the bytes count until it has landed. So `_place` serves for both.
+A copy to the host is the same thing backwards in time. It starts when the model lets go of the
+value, and the bytes count until it has landed. So `_place` serves for both.
 
 A plan stores its leads. At other sizes, and in another order of nodes, they give the same actions.
 """

@@ -33,7 +33,7 @@ Place = tuple[Layout, int] | None
 
 
 class UncodableError(Exception):
-    """A schedule asked for a code that this call's data does not allow, or for a full host's room."""
+    """A value can't be put away: its data allows no code, or the host is full."""
 
     def __init__(self, value: int) -> None:
         self.value = value

@@ -255,7 +255,7 @@ class CallState:
         return way if way and way.stored_bytes(buffer.nbytes) < buffer.nbytes else None
 
     def goes_to_the_host(self, buffer: Buffer) -> bool:
-        """Once the model lets go of it. Without a plan, only what no code or replay can stand for."""
+        """Once the model lets go of it. Without a plan, only what has no code and no replay."""
         value = buffer.value
         if self.plan:
             return value.index in self.plan.choices.offloaded

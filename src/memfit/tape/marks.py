@@ -31,6 +31,7 @@ from torch import Tensor, UntypedStorage
 from memfit import _torch
 from memfit._torch import dispatcher, probes
 from memfit.device import backend_of
+from memfit.device.host_weights import is_fetched
 from memfit.ops import WRITES, OpInfo, kinds, op_info
 from memfit.tape.replay import returned_tensors
 
@@ -104,7 +105,8 @@ def copy_of_storage(tensor: Tensor) -> UntypedStorage:
 def unmark(storage: UntypedStorage) -> None:
     """Before a write. A marked storage can't be written first in a parallel loop, for one."""
     vars(storage).pop(NOTES, None)
-    storage.data_ptr()
+    if not is_fetched(storage):  # or else a resident weight would be copied
+        storage.data_ptr()
 
 
 def lazy_copy(tensor: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ from memfit.device.fingerprint import (
     checksum_bytes,
     fingerprint_of,
 )
+from memfit.device.host_weights import is_fetched
 from memfit.layout import Layout
 from memfit.tape import marks
 
@@ -80,7 +81,7 @@ class WriteGuard:
             self._counter = _torch.version_counter_of(tensor) if is_weight else None
             self._owner = weakref.ref(_torch.owner_of(tensor))
             self._version = _torch.version_of(tensor)
-        if trusts_mark and not self.is_weight:
+        if trusts_mark and not (self.is_weight or is_fetched(storage)):
             self._on_death = weakref.ref(self, _unmarker(self._storage))
         self._notes = notes = marks.watch(tensor, storage) if trusts_mark else None
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit._torch.subclasses import is_batched
+from memfit.device.host_weights import is_fetched
 from memfit.layout import Layout
 from memfit.ops import WRITES, OpInfo, kinds, op_info
 from memfit.tape import writes
@@ -232,7 +233,7 @@ class Tiler(_torch.DispatchMode):
         """
         hook_consumers()
         living = self._living()
-        _replace(living, lambda t: (snapshot if writes.is_parameter_or_view(t) else copied)(t))
+        _replace(living, _out_of_reach)
         started = Tiling(self._tiling.exact, frozenset(self._started.items()))
         return started if self._started else None
 
@@ -240,6 +241,12 @@ class Tiler(_torch.DispatchMode):
         self._unhooked.clear()
         for region in self._regions.values():
             region.living = None
+
+
+def _out_of_reach(tensor: Tensor) -> Tensor:
+    if is_fetched(tensor.untyped_storage()):
+        return tensor
+    return snapshot(tensor) if writes.is_parameter_or_view(tensor) else copied(tensor)
 
 
 def _is_in_cross_entropy() -> bool:

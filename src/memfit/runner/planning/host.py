@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from memfit.device.pinned import HostMemoryError
 from memfit.plan import Link, Problem
 from memfit.runner.settings import Settings
 from memfit.utils.units import format_bytes
+
+HUGE = 0.15
+"""Of a budget."""
 
 
 class HostOffer(NamedTuple):
@@ -48,3 +52,14 @@ def offer_for(
     room, pinned = link.pool.room(limit)
     planned = Link(rates[0], rates[1], room * settings.offload, pinned, max(resident_bytes, 0))
     return HostOffer(device, planned, limit, link.pool.setbacks)
+
+
+def with_huge_weights_staying(problem: Problem) -> Problem | None:
+    """On a full device, kept tensors soon leave no gap that such a weight could be fetched into."""
+    if problem.link is None or problem.budget is None:
+        return None
+    firsts = {v: each.nbytes for v, each in enumerate(problem.values) if each.weight == v}
+    huge = {value: nbytes for value, nbytes in firsts.items() if nbytes > HUGE * problem.budget}
+    if not huge or sum(huge.values()) > problem.link.resident_bytes:
+        return None
+    return replace(problem, link=replace(problem.link, must_stay=frozenset(huge)))

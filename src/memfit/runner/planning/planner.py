@@ -24,7 +24,7 @@ from memfit.plan.search import adjust, fastest_or_least, search, smallest, surel
 from memfit.plan.simulator import Simulator
 from memfit.runner.limits import Situation
 from memfit.runner.planning.forecast import Bounds
-from memfit.runner.planning.host import offer_for
+from memfit.runner.planning.host import offer_for, with_huge_weights_staying
 from memfit.runner.settings import Settings
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.traffic import Timetable
@@ -80,6 +80,10 @@ class Planner:
         is_short = limit.is_short(self.situation, self.budget_bytes)
         self.fills_the_host = is_short and backend_of(analysis.device).is_host
         self.fills_the_device = is_short and not self.fills_the_host
+        if self.fills_the_device and (staying := with_huge_weights_staying(limited)):
+            simulator = Simulator(staying)
+            if surely_fits(simulator, self.budget_bytes or 0, self.max_slowdown):
+                self.simulator = simulator
 
     def _slowdown_limit(self, problem: Problem) -> float:
         # A model whose checkpointing is seen through may have had it in order to fit at all.

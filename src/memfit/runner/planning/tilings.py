@@ -124,6 +124,7 @@ def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, in
     """The slowdown within a budget. With no budget, the peak within the slowdown."""
     planner, limit = decision.planner, decision.planner.max_slowdown
     simulator = Simulator(_with_scales(decision, own, scales))
+    simulator.cuts = planner.simulator.cuts
     budget = planner.budget_bytes
     if planner.settings.limit.seeks_least:
         budget = int((1 + WORTH) * decision.peaks.first)
@@ -139,6 +140,7 @@ def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, in
 def _with_scales(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> Problem:
     planner, problem = decision.planner, decision.simulator.problem
     has_room_for_all = planner.plain_bytes <= (planner.budget_bytes or 0)
+    has_room_for_all |= bool(problem.link and problem.link.host_bytes)
     ops, nodes, overhead = list(problem.ops), list(problem.nodes), problem.overhead_seconds
     for field, position, tiles, whole_bytes in decision.analysis.tiled_places:
         added = 0
