@@ -36,6 +36,12 @@ LLAMAS = {
         "intermediate_size": 8192,
         "tie_word_embeddings": True,
     },
+    "3b": {
+        "num_hidden_layers": 28,
+        "hidden_size": 3072,
+        "intermediate_size": 8192,
+        "tie_word_embeddings": True,
+    },
     "8b": {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336},
 }
 
@@ -46,7 +52,7 @@ def llama(size: str, batch: int, length: int, lora: bool = True, liger: bool = F
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(
-        num_attention_heads=32,
+        num_attention_heads=24 if size == "3b" else 32,
         num_key_value_heads=8,
         vocab_size=128256,
         max_position_embeddings=2**17,

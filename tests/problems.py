@@ -1,8 +1,10 @@
 """Planning problems for tests."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
-from memfit.plan import Code, Node, Op, Plan, Problem, Value
+from memfit.plan import Code, Link, Node, Op, Plan, Problem, Value
 
 
 def chain(length, size=1000):
@@ -51,6 +53,12 @@ def problems(draw, max_ops=12):
     groups = sorted(draw(st.lists(needs, min_size=1, max_size=max_ops)), key=max, reverse=True)
     nodes = tuple(Node(tuple(group), 5.0, 200, 100, 300) for group in groups)
     return Problem(tuple(values), tuple(ops), nodes)
+
+
+def with_link(problem, seconds_per_byte, host_bytes=2**40):
+    values = tuple(replace(value, sending_seconds=1e-6) for value in problem.values)
+    link = Link(seconds_per_byte, 2 * seconds_per_byte, host_bytes)
+    return replace(problem, values=values, link=link)
 
 
 @st.composite

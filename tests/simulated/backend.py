@@ -15,8 +15,10 @@ _library = built_library()
 torch.utils.rename_privateuse1_backend("sim")
 torch.ops.load_library(_library)
 _native = ctypes.CDLL(_library)
-_native.sim_capacity.restype = ctypes.c_int64
-_native.sim_set_capacity.argtypes = _native.sim_launches.argtypes = [ctypes.c_int64]
+for _name in ("capacity", "copied_bytes", "pinned_bytes"):
+    getattr(_native, f"sim_{_name}").restype = ctypes.c_int64
+for _name in ("set_capacity", "launches", "copied_bytes", "set_timing", "set_pinnable"):
+    getattr(_native, f"sim_{_name}").argtypes = [ctypes.c_int64]
 
 DEVICE = torch.device("sim", 0)
 generator = torch.ops.sim.generator()
@@ -30,6 +32,39 @@ def waits():
 def launches(side=False):
     """How many kernels have run on the default stream, or on all others."""
     return _native.sim_launches(side)
+
+
+def copied_bytes(to_the_host=False):
+    return _native.sim_copied_bytes(to_the_host)
+
+
+def pinned_bytes():
+    return _native.sim_pinned_bytes()
+
+
+def races():
+    """How many copies have met memory that was not ready for them, or no longer theirs."""
+    return _native.sim_races()
+
+
+@contextlib.contextmanager
+def copies(timing):
+    """Side streams copy as "late" or as "early" as their waits allow: see `native/order.h`."""
+    _native.sim_set_timing(["at once", "late", "early"].index(timing))
+    try:
+        yield
+    finally:
+        _native.sim_set_timing(0)
+
+
+@contextlib.contextmanager
+def pinnable(nbytes):
+    """Only so much more can be pinned."""
+    _native.sim_set_pinnable(pinned_bytes() + nbytes)
+    try:
+        yield
+    finally:
+        _native.sim_set_pinnable(2**60)
 
 
 def generator_was_set():

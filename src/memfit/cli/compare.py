@@ -49,6 +49,9 @@ def compare(
     inexact: Annotated[
         bool, typer.Option("--inexact", help="Let wide matrix products run in tiles.")
     ] = False,
+    offload: Annotated[
+        bool, typer.Option("--offload", help="Let saved tensors wait in the host's memory.")
+    ] = False,
     with_compile: Annotated[
         bool, typer.Option("--compile", help="Put torch.compile around the optimized model.")
     ] = False,
@@ -61,7 +64,7 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a training step of MODEL, or with --inference a call, plain and optimized."""
-    settings = options.settings(budget, max_slowdown, recompute, memory, not inexact)
+    settings = options.settings(budget, max_slowdown, recompute, memory, not inexact, offload)
     kind = options.optimizer_class(optimizer)
     if grad not in _GRADS:
         raise UsageError(f"--grad {grad!r} is none of {', '.join(_GRADS)}. Try --grad params.")
@@ -71,6 +74,8 @@ def compare(
         raise UsageError("--memory and --optimizer are not for --inference. Try --budget.")
     if inference and inexact:
         raise UsageError("--inexact is not for --inference, which is always within rounding.")
+    if offload and (inference or with_compile):
+        raise UsageError("--offload is not for --inference or --compile. Leave one of them out.")
     backend = _checked_backend(with_compile, backend, inference)
     rows: list[Any] = []
     with options.progress(as_json) as announce:
@@ -99,6 +104,7 @@ def compare(
             "optimizer": optimizer,
             "backend": backend,
             "exact": not inexact,
+            "offload": offload,
         }
         print(json.dumps(about | {"rows": [asdict(row) for row in rows]}, indent=2))
         return

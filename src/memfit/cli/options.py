@@ -48,6 +48,7 @@ def settings(
     recompute: bool = True,
     memory: str | None = None,
     exact: bool = True,
+    offload: bool = False,
 ) -> dict[str, Any]:
     """The arguments for `optimize`, checked."""
     options: dict[str, Any] = {
@@ -56,6 +57,7 @@ def settings(
         "max_slowdown": max_slowdown,
         "recompute": recompute,
         "exact": exact,
+        "offload": offload,
     }
     try:
         Settings.checked(**options, strict=True, rules=None)

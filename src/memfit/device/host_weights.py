@@ -24,6 +24,8 @@ from memfit.device.link import HostCopy
 from memfit.errors import OverwrittenError
 from memfit.layout import flat
 
+LEAST_WEIGHT_BYTES = 2**20
+"""A smaller weight stays on the device."""
 _parts: weakref.WeakValueDictionary[str, WeightPart] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _FETCHED = "_memfit_fetched"

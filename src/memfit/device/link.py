@@ -72,10 +72,7 @@ class Transfer:
         self.stream = torch.accelerator.current_stream(side.device_index)
         self._ends: tuple[UntypedStorage, UntypedStorage] | None = source, target
         self._done = torch.Event(side.device)
-        # If it dies first, it lands before its storages are freed. The callback is put together
-        # from built-ins, since Python would swallow an interrupt in one of its own.
-        landing = functools.partial(next, map(self.stream.wait_event, [self._done]))
-        self._on_death: object = weakref.ref(self, landing)
+        self._on_death = self._landing_at_death()
         self._wait_to_start(side)
         try:
             streams.run_on(side, _copy, source, target)
@@ -87,6 +84,14 @@ class Transfer:
 
     def _wait_to_land(self) -> None:
         self.stream.wait_event(self._done)
+
+    def _landing_at_death(self) -> object:
+        """That comes before its storages are freed.
+
+        The callback is put together from built-ins, since Python would swallow an interrupt in one
+        of its own.
+        """
+        return weakref.ref(self, functools.partial(next, map(self.stream.wait_event, [self._done])))
 
     def land(self) -> UntypedStorage | None:
         """The target, if this is the first time."""

@@ -12,8 +12,9 @@ from memfit._torch import subclasses
 from memfit.device import HOST
 from memfit.device.link import has_link, link_of
 from memfit.errors import MemfitError
-from memfit.offloading.tensor import LEAST_BYTES, is_worth_offloading, offloaded
+from memfit.offloading.tensor import is_worth_offloading, offloaded
 from memfit.optimizers.miniature import stored_bytes
+from memfit.runner.planning.host import offloadable_weights
 
 Model = TypeVar("Model", bound=nn.Module)
 PACKING = 4
@@ -41,7 +42,7 @@ def offload_weights(model: Model, device: torch.device | str | int) -> Model:
     if any(parameter.is_meta for parameter in model.parameters()):
         raise MemfitError("The model has weights on the meta device. Load them first.")
 
-    weights = frozen_weights(model)
+    weights = offloadable_weights(model)
     coming = sum(map(_bytes_on_the_host, weights))
     freed = sum(weight.nbytes for weight in weights if _frees_host_memory(weight))
     largest = max(map(_bytes_on_the_host, weights), default=0)
@@ -54,20 +55,6 @@ def offload_weights(model: Model, device: torch.device | str | int) -> Model:
     if any(tensor.device != target for tensor in (*model.parameters(), *model.buffers())):
         model.to(target)
     return model
-
-
-def frozen_weights(model: nn.Module) -> list[Tensor]:
-    """Those that are worth offloading, and are not offloaded yet."""
-    # cuDNN wants a recurrent layer's weights in one block of the device's.
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    staying = {id(weight) for module in recurrent for weight in module.parameters()}
-    return [
-        weight
-        for weight in model.parameters()
-        if not (weight.requires_grad or nn.parameter.is_lazy(weight) or id(weight) in staying)
-        if weight.layout is torch.strided and not hasattr(weight, "to_local")
-        if stored_bytes(weight) >= LEAST_BYTES
-    ]
 
 
 def _bytes_on_the_host(weight: Tensor) -> int:

@@ -24,7 +24,13 @@ from torch import Tensor, nn
 from memfit import _torch
 from memfit._torch import subclasses
 from memfit.device import HOST, backend_of
-from memfit.device.host_weights import FETCH_ROWS, FETCH_WEIGHT, HostWeight, WeightPart
+from memfit.device.host_weights import (
+    FETCH_ROWS,
+    FETCH_WEIGHT,
+    LEAST_WEIGHT_BYTES,
+    HostWeight,
+    WeightPart,
+)
 from memfit.device.link import link_of
 from memfit.device.pinned import ALIGNMENT, HostMemoryError
 from memfit.errors import MemfitError
@@ -34,8 +40,6 @@ from memfit.runtime.forward import current_hooks
 from memfit.tape.replay import returned_tensors
 from memfit.utils.units import format_bytes
 
-LEAST_BYTES = 2**20
-"""A smaller weight stays on the device."""
 _LAYERS = frozenset(
     {F.linear, F.bilinear, F.multi_head_attention_forward, F.layer_norm, F.rms_norm}
     | {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
@@ -249,7 +253,7 @@ def offloaded_class(plain: type[Tensor]) -> type[OffloadedTensor]:
 
 
 def is_worth_offloading(tensor: Tensor) -> bool:
-    return _torch.is_ordinary(tensor) and tensor.nbytes >= LEAST_BYTES
+    return _torch.is_ordinary(tensor) and tensor.nbytes >= LEAST_WEIGHT_BYTES
 
 
 def offloaded(

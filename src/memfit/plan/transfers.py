@@ -26,6 +26,8 @@ from memfit.utils._numba import compiled, compiled_helper
 
 CAUTION = 1.3
 """Kernels and copies were timed alone. So where there is room, a copy gets this much more time."""
+INTERFERENCE = 0.02
+"""The share of a fetch that kernels feel even if it is hidden, since it writes to their memory."""
 
 
 @compiled_helper
@@ -80,7 +82,7 @@ def _add(
 def _add_fetch(
     tables: Tables, scratch: Scratch, forms: Array, count: int, v: int, column: int, use: int
 ) -> tuple[int, float]:
-    """Returns the new count, and the seconds of a fetch that nothing can hide."""
+    """Returns the new count, and the seconds of it that nothing can hide."""
     value = tables.values[v]
     origin = v if value.weight == NO_WEIGHT else value.weight
     if forms[origin] == RESIDENT:
@@ -89,7 +91,8 @@ def _add_fetch(
         return count, value.bytes * tables.link.pageable_seconds_per_byte
     # One copy of a thing is under way at a time.
     earliest, scratch.states[origin].last_fetch = scratch.states[origin].last_fetch + 1, use
-    return _add(tables, scratch, count, v, column, earliest, use), 0.0
+    unhidden = INTERFERENCE * value.bytes * tables.link.seconds_per_byte
+    return _add(tables, scratch, count, v, column, earliest, use), unhidden
 
 
 @compiled_helper

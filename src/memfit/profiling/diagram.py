@@ -112,7 +112,7 @@ def graph(
 
 def _attributes(node: GraphNode, label: str | None, colour: str) -> dict[str, Any]:
     use = f"\n{format_bytes(node.bytes)} {node.form}" if node.form else ""
-    is_gone = node.form in ("recomputed", "shape", "code")
+    is_gone = node.form in ("recomputed", "shape", "code", "offloaded")
     return {
         "label": f"{node.op}\n{format_shape(node.shape)}{use}" if label is None else label,
         "fillcolor": colour,

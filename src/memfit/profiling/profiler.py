@@ -31,6 +31,7 @@ from memfit.profiling.step import Loss, ProfiledStep
 from memfit.profiling.step_analysis import DEFAULTS, StepAnalysis
 from memfit.profiling.timeline import STEP_KINDS, TimelineEntry, peak_of
 from memfit.runner.planning.planner import Decision
+from memfit.runner.report import host_bytes_of
 from memfit.runner.settings import Settings
 from memfit.utils.units import format_bytes
 
@@ -83,7 +84,11 @@ def profile(
 
     plain = replace(plain, timeline=with_optimizer(plain.timeline, memory))
     if optimized:
-        optimized = replace(optimized, timeline=with_optimizer(optimized.timeline, memory))
+        timeline = with_optimizer(optimized.timeline, memory)
+        on_host = host_bytes_of(decision) if decision else 0
+        optimized = replace(optimized, timeline=timeline, host_bytes=on_host)
+        if on_host:
+            notes.append(f"Beside that, {format_bytes(on_host)} wait in the host's memory.")
     is_optimized = bool(optimized and (analysis.runners or case))
     own = optimized if is_optimized and optimized else plain
     notes += _advice(own.timeline, memory) if analysis.planner else []

@@ -27,6 +27,8 @@ class Variant:
     predicted: bool
     """Whether it comes from the tape, and not from a step that ran."""
     slowdown: float = 1.0
+    host_bytes: int = 0
+    """What waits on the host, as in a `Report`."""
 
     @property
     def peak_bytes(self) -> int:

@@ -53,9 +53,11 @@ class ModuleRow:
 
 
 def tensor_bytes(tensors: Iterable[Tensor]) -> int:
-    """Each storage counts once."""
+    """Each storage counts once, and an offloaded weight not at all."""
     sizes = {}
     for tensor in tensors:
+        if hasattr(type(tensor), "offloaded_part"):
+            continue
         if _torch.is_ordinary(tensor):
             sizes[id(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
         else:
@@ -133,7 +135,8 @@ def _saved_rows(
         elif decision and match:
             form, value = (form_of(match, decision), decision.analysis.problem.values[match.value])
             nbytes = value.code.nbytes if form == "code" and value.code else value.nbytes
-            left = {} if form in ("shape", "recomputed") else {(is_loss, match.value): nbytes}
+            is_gone = form in ("shape", "recomputed", "offloaded")
+            left = {} if is_gone else {(is_loss, match.value): nbytes}
         slot, gradients = taped.uses.get(saved.save, SavedUse(gradients=("input",)))
         module, layout = LOSS if is_loss else saved.module, saved.layout
         needs = () if saved.shape_only else gradients

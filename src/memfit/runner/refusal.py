@@ -18,14 +18,16 @@ from memfit.analysis.analysis import Analysis, SavedInfo
 from memfit.analysis.loads import Load
 from memfit.analysis.occupancy import Occupancy
 from memfit.device import backend_of
+from memfit.device.link import has_link, link_of
 from memfit.errors import BudgetError
 from memfit.layout import Layout
 from memfit.optimizers import known
-from memfit.optimizers.miniature import local
+from memfit.optimizers.miniature import local, stored_bytes
 from memfit.plan.schedule import APPROACH
 from memfit.plan.timeline import FORWARD
 from memfit.runner.breakdown import Moment, moments
 from memfit.runner.census import Census, StepOptions
+from memfit.runner.planning.host import offloadable_weights
 from memfit.runner.planning.planner import Planner
 from memfit.runner.planning.tilings import least_if_inexact
 from memfit.tape import writes
@@ -90,7 +92,10 @@ def refusal(planner: Planner, holding_all: Planner, around: Surroundings | None)
     tries = "; ".join(f"{words} would need {format_bytes(nbytes)}" for words, nbytes in useful)
     last = f"{'Or raise' if tries else 'Raise'} the {'memory' if memory else 'budget'}"
     if memory and weights >= memory:
-        last = f"The weights alone take {format_bytes(weights)}. Quantize them, or raise the memory"
+        way_out = "Offload or quantize" if has_link(planner.analysis.device) else "Quantize"
+        last = (
+            f"The weights alone take {format_bytes(weights)}. {way_out} them, or raise the memory"
+        )
     elif settings.planner and not floor.is_in_step:
         last += ", or use another planner"
     elif not (settings.recompute or floor.is_in_step):
@@ -113,6 +118,7 @@ def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> I
     if settings.exact and settings.recompute and (least := least_if_inexact(planner)):
         in_call = occupancy.outside + occupancy.calls * least
         yield Remedy("by an estimate, exact=False", max(in_call, occupancy.step_peak(0)))
+    yield from _of_the_host(planner, floor, around)
     if around and around.census.optimizers:
         yield from _of_the_optimizer(planner, floor, around)
     if floor.is_in_step or settings.planner:
@@ -128,6 +134,26 @@ def _remedies(planner: Planner, floor: _Floor, around: Surroundings | None) -> I
     if halved := _at_half_the_size(planner):
         words = "a smaller batch" if _batch_size(planner.analysis) > 1 else "a smaller input"
         yield Remedy(f"{words} of half the size, by an estimate,", _least(halved, occupancy))
+
+
+def _of_the_host(planner: Planner, floor: _Floor, around: Surroundings | None) -> Iterator[Remedy]:
+    settings, analysis = planner.settings, planner.analysis
+    if not has_link(analysis.device):
+        return
+    if not (floor.is_in_step or settings.planner):
+        enough = planner.plain_bytes * 2 + link_of(analysis.device).pool.nbytes
+        wider = replace(settings, offload=True, host_memory=enough if settings.offload else None)
+        other = Planner(analysis, wider, frozenset())
+        words = "offload=True"
+        if settings.offload:
+            words = f'host_memory="{math.ceil(other.host_bytes_for(other.smallest) / 2**20)}MiB"'
+        yield Remedy(words, _least(other, analysis.occupancy))
+    module = around and around.census.module
+    sizes = sorted(map(stored_bytes, offloadable_weights(module))) if module else []
+    if settings.limit.step_bytes and sizes:
+        # The largest is there while it is read.
+        words = "by an estimate, memfit.offload_weights(model, device)"
+        yield Remedy(words, floor.nbytes - sum(sizes[:-1]))
 
 
 def _data_read_by(analysis: Analysis) -> list[Layout]:

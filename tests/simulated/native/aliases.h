@@ -12,6 +12,7 @@ namespace sim {
 class Aliases {
  public:
   std::vector<std::pair<at::Tensor, at::Tensor>> tensors;  // on the device, and on the host
+  std::vector<std::pair<Storage, Storage>> storages;       // the same
   bool has_host_input = false;  // other than scalars and empty ones, which CUDA accepts too
 
   Storage to_host(const Storage& storage) {
@@ -70,8 +71,6 @@ class Aliases {
   }
 
  private:
-  std::vector<std::pair<Storage, Storage>> storages;  // on the device, and on the host
-
   static at::Tensor laid_out_as(const at::Tensor& model, Storage storage, DispatchKey key) {
     auto made =
         at::detail::make_tensor<TensorImpl>(std::move(storage), DispatchKeySet(key), model.dtype());

@@ -41,6 +41,7 @@ class CachingAllocator final : public DeviceAllocator {
     void* data = aligned_alloc(BLOCK_UNIT, round_up(requested, BLOCK_UNIT));
     memset(data, 0xff, requested);  // NaN, for whoever reads what nobody wrote
     allocations[data] = {address, requested};
+    order.note_use(data, current_stream);
     stats.allocated_bytes[ALL].increase(size);
     stats.requested_bytes[ALL].increase(requested);
     lock.unlock();
@@ -132,6 +133,7 @@ class CachingAllocator final : public DeviceAllocator {
     std::unique_lock lock(mutex);
     auto [address, requested] = allocations.extract(data).mapped();
     Block block = blocks.extract(address).mapped();
+    order.before_free(data, block.pool / 2);
     int64_t size = block.size;
     stats.allocated_bytes[ALL].decrease(size);
     stats.requested_bytes[ALL].decrease(requested);

@@ -52,6 +52,14 @@ TORCH_LIBRARY(sim, library) {
 extern "C" {
 int64_t sim_waits() { return host_waits; }
 int64_t sim_launches(int64_t on_side_streams) { return launches[on_side_streams]; }
+int64_t sim_copied_bytes(int64_t to_the_host) { return copied_bytes[to_the_host]; }
+int64_t sim_races() { return order.races; }
+void sim_set_timing(int64_t timing) {
+  order.synchronize_all();
+  order.timing = static_cast<Timing>(timing);
+}
+int64_t sim_pinned_bytes() { return PinnedAllocator::pinned_bytes; }
+void sim_set_pinnable(int64_t nbytes) { PinnedAllocator::pinnable = nbytes; }
 int64_t sim_capacity() { return device_allocator.capacity; }
 void sim_set_capacity(int64_t nbytes) { device_allocator.capacity = nbytes; }
 int64_t sim_generator_was_set() {

@@ -5,8 +5,8 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <cstring>
+#include <map>
 #include <mutex>
-#include <set>
 
 #include "streams.h"
 
@@ -14,10 +14,14 @@ namespace sim {
 
 class PinnedAllocator final : public Allocator {
  public:
+  static inline size_t pinned_bytes = 0, pinnable = size_t(1) << 60;
+
   DataPtr allocate(size_t n) override {
-    void* data = alloc_cpu(n);
     std::lock_guard lock(mutex);
-    addresses.insert(data);
+    TORCH_CHECK(pinned_bytes + n <= pinnable, "sim error: out of pinned memory");
+    void* data = alloc_cpu(std::max<size_t>(n, 1));
+    pinned_bytes += n;
+    sizes[static_cast<const char*>(data)] = n;
     return {data, data, &release, kCPU};
   }
 
@@ -25,16 +29,18 @@ class PinnedAllocator final : public Allocator {
 
   static bool owns(const void* data) {
     std::lock_guard lock(mutex);
-    return addresses.count(data);
+    auto after = sizes.upper_bound(static_cast<const char*>(data));
+    return after != sizes.begin() && data < std::prev(after)->first + std::prev(after)->second;
   }
 
  private:
   static inline std::mutex mutex;
-  static inline std::set<const void*>& addresses = *new std::set<const void*>;
+  static inline auto& sizes = *new std::map<const char*, size_t>;
 
   static void release(void* data) {
+    order.synchronize_all();  // torch's own allocator waits for the copies that use a block
     std::lock_guard lock(mutex);
-    addresses.erase(data);
+    pinned_bytes -= sizes.extract(static_cast<const char*>(data)).mapped();
     free_cpu(data);
   }
 };

@@ -1,11 +1,13 @@
-// The one device, and its streams and events. Kernels end before they return, so a stream is only
-// an id, and waiting for one is only counted.
+// The one device, and its streams and events. A stream is an id, and an event a moment in
+// `order.h`. The host never really waits, but each time that it would is counted.
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
 #include <utility>
+
+#include "order.h"
 
 namespace sim {
 using namespace c10;
@@ -35,14 +37,31 @@ struct DeviceGuard final : impl::DeviceGuardImplInterface {
     return stream(std::exchange(current_stream, next.id()));
   }
 
-  void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
+  void record(void** event, const Stream& stream, const DeviceIndex, const EventFlag) const override {
+    if (!*event) *event = new Clock;
+    *static_cast<Clock*>(*event) = order.now(stream.id());
+  }
+  void block(void* event, const Stream& stream) const override {
+    if (event) order.wait(stream.id(), *static_cast<Clock*>(event));
+  }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override {
+    delete static_cast<Clock*>(event);
+  }
+  bool queryEvent(void* event) const override {
+    if (event) order.synchronize(*static_cast<Clock*>(event));
+    return true;
+  }
+  bool queryStream(const Stream& stream) const override {
+    order.synchronize(order.now(stream.id()));
+    return true;
+  }
 
-  void synchronizeStream(const Stream&) const override { ++host_waits; }
-  void synchronizeEvent(void*) const override { ++host_waits; }
-  void synchronizeDevice(const DeviceIndex) const override { ++host_waits; }
+  void synchronizeStream(const Stream& stream) const override { host_waits += queryStream(stream); }
+  void synchronizeEvent(void* event) const override { host_waits += queryEvent(event); }
+  void synchronizeDevice(const DeviceIndex) const override {
+    order.synchronize_all();
+    ++host_waits;
+  }
 };
 
 }  // namespace sim

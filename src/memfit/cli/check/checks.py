@@ -17,10 +17,11 @@ from memfit.cli.check.reference import Reference
 from memfit.cli.check.results import FailedError, Figures, Finding, SkippedError
 from memfit.cli.check.steps import ANY_SLOWDOWN, require_memory_stats
 from memfit.device import backend_of
+from memfit.device.link import has_link
 from memfit.reports import Row
 from memfit.utils.units import format_bytes
 
-_DONE = {"recomputed": "replayed", "code": "encoded", "tiled": "tiled"}
+_DONE = {"recomputed": "replayed", "code": "encoded", "tiled": "tiled", "offloaded": "offloaded"}
 
 
 class _Run(NamedTuple):
@@ -54,6 +55,8 @@ class Checks:
             "codec: ReLU masks": partial(self._codec, "ReLU", rule="relu"),
             "codec: max-pool indices": partial(self._codec, "max pool", rule="max_pool"),
             "tiles: cross-entropy": self._tiles,
+            "offload: activations": self._offloaded_activations,
+            "offload: weights": self._offloaded_weights,
             "time: conv net": partial(timed, "conv net"),
             "time: transformer": partial(timed, "transformer"),
         }
@@ -119,6 +122,32 @@ class Checks:
 
     def _tiles(self) -> Finding:
         return _saving(self._run("loss", budget="min", max_slowdown=ANY_SLOWDOWN), "tiled")
+
+    def _offloaded_activations(self) -> Finding:
+        self._require_a_link()
+        # With nothing to replay, the host is the only way to save, however slow the link is.
+        options: dict[str, Any] = {"recompute": False, "rules": (), "max_slowdown": ANY_SLOWDOWN}
+        return _saving(self._run("transformer", budget="min", offload=True, **options), "offloaded")
+
+    def _offloaded_weights(self) -> Finding:
+        """The weights are no part of a step's rise, so this compares what stays between steps."""
+        self._require_a_link()
+        require_memory_stats(self._device)
+        reference = self._reference("frozen")
+        training = reference.new_training()
+        before = torch.accelerator.memory_allocated(self._device)
+        memfit.offload_weights(training.model, self._device)
+        if (freed := before - torch.accelerator.memory_allocated(self._device)) <= 0:
+            raise FailedError("no weight has left the device")
+        budget = (reference.plain_bytes or 0) + freed // 2
+        memfit.optimize(training.model, budget=budget, max_slowdown=ANY_SLOWDOWN)
+        agreement = reference.agreement(reference.deterministically(training.trace))
+        detail = f"{agreement}; {format_bytes(freed)} of weights on the host"
+        return Finding(detail, {"host_bytes": freed})
+
+    def _require_a_link(self) -> None:
+        if not has_link(self._device):
+            raise SkippedError(f"{self._device.type} has no memory apart from the host's")
 
     def _reference(self, model: str, autocast: torch.dtype | None = None) -> Reference:
         if (key := (model, autocast)) not in self._references:

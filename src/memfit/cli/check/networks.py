@@ -90,6 +90,16 @@ def _recurrent() -> Stack:
     return Stack([_Recurrent(), _Recurrent()], UnrolledLSTM(_FEATURES, _FEATURES, 1))
 
 
+def _frozen() -> Stack:
+    """Each block has a frozen weight that is large enough to offload, and trains a norm."""
+    width = 8 * _FEATURES
+    blocks: list[nn.Module] = [
+        nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width).requires_grad_(False), nn.GELU())
+        for _ in range(6)
+    ]
+    return Stack(blocks, nn.Linear(width, CLASSES))
+
+
 def _tower(*layers: nn.Module) -> Network:
     """For seeing one kind of layer alone. These have no state, so all blocks can share them."""
 
@@ -109,6 +119,7 @@ NETWORKS = {
     "conv net": Network(_conv_net, _IMAGES),
     "transformer": Network(_transformer, (8, 128, _FEATURES)),
     "recurrent": Network(_recurrent, (48, 16, _FEATURES)),
+    "frozen": Network(_frozen, (64, 8 * _FEATURES)),
     "loss": Network(
         lambda: Stack([nn.Linear(_FEATURES, _FEATURES)], _WordLoss()), (3, 171, _FEATURES)
     ),

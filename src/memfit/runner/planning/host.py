@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
+from memfit.device.host_weights import LEAST_WEIGHT_BYTES
 from memfit.device.link import has_link, link_of
-from memfit.device.pinned import HostMemoryError
+from memfit.device.pinned import USABLE, HostMemoryError
+from memfit.optimizers.miniature import stored_bytes
 from memfit.plan import Link, Problem
 from memfit.runner.settings import Settings
 from memfit.utils.units import format_bytes
@@ -63,3 +67,21 @@ def with_huge_weights_staying(problem: Problem) -> Problem | None:
     if not huge or sum(huge.values()) > problem.link.resident_bytes:
         return None
     return replace(problem, link=replace(problem.link, must_stay=frozenset(huge)))
+
+
+def limit_allowing(sent_bytes: int, device: torch.device) -> int:
+    return link_of(device).pool.bytes_in_use(only_lasting=True) + math.ceil(sent_bytes / USABLE) + 1
+
+
+def offloadable_weights(model: nn.Module) -> list[Tensor]:
+    """Those that are worth offloading, and are not offloaded yet."""
+    # cuDNN wants a recurrent layer's weights in one block of the device's.
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    staying = {id(weight) for module in recurrent for weight in module.parameters()}
+    return [
+        weight
+        for weight in model.parameters()
+        if not (weight.requires_grad or nn.parameter.is_lazy(weight) or id(weight) in staying)
+        if weight.layout is torch.strided and not hasattr(weight, "to_local")
+        if stored_bytes(weight) >= LEAST_WEIGHT_BYTES
+    ]

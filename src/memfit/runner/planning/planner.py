@@ -24,7 +24,7 @@ from memfit.plan.search import adjust, fastest_or_least, search, smallest, surel
 from memfit.plan.simulator import Simulator
 from memfit.runner.limits import Situation
 from memfit.runner.planning.forecast import Bounds
-from memfit.runner.planning.host import offer_for, with_huge_weights_staying
+from memfit.runner.planning.host import limit_allowing, offer_for, with_huge_weights_staying
 from memfit.runner.settings import Settings
 from memfit.runtime.execution_plan import ExecutionPlan
 from memfit.runtime.traffic import Timetable
@@ -164,6 +164,11 @@ class Planner:
             return self
         return Planner(self.analysis, self.settings, dropped, self.situation.lowered_to)
 
+    def host_bytes_for(self, plan: Plan) -> int:
+        """The `host_memory` that allows a plan."""
+        sent = sum(self.simulator.problem.values[value].nbytes for value in plan.offloaded)
+        return limit_allowing(sent * self.analysis.occupancy.calls, self.analysis.device)
+
     def first_peak(self, plan: Plan) -> int:
         return self.simulator.peak_of(plan, first_call=True)
 
@@ -291,7 +296,7 @@ class Decision:
 
     @property
     def slowdown(self) -> float:
-        return 1.0 if self.is_idle else self.simulator.slowdown(self.seconds)
+        return 1.0 if self.is_idle else max(self.simulator.slowdown(self.seconds), 1.0)
 
     @property
     def is_outdated(self) -> bool:
