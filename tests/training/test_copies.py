@@ -114,8 +114,10 @@ def test_a_wrapper_outlives_its_module_as_a_bound_method_would():
         assert_identical(wrapper()(x), expected)
 
 
-def test_a_method_pickled_in_format_1_loads():
-    model = torch.load(Path(__file__).parents[1] / "fixtures/method_v1.pt", weights_only=False)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickled_method_loads(version):
+    path = Path(__file__).parents[1] / f"fixtures/method_v{version}.pt"
+    model = torch.load(path, weights_only=False)
     model.to(device_type())
     x = torch.randn(64, 2)
     model.run(x).sum().backward()

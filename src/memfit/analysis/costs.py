@@ -133,7 +133,7 @@ class Costs:
     def _estimated_op(self, op: OpRecord) -> Cost:
         """Two copies of its results, and two temporaries as large as its largest tensor."""
         if weight_read_by(op):  # the link has its own timeline
-            return Cost(overheads.TRANSFER * self.bench.view_seconds(), 0)
+            return Cost(overheads.RECORDER.replay / 2 * self.bench.view_seconds(), 0)
         may_run = self.key_of(op) is not None
         if not (may_run or op.outputs):
             return Cost(0.0, 0)

@@ -89,7 +89,7 @@ def costed_problem(
     # The host's work for a copy is free for as long as kernels outlast their launches.
     idle = sum(cost.slack for cost in replays) / (sum(cost.seconds for cost in replays) + 1e-12)
     sending = unit * overheads.TRANSFER * max(1 - idle, 0.1)
-    values = _with_weights(_values(state, costs, sending), records)
+    values = _with_weights(_values(state, costs, sending), records, sending)
     problem = plan.Problem(values, tuple(ops), nodes, before[-1] + loss, constant, overhead)
     return replace(problem, refills=not state.tape.is_sharded), sweeps
 
@@ -193,7 +193,9 @@ def _can_leave(state: CallState, buffer: Buffer) -> bool:
     return not state.has_forced_code(buffer) if value.must_save else value.keepable
 
 
-def _with_weights(values: Sequence[plan.Value], ops: Sequence[OpRecord]) -> tuple[plan.Value, ...]:
+def _with_weights(
+    values: Sequence[plan.Value], ops: Sequence[OpRecord], sending_seconds: float
+) -> tuple[plan.Value, ...]:
     """Tell the planner which values are fetched from offloaded weights."""
     changed, firsts = list(values), dict[str, int]()
     # A kernel that asks for a writable pointer gets a copy of a lazy clone.
@@ -203,7 +205,7 @@ def _with_weights(values: Sequence[plan.Value], ops: Sequence[OpRecord]) -> tupl
             value = op.outputs[0]
             changed[value] = replace(
                 values[value],
-                sending_seconds=None,
+                sending_seconds=sending_seconds,
                 weight=firsts.setdefault(name, value),
                 is_pageable=not part.copy.is_pinned,
                 shares_resident=backend_of(part.copy.link.device).reads_in_place

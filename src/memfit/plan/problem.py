@@ -47,7 +47,7 @@ class Value:
     like: int | None = None
     """An earlier value whose form and drops it shares, as when one compiled block runs twice."""
     sending_seconds: float | None = None
-    """What starting its copy to the host adds, and again the copy back. None if it can't leave."""
+    """What starting one copy of it over the link adds. None if it never crosses the link."""
     weight: int | None = None
     """If its op fetches it from an offloaded weight: the first value that is fetched from there."""
     is_pageable: bool = False

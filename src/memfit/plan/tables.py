@@ -152,6 +152,7 @@ def tabulate(problem: Problem) -> Tables:
         weight = NO_WEIGHT if value.weight is None else value.weight
         places = producer, value.released, like, weight
         can_leave = link.host_bytes > 0 and value.sending_seconds is not None and not value.survives
+        can_leave &= value.weight is None
         sending = value.sending_seconds or 0.0
         on_host = can_leave, value.is_pageable, value.shares_resident
         values.append((*sizes, *costs, sending, *places, *flags, *on_host))

@@ -92,6 +92,8 @@ def _add_fetch(
     # One copy of a thing is under way at a time.
     earliest, scratch.states[origin].last_fetch = scratch.states[origin].last_fetch + 1, use
     unhidden = INTERFERENCE * value.bytes * tables.link.seconds_per_byte
+    if value.weight != NO_WEIGHT:  # the schedule has counted any other's
+        unhidden += value.sending_seconds
     return _add(tables, scratch, count, v, column, earliest, use), unhidden
 
 

@@ -21,8 +21,9 @@ from memfit.training.entries import Entries, MethodEntry
 from memfit.training.owners import REDUCE, Bound, CopyHook, Owner, rebind
 from memfit.training.ways_in import methods_of, parts_of
 
-PICKLE_VERSION, CALLABLE_PICKLE_VERSION = 2, 1
-"""A model's version 2 also lists the submodules and methods that are covered."""
+PICKLE_VERSION, CALLABLE_PICKLE_VERSION = 2, 2
+"""A model's version 2 also lists the submodules and methods that are covered. In both, the
+settings of version 2 may include `offload` and `host_memory`."""
 MARK = "__memfit__"
 
 
