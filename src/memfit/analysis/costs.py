@@ -26,6 +26,7 @@ from memfit.analysis.operands import Operands
 from memfit.device import backend_of
 from memfit.layout import Layout, zeros
 from memfit.ops import op_info
+from memfit.ops.backward_nodes import Expected, expected_by, run_formula
 from memfit.ops.kinds import MASK_DTYPES
 from memfit.ops.scratch import (
     Contents,
@@ -42,7 +43,6 @@ from memfit.tape.records import OpRecord, TensorRef, ValueRecord
 from memfit.tape.replay import replay
 
 Result = TypeVar("Result")
-Expected = tuple[tuple[int, ...], torch.dtype] | None
 
 
 class Flow(NamedTuple):
@@ -359,21 +359,10 @@ def run_node(
     try:
         for handle, ref in refs.items():
             handle.ready = storages[ref.value]
-        results = node(*gradients)
+        return run_formula(node, gradients, expected)
     finally:
         for handle in refs:
             handle.ready = None
-    results = list(results) if isinstance(results, tuple) else [results]
-    for position, form in enumerate(expected):
-        results[position] = _as_expected(results[position], form)
-    return list(results)
-
-
-def expected_by(node: Any) -> tuple[Expected, ...]:
-    return tuple(
-        None if successor is None else _torch.gradient_expected(successor, position)
-        for successor, position in node.next_functions
-    )
 
 
 def _read_by(op: OpRecord) -> list[TensorRef]:
@@ -400,15 +389,6 @@ def _hashable(arg: Any) -> Hashable:
     if isinstance(arg, (list, tuple)):
         return tuple(map(_hashable, arg))
     return None if arg.__hash__ is None or type(arg) is torch.Generator else arg
-
-
-def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
-    """What the engine does to a node's result: undo broadcasting, and convert the dtype."""
-    if gradient is None or form is None:
-        return None
-    size, dtype = form
-    gradient = gradient if gradient.shape == size else gradient.sum_to_size(size)
-    return gradient if gradient.dtype == dtype else gradient.to(dtype)
 
 
 def flows_of(

@@ -18,6 +18,7 @@ from memfit.ops.work import flops
 from memfit.tape.records import OpRecord
 from memfit.tiling.boxes import shape_of
 from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Slice, Step
+from memfit.tiling.indexing import Join
 from memfit.tiling.program import TILED, Arguments, arguments_for, sweep_of
 from memfit.tiling.sweep import Sweep, allocate
 
@@ -87,7 +88,7 @@ def measured_sweep(
 
     leaves, arguments = arguments_for(sweep.roots, region, 0)
     key = arguments, sweep.share, tuple(Layout.of(tensors[leaf]) for leaf in leaves)
-    tile = int(sweep.share * sweep.widest.nbytes)
+    tile = sweep.tile_bytes
     if cost := costs.bench.cost(key, prepare, device):
         cost = cost._replace(seconds=cost.seconds * sweep.rounds / len(rounds))
     else:
@@ -95,7 +96,7 @@ def measured_sweep(
         cost = Cost(len(sweep.steps) * seconds, (len(sweep.steps) + 1) * tile)
     # A tile in the middle may lie across two sequences, and be put together from padded pieces.
     merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
-    pieces = merges * (1 + any(isinstance(step, Pad) for step in sweep.steps))
+    pieces = merges * (1 + any(isinstance(step, Pad | Join) for step in sweep.steps))
     # It may also lie across cells. Each grid then holds one beside the tile that is put together.
     is_shifted = merges or any(isinstance(step, Pad | Slice) for step in sweep.steps)
     pieces += is_shifted * len(sweep.grids)
@@ -111,7 +112,7 @@ def measured_sweep(
 def _counted_as_tiles(nbytes: int, sweep: Sweep, costs: Costs) -> int:
     """A workspace of small blocks has none that the allocator could leave unsplit."""
     sums = [step.layout.nbytes for step in sweep.steps if isinstance(step, Reduction)]
-    device, largest = sweep.widest.device, max([sweep.share * sweep.widest.nbytes, *sums])
+    device, largest = sweep.widest.device, max([sweep.tile_bytes, *sums])
     is_small = 2 * largest <= backend_of(device).unsplit_bytes  # a tile may be cast to float32
     return allocated_bytes(nbytes, device) if is_small else costs.counted(nbytes, device)
 

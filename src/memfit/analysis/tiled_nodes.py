@@ -16,12 +16,13 @@ from torch import Tensor, UntypedStorage
 from memfit import _torch
 from memfit._torch.dispatcher import without_modes
 from memfit.analysis.bench import Cost
-from memfit.analysis.costs import Costs, expected_by, refs_of, run_node
+from memfit.analysis.costs import Costs, refs_of, run_node
 from memfit.analysis.sweeps import Tiled, measured_sweep
 from memfit.layout import Layout
+from memfit.ops.backward_nodes import expected_by
 from memfit.runtime.handles import Handle, Passthrough, parts_in
 from memfit.tiling.expressions import Expression, Leaf, Step, walk
-from memfit.tiling.nodes import TiledNode, private_alias, settle, tiled_node
+from memfit.tiling.nodes import Gradients, TiledNode, private_alias, settle, tiled_node
 from memfit.tiling.region import Region, can_overwrite
 from memfit.tiling.saves import DeferredSave
 from memfit.tiling.snapshots import can_be_shared, copied
@@ -108,18 +109,12 @@ class TiledNodes:
         real, parts = tiled_node(node), parts_in(node)
         assert real
         tiled = TiledNode(_DryRegion(real.region, self._asked), real.wide, real.accepts)
-        refs, saves = refs_of(parts), deferred_saves_in(node)
-        storages = self.costs.operands.shared_storages(list(refs.values()), self._scratch)
+        saves = deferred_saves_in(node)
+        storages = self._storages_for(node)
         saved = _held_by(gradients) | {id(storage): value for value, storage in storages.items()}
         overwritten = []
         outside = [part.tensor for part in parts if isinstance(part, Passthrough)]
         saved |= {id(t.untyped_storage()): None for t in outside if _torch.is_ordinary(t)}
-
-        def operand(part: Handle | Passthrough) -> Tensor:
-            if isinstance(part, Passthrough):
-                return part.tensor
-            value, layout, offset = refs[part]
-            return private_alias(layout.view(storages[value], offset))
 
         def is_dead(tensor: Tensor) -> bool:
             storage = tensor.untyped_storage()
@@ -128,21 +123,41 @@ class TiledNodes:
             return bool(overwritten)
 
         def formula() -> list[Tensor | None]:
-            try:
-                for save in saves:
-                    region = _DryRegion(save.region, self._asked)
-                    save.unpacked = save.view_on([*map(operand, save.parts)], region, real.wide)
-                entered = tiled.enter(gradients) or ()
-                results = run_node(node, entered, refs, storages, expected_by(node))
-            finally:
-                for save in saves:
-                    save.unpacked = None
-            return [*settle(node, results, entered, is_dead)]
+            entered = tiled.enter(gradients) or ()
+            results = self._run_formula(node, entered, tiled)
+            return [*settle(node, results, entered, is_dead, self._run_formula)]
 
         self._known.update(walk(*(save.expression for save in saves)))
         cost = self.costs.bench.once(formula, real.region.device)
         self._seconds = cost.seconds
         return Returned(cost.description, saved, cost.footprint, sum(overwritten))
+
+    def _storages_for(self, node: Any) -> dict[int, UntypedStorage]:
+        refs = refs_of(parts_in(node))
+        return self.costs.operands.shared_storages(list(refs.values()), self._scratch)
+
+    def _run_formula(self, node: Any, gradients: Gradients, tiled: TiledNode) -> Gradients:
+        refs, saves, storages = (
+            refs_of(parts_in(node)),
+            deferred_saves_in(node),
+            self._storages_for(node),
+        )
+
+        def operand(part: Handle | Passthrough) -> Tensor:
+            if isinstance(part, Passthrough):
+                return part.tensor
+            value, layout, offset = refs[part]
+            return private_alias(layout.view(storages[value], offset))
+
+        try:
+            for save in saves:
+                is_early = not isinstance(tiled.region, _DryRegion)
+                region = tiled.region if is_early else _DryRegion(save.region, self._asked)
+                save.unpacked = save.view_on([*map(operand, save.parts)], region, tiled.wide)
+            return run_node(node, gradients, refs, storages, expected_by(node))
+        finally:
+            for save in saves:
+                save.unpacked = None
 
     def sweeps(self, node: Any) -> tuple[Cost, tuple[Tiled, ...]]:
         """Those asked for since the last time, which is when the results are to be let go of."""

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit.analysis.bench import Kernel
-from memfit.analysis.costs import Costs, Effect, expected_by, flows_of, run_node
+from memfit.analysis.costs import Costs, Effect, flows_of, run_node
 from memfit.layout import Layout
 from memfit.ops import op_info
+from memfit.ops.backward_nodes import expected_by
 from memfit.ops.scratch import Contents, contents_to_try, is_floating
 from memfit.tape.records import OpRecord
 from memfit.tape.replay import replay, replaying

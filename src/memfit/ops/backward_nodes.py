@@ -6,10 +6,16 @@ A *slot* is a node's name for a tensor that it saves: "self" for `_saved_self`.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from memfit import _torch
 
+Expected = tuple[tuple[int, ...], torch.dtype] | None
+"""The size and dtype that the engine gives a gradient."""
 # A factor of a product is read for the gradient of the other factor, by its place among the inputs.
 _FACTORS = {
     f"{node}Backward0": slots
@@ -40,3 +46,28 @@ def successors_served(node: Any, slot: str) -> list[Any]:
     # A bias needs no tensor, and under fixed statistics neither does the input.
     is_fixed = "training" in _torch.setting_names(node) and not _torch.setting_of(node, "training")
     return successors[is_fixed:2]
+
+
+def expected_by(node: Any) -> tuple[Expected, ...]:
+    return tuple(
+        None if successor is None else _torch.gradient_expected(successor, position)
+        for successor, position in node.next_functions
+    )
+
+
+def run_formula(
+    node: Any, gradients: Sequence[Tensor | None], expected: Sequence[Expected]
+) -> list[Tensor | None]:
+    """Outside the engine. No hook runs, and the node keeps what it has saved."""
+    results = node(*gradients)
+    results = results if isinstance(results, tuple) else (results,)
+    return list(map(_as_expected, results, expected))
+
+
+def _as_expected(gradient: Tensor | None, form: Expected) -> Tensor | None:
+    """What the engine does to a node's result: undo broadcasting, and convert the dtype."""
+    if gradient is None or form is None:
+        return None
+    size, dtype = form
+    gradient = gradient if gradient.shape == size else gradient.sum_to_size(size)
+    return gradient if gradient.dtype == dtype else gradient.to(dtype)

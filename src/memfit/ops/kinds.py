@@ -26,8 +26,8 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
     }
 
 
-OWN_OPS = frozenset({"memfit::tiled", "memfit::fetch", "memfit::fetch_rows"})
-"""A chain of ATen's ops run tile by tile, and a weight's copy. They are trusted as ATen's are."""
+OWN_OPS = {f"memfit::{name}" for name in names("tiled sorted_rows fetch fetch_rows")}
+"""Those of tiles and of offloaded weights. They are trusted as ATen's are."""
 
 # Storage and layout
 

@@ -92,6 +92,7 @@ class CallState:
         self.operand_guards: set[WriteGuard] = set()
 
         self.first_tiled_step = 0
+        self.tile_obstacles: dict[int, str] = {}
 
         # The regions of `checkpoint` that are seen through
         self.region: Region | None = None

@@ -41,15 +41,15 @@ def part_of(tensor: Tensor, box: Box, within: Box | None = None) -> Tensor:
 def tiles_of(layout: Layout, dims: Collection[int], share: float) -> list[Box]:
     """Boxes of about this share of a tensor each, cut along these dimensions in memory order."""
     order = sorted(dims, key=lambda dim: (layout.stride[dim], -dim))
-    units = round(share * math.prod(layout.size[dim] for dim in order))
+    left = share * math.prod(layout.size[dim] for dim in order)
     parts = {}
     for dim in order:
-        size = layout.size[dim]
+        size, units = layout.size[dim], round(left)
         length = size if units >= size else max(units - units % ALIGNMENT or units, 1)
         # A kernel may take another route for a single row, so that joins the tile before it.
         starts = range(0, size - (length >= ALIGNMENT), length)
         parts[dim] = list(map(range, starts, [*starts[1:], size]))
-        units //= size
+        left /= size
     order.reverse()
     choices = itertools.product(*(parts[dim] for dim in order))
     cuts = (dict(zip(order, choice, strict=True)) for choice in choices)

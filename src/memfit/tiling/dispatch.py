@@ -2,6 +2,7 @@
 
     a view                                   gives another view of the same storage
     an op by rows, with as large a result    gives another deferred value, and nothing runs
+    a layer that is narrow beside its rows   the same
     one with a smaller result, a product     runs in a sweep, now or when its node's formula ends
     any other                                gets the whole tensor
 
@@ -11,6 +12,7 @@ Real ops that are run from here reach the recorder as usual.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,14 +24,21 @@ from memfit.layout import Layout
 from memfit.ops import WRITES, kinds
 from memfit.ops.cuts import family_of, keeps_bits
 from memfit.ops.overloads import functional_overload
-from memfit.tiling.expressions import Call, Expression, Leaf, Reduction, Step, walk
-from memfit.tiling.steps import results_of, steps_for
+from memfit.tiling import masks
+from memfit.tiling.expressions import Call, Expression, Leaf, Reduction, Step, Zeros
+from memfit.tiling.gradient_sums import is_linear_in, is_sum, joined, terms_of
+from memfit.tiling.indexing import Join, Scatter, SortedRows
+from memfit.tiling.steps import SCATTERS, results_of, steps_for
 from memfit.tiling.values import DeferredStorage, DeferredView, leaves_of, materialize
 
 if TYPE_CHECKING:
     from memfit.tiling.region import Region
 
 aten = torch.ops.aten
+WIDER = 2
+"""A result is wide if it is so many times its operand."""
+MANY_ROWS = 16
+"""For each of a weight's columns. With fewer, reading the weights for each tile is too dear."""
 MOST_STEPS, MOST_WHOLE_LEAVES = 48, 2
 """Beyond these a value is stored after all, or a residual stream would hold all its past."""
 _SPLITS = kinds.names("split split_with_sizes unsafe_split unsafe_split_with_sizes unbind")
@@ -90,17 +99,32 @@ class _Dispatch:
         materialize(view.storage for view in self.given if view.storage.is_pending)
         if any(role in WRITES for role in info.roles.values()):
             self._tell_savers()
-            return first if self._write_deferred() else self._write_whole()
+            is_done = self._write_deferred() or self._write_scattered()
+            return first if is_done else self._write_whole()
         if family_of(info) == "nll_loss_forward" and (loss := self._loss()):
             return loss
         if family_of(info) == "nll_loss_backward":
             self._skip_input()
-        if info.name == "cat" and self.wide and (joined := self._joined()) is not None:
-            return self._wrapped(joined)
+        if not self.region.exact and (result := self._in_another_way()) is not None:
+            return result
         results = self._in_tiles(self.call)
         if not results:
+            self._note_obstacle()
             return self._wrapped(self.call.mapped(DeferredView.read, DeferredView).run())
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_another_way(self) -> Any:
+        """None unless the op is better written as others."""
+        if self.info.name in kinds.MATRIX_PRODUCTS and (call := self._with_small_factors_whole()):
+            is_real = not any(isinstance(item, DeferredView) for item in call.items())
+            return call.run() if is_real else dispatch(call)
+        result = self._term_by_term() if self.wide else None
+        return masks.rewritten(self.call, dispatch) if result is None else result
+
+    def _note_obstacle(self) -> None:
+        for view in self.given:
+            if view.is_deferred and self.region.living is not None:
+                self.region.obstacles.setdefault(view.storage.expression.numel, self.info.name)
 
     def _in_tiles(self, call: Call) -> list[Any]:
         """Nothing if it has to run whole."""
@@ -116,32 +140,66 @@ class _Dispatch:
         if self.region.exact and not is_exact:
             # In one piece it can still be written over its operand.
             may_wait = not deferred and call.info.is_pointwise and step.numel >= self.wide
-            return [self._deferred(step, tensors, is_pending=True)] * may_wait * (len(steps) == 1)
+            if may_wait and len(steps) == 1:
+                return [self._deferred(step, tensors, is_pending=True)]
+            return []
+        # That of two gradients of one tensor.
+        if is_sum(step) and self.region.living is None and not torch.is_grad_enabled():
+            steps[0] = step = joined(step)
+            if not step.cuttable and _is_short(step, self.region):
+                return [self._deferred(step, tensors)]
         if not (step.cuttable or isinstance(step, Reduction)):
             return []
         if not deferred and (len(steps) > 1 or step.numel < self.wide):
             return []
-        is_product = bool(deferred) and call.info.name in kinds.MATRIX_PRODUCTS
-        stays = step.cuttable and step.numel >= widest and not is_product and _is_short(step)
+        stays = self._stays(call, step, widest)
         if len(steps) == 1 and (stays or self.wide):
             return [self._deferred(step, tensors, is_pending=not stays)]
         return [self._wrapped(result) for result in self.region.evaluate(steps, tensors)]
 
-    def _joined(self) -> Tensor | None:
-        """The gradient of a split, made one part at a time so that they are never all there."""
-        parts, dim = self.call.args[0], self.call.named.get("dim") or 0
-        if len(self.given) != len(parts) or not all(part.is_deferred for part in parts):
+    def _stays(self, call: Call, step: Step, widest: int) -> bool:
+        """Whether a result is deferred too. `widest` counts the largest deferred operand."""
+        if not (step.cuttable and _is_short(step, self.region)):
+            return False
+        if widest and call.info.name in kinds.MATRIX_PRODUCTS:
+            return _continues_a_chain(call.args[-2:])
+        return step.numel >= widest or isinstance(step, SortedRows)
+
+    def _term_by_term(self) -> Any:
+        """None unless it is linear in a sum of gradients that can't be cut."""
+        for view in self.given:
+            if (terms := terms_of(view)) and is_linear_in(self.call, view):
+                calls = [self.call.replacing(view, term) for term in terms]
+                return dispatch(Call(aten.add.Tensor, tuple(map(dispatch, calls)), {}))
+        return None
+
+    def _with_small_factors_whole(self) -> Call | None:
+        """Attention's scores are to be deferred, and not the queries and keys that make them."""
+        factors = self.call.args[-2:]
+        sizes = [_size_of(factor) for factor in factors]
+        if any(len(size) < 2 for size in sizes) or _continues_a_chain(factors):
             return None
-        symbolic = self.call.mapped(lambda view: Leaf(view.layout), DeferredView)
-        results = results_of(symbolic)
-        if not (results and all(isinstance(part.expression, Step) for part in parts)):
-            return None
-        size, stride, dtype, *_ = results[0][0]
-        joined = torch.empty_strided(size, stride, dtype=dtype, device=self.region.device)
-        places = joined.split([part.layout.size[dim] for part in parts], dim)
-        for place, part in zip(places, parts, strict=True):
-            place.copy_(self.region.evaluate([part.expression], part.storage.tensors)[0])
-        return joined
+        largest = max(math.prod((*sizes[0][:-1], sizes[1][-1])), *map(math.prod, sizes))
+        call = self.call
+        for factor, size in zip(factors, sizes, strict=True):
+            is_deferred = isinstance(factor, DeferredView) and factor.is_deferred
+            if is_deferred and WIDER * math.prod(size) <= largest:
+                call = call.replacing(factor, self._wrapped(factor.read()))
+        return None if call is self.call else call
+
+    def _write_scattered(self) -> bool:
+        """An in-place scatter into a real tensor."""
+        target, func = self.call.args[0], functional_overload(self.info)
+        if func is None or self.info.base_name not in SCATTERS or self.region.exact:
+            return False
+        if isinstance(target, DeferredView):
+            return False
+        tensors: dict[Leaf, Tensor] = {}
+        steps = _steps(self.call._replace(func=func), self.region, tensors)
+        if not (steps and isinstance(steps[0], Scatter)):
+            return False
+        target.copy_(self.region.evaluate(steps, tensors)[0])
+        return True
 
     def _deferred(
         self, step: Step, tensors: dict[Leaf, Tensor], is_pending: bool = False
@@ -234,7 +292,7 @@ class _Dispatch:
             steps = steps_for(Call(aten.view.default, (steps[0], size), {}), self.region.device)
         if not (steps and steps[0].layout == storage.expression.layout and steps[0].cuttable):
             return False
-        if not _is_short(steps[0]):
+        if not _is_short(steps[0], self.region):
             return False
         storage.expression = steps[0]
         storage.tensors = {leaf: tensors[leaf] for leaf in leaves_of(steps[0])}
@@ -242,6 +300,7 @@ class _Dispatch:
         return True
 
     def _write_whole(self) -> Any:
+        self._note_obstacle()
         wholes = {view: view.whole() for view in self.given}
         for view in self._written():
             view.storage.is_written_whole = True
@@ -322,7 +381,31 @@ def _parts_of(call: Call, layout: Layout) -> list[Call]:
     return parts
 
 
-def _is_short(step: Step) -> bool:
-    expressions = walk(step)
-    whole = {e for e in expressions if isinstance(e, Leaf) and e.size == step.size}
-    return len(expressions) <= MOST_STEPS and len(whole) <= MOST_WHOLE_LEAVES
+def _size_of(tensor: Tensor | DeferredView) -> tuple[int, ...]:
+    return tuple(tensor.shape if isinstance(tensor, Tensor) else tensor.layout.size)
+
+
+def _continues_a_chain(factors: Sequence[Tensor | DeferredView]) -> bool:
+    """Whether it is deferred rows times a weight, which is tiny beside them and about square."""
+    rows, weight = factors
+    if not (isinstance(rows, DeferredView) and rows.is_deferred and len(rows.layout.size) == 2):
+        return False
+    (count, depth), width = rows.layout.size, _size_of(weight)[-1]
+    is_real = isinstance(weight, Tensor) or not weight.is_deferred
+    return is_real and count >= MANY_ROWS * max(depth, width) and WIDER * width >= depth
+
+
+def _is_short(step: Step, region: Region) -> bool:
+    """For one tile, which lies in few of a join's parts."""
+    seen: set[Expression] = set()
+    pending: list[Expression] = [step]
+    while pending:
+        if (expression := pending.pop()) in seen:
+            continue
+        seen.add(expression)
+        operands = [each for each in expression.operands if not isinstance(each, Zeros)]
+        pending += operands[:2] if isinstance(expression, Join) else operands
+    whole = {each for each in seen if isinstance(each, Leaf) and each.size == step.size}
+    # A gradient has the forward steps in it, and about twice as many of its own.
+    most = MOST_STEPS * (1 if region.living is not None else 4)
+    return len(seen) <= most and len(whole) <= MOST_WHOLE_LEAVES

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from memfit.layout import Layout
 from memfit.ops import OpInfo, op_info
-from memfit.ops.cuts import operand_dims
+from memfit.ops.cuts import Needs, operand_dims
 from memfit.ops.info import defaults_of
 from memfit.tiling.boxes import Box, all_of, part_of, reshape_groups, reshaped, shape_of
 
@@ -75,6 +75,9 @@ class Call(NamedTuple):
         args = tuple([_mapped(arg, change, kind) for arg in self.args])
         return Call(self.func, args, {key: _mapped(arg, change, kind) for key, arg in kwargs})
 
+    def replacing(self, old: Any, new: Any) -> Call:
+        return self.mapped(lambda arg: new if arg is old else arg, type(old))
+
     def run(self) -> Any:
         return self.info.kernel(*self.args, **self.kwargs)
 
@@ -100,13 +103,16 @@ class Cut(Step):
     """An op that runs as it is on parts of its operands, by its rule in `ops/cuts.py`."""
 
     def _set_up(self) -> None:
-        info, named, shapes = self.call.info, self.call.named, [e.size for e in self.operands]
         self.needs = {}
         for dim, size in enumerate(self.size):
-            needs = operand_dims(info, named, shapes, self.size, dim) if size > 1 else None
+            needs = self._operand_dims(dim) if size > 1 else None
             if needs is not None and all(map(self._can_give, self.operands, needs)):
                 self.needs[dim] = needs
         self._cut_along(self.needs)
+
+    def _operand_dims(self, dim: int) -> Needs:
+        shapes = [operand.size for operand in self.operands]
+        return operand_dims(self.call.info, self.call.named, shapes, self.size, dim)
 
     def _can_give(self, operand: Expression, dim: int | None) -> bool:
         if dim is None:  # each tile computes it anew
@@ -123,6 +129,20 @@ class Cut(Step):
         result = self.call.mapped(lambda operand: fetch(operand, tuple(next(remaining)))).run()
         tile: Tensor = result if isinstance(result, Tensor) else result[self.output]
         return tile
+
+
+class FirstProduct(Cut):
+    """Of two real tensors. It can also go by columns, as a loss over those asks for."""
+
+    def _operand_dims(self, dim: int) -> Needs:
+        if dim < len(self.size) - 1:
+            return super()._operand_dims(dim)
+        added = [each.size for each in self.operands[:-2]]
+        return (
+            *[len(size) - 1 if size[-1:] == self.size[-1:] else None for size in added],
+            None,
+            dim,
+        )
 
 
 class Reshape(Step):
@@ -241,7 +261,7 @@ class Product(Reduction):
         return max(self.operands, key=lambda operand: (isinstance(operand, Step), operand.numel))
 
 
-def walk(*roots: Expression) -> list[Expression]:
+def walk(*roots: Expression, skipping: Container[Expression] = ()) -> list[Expression]:
     """All that they consist of, each after its operands."""
     found: dict[Expression, None] = {}
     pending = [(root, False) for root in reversed(roots)]
@@ -249,7 +269,7 @@ def walk(*roots: Expression) -> list[Expression]:
         expression, is_ready = pending.pop()
         if is_ready:
             found[expression] = None
-        elif expression not in found:
+        elif expression not in found and expression not in skipping:
             pending += [(expression, True), *((each, False) for each in expression.operands[::-1])]
     return list(found)
 

@@ -14,6 +14,7 @@ With `create_graph=True` the hooks do nothing, and the formulas get whole tensor
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,8 +24,11 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit._torch.subclasses import is_batched
+from memfit.ops.backward_nodes import expected_by, run_formula
+from memfit.runtime.handles import Composite
 from memfit.tape import writes
 from memfit.tiling.expressions import Cut, Expression, Leaf, Reshape, walk
+from memfit.tiling.foresight import Foreseen, Signatures, UnforeseeableError
 from memfit.tiling.tensor import Deferred
 from memfit.tiling.values import DeferredStorage, DeferredView, materialize
 
@@ -32,6 +36,11 @@ if TYPE_CHECKING:
     from memfit.tiling.region import Region
 
 Gradients = Sequence[Tensor | None]
+RunEarly = Callable[[Any, Gradients, "TiledNode"], Gradients]
+"""Runs a node's formula before its turn, with its deferred saves in another region."""
+Ahead = tuple["TiledNode", DeferredStorage]
+FORESEEN_SHARE = 4
+"""Results that are made before their time may take this part of the deferred value."""
 _KEY, _PRIVATE = "memfit.tiles", "_memfit_private"
 _HOPS = 3
 """More than the nodes, such as a transposition's, between a product and its weight."""
@@ -44,6 +53,9 @@ class TiledNode:
     """How many elements its deferred value has."""
     accepts: bool
     """Whether that is its op's result, so that its gradient may come deferred."""
+    senders: int = 0
+    """How many of its gradients come from nodes with these hooks."""
+    foreseen: Foreseen | None = None
 
     def enter(self, gradients: Gradients) -> Gradients | None:
         if torch.is_grad_enabled():
@@ -53,7 +65,7 @@ class TiledNode:
     def leave(self, results: Gradients, gradients: Gradients) -> Gradients | None:
         if torch.is_grad_enabled():
             return None
-        return settle(_torch.running_node(), results, gradients, _is_dead)
+        return settle(_torch.running_node(), results, gradients, _is_dead, _run_early)
 
     def _wrapped(self, gradient: Tensor | None) -> Tensor | None:
         if isinstance(gradient, Deferred):
@@ -72,6 +84,9 @@ def hook(node: Any, region: Region, wide: int, accepts: bool) -> None:
         tiled.accepts |= accepts
         return
     tiled = node.metadata[_KEY] = TiledNode(region, wide, accepts)
+    for successor, _ in node.next_functions:
+        if following := tiled_node(successor):
+            following.senders += 1
     node.register_prehook(tiled.enter)
     node.register_hook(tiled.leave)
 
@@ -88,19 +103,23 @@ def private_alias(tensor: Tensor) -> Tensor:
 
 
 def settle(
-    node: Any, results: Gradients, gradients: Gradients, is_dead: Callable[[Tensor], bool]
+    node: Any,
+    results: Gradients,
+    gradients: Gradients,
+    is_dead: Callable[[Tensor], bool],
+    run_early: RunEarly,
 ) -> Gradients:
     """A node's results as the next nodes get them. `is_dead` allows overwriting a tensor."""
-    views = [each.view_of_storage if isinstance(each, Deferred) else None for each in results]
-    leaving = [
-        view
-        for view, (successor, _) in zip(views, node.next_functions, strict=True)
-        if view and (view.storage.is_pending or not _accepts(successor))
-    ]
+    views, leaving, tiled = _views_of(results), _leaving(node, results), tiled_node(node)
+    if tiled and tiled.foreseen:
+        for storage in leaving:
+            tiled.foreseen.fill(storage)
+        tiled.foreseen = None
     into = None
     if len(leaving) == sum(each is not None for each in results) == 1:
-        into = next(filter(is_dead, _overwritable(leaving[0].storage)), None)
-    materialize((view.storage for view in leaving), into)
+        into = next(filter(is_dead, _overwritable(leaving[0])), None)
+    leaving = [storage for storage in leaving if storage.whole is None]
+    _sweep(leaving, _look_ahead(node, results, leaving, run_early) if leaving else [], into)
     for gradient in (*gradients, *results):
         if isinstance(gradient, Deferred):
             _hand_on(gradient.view_of_storage.storage)
@@ -109,6 +128,77 @@ def settle(
             _protect_weights(view.storage, successor)
     pairs = zip(views, results, strict=True)
     return tuple([view.whole() if view and not view.is_deferred else each for view, each in pairs])
+
+
+def _views_of(results: Gradients) -> list[DeferredView | None]:
+    return [each.view_of_storage if isinstance(each, Deferred) else None for each in results]
+
+
+def _leaving(node: Any, results: Gradients) -> list[DeferredStorage]:
+    """The results that have to be real."""
+    pairs = zip(_views_of(results), node.next_functions, strict=True)
+    return [v.storage for v, (to, _) in pairs if v and (v.storage.is_pending or not _accepts(to))]
+
+
+def _sweep(own: list[DeferredStorage], ahead: list[Ahead], into: Tensor | None) -> None:
+    signatures = Signatures()
+    numbers = [signatures.of(storage) for _, storage in ahead]
+    materialize([*own, *(storage for _, storage in ahead)], into)
+    for (tiled, storage), number in zip(ahead, numbers, strict=True):
+        tiled.foreseen = tiled.foreseen or Foreseen(signatures, {})
+        assert storage.whole is not None
+        tiled.foreseen.results[number] = storage.whole
+
+
+def _look_ahead(
+    node: Any, results: Gradients, own: list[DeferredStorage], run_early: RunEarly
+) -> list[Ahead]:
+    """What the nodes after this one will sweep for, as far as all their gradients come from it."""
+    if own[0].region.exact:
+        return []
+    region, found = own[0].region.for_looking_ahead(), list[Ahead]()
+    room = max(step.layout.nbytes for step in walk(own[0].expression)) // FORESEEN_SHARE
+    inboxes: defaultdict[Any, list[tuple[int, Tensor]]] = defaultdict(list)
+    while True:
+        for view, (successor, place) in zip(_views_of(results), node.next_functions, strict=True):
+            if view and view.is_deferred and not view.storage.is_pending and _accepts(successor):
+                inboxes[successor].append((place, _copy_in(region, view)))
+        complete = (n for n, box in inboxes.items() if len(box) == tiled_node(n).senders)  # type: ignore[union-attr]
+        if (node := max(complete, key=_torch.sequence_number, default=None)) is None:
+            return found
+        gradients: list[Any] = [None] * _torch.gradient_count(node)
+        tiled = tiled_node(node)
+        assert tiled
+        try:
+            for place, gradient in inboxes.pop(node):
+                earlier = gradients[place]
+                gradients[place] = gradient if earlier is None else earlier + gradient
+            early = TiledNode(region, tiled.wide, tiled.accepts)
+            results = run_early(node, early.enter(gradients) or (), early)
+        except (UnforeseeableError, RuntimeError):  # a real error comes again in the node's turn
+            return found
+        leaving = [each for each in _leaving(node, results) if each.whole is None]
+        room -= sum(each.expression.layout.nbytes for each in leaving)
+        if room < 0 or tiled.foreseen:
+            return found
+        found += [(tiled, storage) for storage in leaving]
+
+
+def _copy_in(region: Region, view: DeferredView) -> Tensor:
+    own = DeferredStorage(region, view.storage.expression, dict(view.storage.tensors))
+    return Deferred.of(DeferredView(own, view.views, view.layout, view.offset))
+
+
+def _run_early(node: Any, gradients: Gradients, early: TiledNode) -> Gradients:
+    saves = [packed for packed in _torch.all_packed(node) if isinstance(packed, Composite)]
+    earlier = [save.unpacked for save in saves]  # type: ignore[attr-defined]
+    try:
+        for save in saves:
+            save.lend(early.region, early.wide)  # type: ignore[attr-defined]
+        return run_formula(node, gradients, expected_by(node))
+    finally:
+        for save, view in zip(saves, earlier, strict=True):
+            save.unpacked = view  # type: ignore[attr-defined]
 
 
 def _accepts(node: Any) -> bool:

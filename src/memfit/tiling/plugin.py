@@ -40,6 +40,7 @@ class TilingPlugin:
         assert self._tiler
         hooks.state.tiling = self._tiler.finish()
         hooks.state.first_tiled_step = self._tiler.first_step
+        hooks.state.tile_obstacles = self._tiler.obstacles()
 
     def close(self) -> None:
         if self._tiler:

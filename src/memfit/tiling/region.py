@@ -15,6 +15,7 @@ from memfit.ops.overloads import writing_overload
 from memfit.tape import marks
 from memfit.tiling import nodes, operands
 from memfit.tiling.expressions import Leaf, Step
+from memfit.tiling.foresight import UnforeseeableError
 from memfit.tiling.program import TILED, arguments_for, run_sweep
 from memfit.tiling.snapshots import snapshot
 from memfit.tiling.sweep import Sweep
@@ -27,6 +28,8 @@ class Region:
         self.living: weakref.WeakKeyDictionary[DeferredStorage, None] | None
         self.living = weakref.WeakKeyDictionary()
         """Its values in order, for as long as the forward pass runs and all writes are seen."""
+        self.obstacles: dict[int, str] = {}
+        """By their number of elements, the values that an op of this name has needed whole."""
 
     def track(self, storage: DeferredStorage) -> None:
         if self.living is not None:
@@ -47,6 +50,9 @@ class Region:
             with _torch.without_dispatch_modes(), _torch.sharing_versions():
                 return tensor.view(tensor.shape)
         return tensor
+
+    def for_looking_ahead(self) -> Region:
+        return _ForeseenRegion(self.name, self.scale, self.exact, self.device)
 
     def snapshot(self, tensor: Tensor) -> Tensor:
         return snapshot(tensor)
@@ -70,6 +76,22 @@ class Region:
         with below_autograd():
             results: list[Tensor] = TILED([tensors[leaf] for leaf in leaves], *arguments)
         return results
+
+
+class _ForeseenRegion(Region):
+    """For formulas that run before their time. They may only build expressions."""
+
+    def __init__(self, name: str, scale: int, exact: bool, device: torch.device) -> None:
+        super().__init__(name, scale, exact, device)
+        self.living = None
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def evaluate(
+        self, roots: Sequence[Step], tensors: Mapping[Leaf, Tensor], into: Tensor | None = None
+    ) -> list[Tensor]:
+        raise UnforeseeableError
 
 
 def can_overwrite(step: Step) -> bool:

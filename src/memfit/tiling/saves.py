@@ -84,6 +84,10 @@ class DeferredSave(Composite):
         tensors = dict(zip(self.leaves, operands, strict=True))
         return DeferredView(DeferredStorage(region, self.expression, tensors, wide), *self._place)
 
+    def lend(self, region: Region, wide: int) -> None:
+        """Have `unpack` give a value in this region, until `unpacked` is cleared."""
+        self.unpacked = self.view_on([*map(self._operand, self.parts)], region, wide)
+
     def unpack(self) -> Tensor:
         tiled = tiled_node(_torch.running_node())
         if (view := self.unpacked) is None:

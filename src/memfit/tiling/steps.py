@@ -19,6 +19,7 @@ from memfit.tiling.expressions import (
     Cut,
     Expand,
     Expression,
+    FirstProduct,
     Leaf,
     Pad,
     Product,
@@ -28,6 +29,7 @@ from memfit.tiling.expressions import (
     Sum,
     Zeros,
 )
+from memfit.tiling.indexing import Join, Lookup, Scatter, SortedRows, is_lookup, is_scatter
 
 META = torch.device("meta")
 _BY_NAME: dict[str, type[Step]] = kinds.table(
@@ -37,7 +39,10 @@ _BY_NAME: dict[str, type[Step]] = kinds.table(
     ("expand", Expand),
     ("t transpose permute", Cut),
     ("zeros", Zeros),
+    ("sorted_rows", SortedRows),
 )
+LOOKUPS = kinds.names("index_select gather index")
+SCATTERS = kinds.names("scatter_add scatter_reduce index_add index_put")
 
 
 class _Operand(NamedTuple):
@@ -52,7 +57,8 @@ def has_rule(info: OpInfo) -> bool:
     if info.name in _BY_NAME:
         return True
     writes = any(role in WRITES for role in info.roles.values())
-    return not (info.is_view or writes) and rule_for(info) is not None
+    is_known = rule_for(info) is not None or info.name in LOOKUPS | SCATTERS
+    return is_known and not (info.is_view or writes)
 
 
 def steps_for(call: Call, device: torch.device) -> list[Step]:
@@ -75,15 +81,29 @@ def _kind_of(call: Call, operands: list[Expression]) -> type[Step] | None:
         return _kind_of_product(name, *operands[-2:])
     if name in ("sum", "mean") and isinstance(operands[0], Step):
         dims = named_dims(call.named.get("dim"), len(operands[0].size))
-        return Cut if operands[0].cuttable.isdisjoint(dims) else Sum
+        return Cut if _sums_within_tiles(operands[0], dims) else Sum
+    if name in ("cat", "stack"):
+        return Join if len({len(each.size) for each in operands}) == 1 else None
+    if name in LOOKUPS and is_lookup(call, operands):
+        return Lookup
+    if name in SCATTERS and is_scatter(call, operands):
+        return Scatter
     return _BY_NAME.get(name, Cut)
+
+
+def _sums_within_tiles(operand: Expression, dims: list[int]) -> bool:
+    """Tiles are cut along the longest strides first."""
+    strides = operand.layout.stride
+    others = [strides[dim] for dim in operand.cuttable.difference(dims)]
+    is_innermost = bool(others) and min(others) >= max(strides[dim] for dim in dims)
+    return is_innermost or operand.cuttable.isdisjoint(dims)
 
 
 def _kind_of_product(name: str, left: Expression, right: Expression) -> type[Step] | None:
     """It goes by rows if it can. Otherwise the tiles run along the dimension that it sums over."""
     rows, inner = len(left.size) - 2, len(left.size) - 1
     if isinstance(left, Leaf) and isinstance(right, Leaf):
-        return Cut
+        return FirstProduct
     sums_tiles = inner in left.cuttable and left.layout.stride[inner] > left.layout.stride[rows]
     if isinstance(right, Leaf) and rows in left.cuttable and not sums_tiles:
         return Cut

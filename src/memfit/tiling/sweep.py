@@ -29,11 +29,13 @@ from memfit.tiling.expressions import (
     Leaf,
     Product,
     Reduction,
+    Slice,
     Step,
     Sum,
     walk,
 )
 from memfit.tiling.grids import Grid, steps_with_grids
+from memfit.tiling.indexing import Scatter
 
 TILE_BYTES, FEWEST_TILES = 2**20, 32
 """At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
@@ -77,7 +79,9 @@ class Sweep:
         shares = {step: _share_of_cells(step, scale) for step in steps_with_grids(roots)}
         self.grids = {step: Grid(step, share) for step, share in shares.items()}
         # Where the tiles are cells, nothing has to be put together.
-        self.share = min([_share(self.widest, scale, is_inexact), *shares.values()])
+        self._read = _share_that_is_read(self.expressions, self.widest)
+        self.share = min([_share(self.widest, scale, is_inexact), *shares.values()]) / self._read
+        self.share = min(self.share, 1.0)
         self.boxes = [
             tiles_of(driver.layout, _dims_to_cut(root, driver), self.share)
             for root, driver in zip(roots, drivers, strict=True)
@@ -88,6 +92,10 @@ class Sweep:
         fusible = self.steps if is_inexact else ()
         self._fused = {s for s in fusible if is_cross_entropy_backward(s, self._readers)}
         self._fused = {s for s in self._fused if self.grids.keys().isdisjoint([s, *s.operands])}
+
+    @property
+    def tile_bytes(self) -> int:
+        return int(self.share * self._read * self.widest.nbytes)
 
     def run(self, tensors: Mapping[Leaf, Tensor], into: Tensor | None = None) -> list[Tensor]:
         """`into` takes the one result. It may be a leaf that each tile reads only in its place."""
@@ -115,6 +123,8 @@ class Sweep:
                 _add_product(root, boxes[index], fetch, result)
             elif isinstance(root, Sum):
                 _add_sum(root, boxes[index], fetch, result)
+            elif isinstance(root, Scatter):
+                root.add_to(result, boxes[index], fetch, is_first=not index)
             else:
                 part_of(result, boxes[index]).copy_(fetch(root, boxes[index]))
 
@@ -179,6 +189,19 @@ def _share(layout: Layout, scale: int, is_inexact: bool) -> float:
     return min(scale * tile / layout.nbytes, 1.0)
 
 
+def _share_that_is_read(expressions: Sequence[Expression], widest: Layout) -> float:
+    """Of the widest value. A loss of one sequence need not cut that into as many tiles as all."""
+    shares: dict[Expression, float] = {}
+    for expression in reversed(expressions):
+        share = min(shares.setdefault(expression, 1.0), 1.0)
+        if isinstance(expression, Slice) and expression.dim in expression.operands[0].cuttable:
+            share *= expression.numel / expression.operands[0].numel
+        for operand in expression.operands:
+            shares[operand] = max(shares.get(operand, 0.0), share)
+    read = (each.layout.nbytes * shares[each] for each in expressions if isinstance(each, Step))
+    return min(max(read) / widest.nbytes, 1.0)
+
+
 def _share_of_cells(step: Step, scale: int) -> float:
     """The same in any dtype, so that a value and its cast have the same cells."""
     return _share(step.layout._replace(dtype=torch.float32), scale, is_inexact=True)
@@ -198,6 +221,8 @@ def finished(root: Step, result: Tensor) -> Tensor:
 
 
 def _dims_to_cut(root: Step, driver: Expression) -> frozenset[int]:
+    if isinstance(root, Scatter):
+        return driver.cuttable & root.dims
     if isinstance(root, Product) and all(isinstance(each, Step) for each in root.operands):
         own = len(driver.size) - (2 if driver is root.operands[0] else 1)
         return driver.cuttable - {own}  # the other would be computed again for each such cut

@@ -15,9 +15,9 @@ from memfit import _torch
 from memfit._torch import dispatcher
 from memfit._torch.subclasses import without_subclass_functions, wrapper
 from memfit.tape.replay import returned_tensors
-from memfit.tiling.dispatch import dispatch
+from memfit.tiling.dispatch import defer, dispatch
 from memfit.tiling.expressions import Call
-from memfit.tiling.steps import has_rule
+from memfit.tiling.steps import SCATTERS, has_rule
 from memfit.tiling.values import DeferredView
 
 _DATA: Any = Tensor.data
@@ -82,7 +82,8 @@ class Deferred(Tensor):
             result = _as_tensors(dispatch(call.mapped(_view_of, Deferred)), given)
             needs_grad = any(isinstance(t, Tensor) and t.requires_grad for t in call.items())
             # An op that has to have whole tensors has a formula that does too. Dropout's does not.
-            has_tiles = has_rule(call.info) or call.info.is_random
+            info = call.info
+            has_tiles = has_rule(info) or info.is_random or info.base_name in SCATTERS
             is_recorded = needs_grad and torch.is_grad_enabled() and not _torch.in_backward()
             if given and has_tiles and is_recorded:
                 widest = max(given, key=_numel)
@@ -123,6 +124,16 @@ class Deferred(Tensor):
         self.view_of_storage, new.counts_writes = new, old.counts_writes
         for saver in list(old.storage.savers):
             saver.follow_rebinding(self, new)
+
+    def fill_diagonal_(self, fill_value: Any, wrap: bool = False) -> Tensor:
+        """torch's own writes to a view with odd strides, which would take the whole tensor."""
+        view = self.view_of_storage
+        if wrap or self.dim() != 2 or not view.is_deferred:
+            return super().fill_diagonal_(fill_value, wrap)
+        rows, columns = (torch.arange(size, device=self.device) for size in self.shape)
+        is_equal = Call(torch.ops.aten.eq.Tensor, (rows[:, None], columns), {})
+        mask = defer(is_equal, view.storage.region)
+        return self.masked_fill_(is_equal.run() if mask is None else Deferred.of(mask), fill_value)
 
     def _real(self) -> Tensor:
         return self.view_of_storage.whole().detach().requires_grad_(self.requires_grad)

@@ -1,7 +1,8 @@
 """The dispatch mode that decides where a value starts to be deferred. It wraps the recorder.
 
-Two kinds of op start one. A wide product does, with `exact=False`. And so does the first op inside
-`cross_entropy`, whose intermediate results no code of the user's can see.
+With `exact=False` a wide product starts one, as do a product over very many rows and a lookup that
+repeats rows. And so does the first op inside `cross_entropy`, whose intermediate results no code of
+the user's can see.
 
 A call with no plan *discovers*: it defers all that is wide, in the smallest tiles, since it has to
 keep any budget. The planner then says which kinds later calls defer, and in what tiles.
@@ -28,18 +29,20 @@ from memfit.tape.call_stack import hides_its_work
 from memfit.tape.replay import returned_tensors
 from memfit.tape.tape import Tape
 from memfit.tiling import operands
-from memfit.tiling.dispatch import defer
-from memfit.tiling.expressions import Call
+from memfit.tiling.dispatch import WIDER, defer
+from memfit.tiling.expressions import Call, Leaf
+from memfit.tiling.indexing import Lookup
 from memfit.tiling.region import Region
 from memfit.tiling.snapshots import copied, snapshot
+from memfit.tiling.steps import LOOKUPS, steps_for
 from memfit.tiling.sweep import tile_bytes
 from memfit.tiling.tensor import Deferred, hook_consumers, unhooked
 from memfit.tiling.values import DeferredStorage
 
 LEAST_BYTES = 2**20
 """No smaller tensor is worth the Python that its tiles take."""
-WIDER = 2
-"""A product is wide if its result is so many times its operand, and other products' results."""
+CHAIN_ROWS = 128
+"""With so many rows for each column of its weight, a product that is not wide starts a chain."""
 _LOSS_OPS = kinds.names("_log_softmax _to_copy")
 _CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
 _POINTWISE_NODE = re.compile(r"(Mul|Div|Neg|Tanh|Sigmoid)Backward\d")
@@ -93,7 +96,9 @@ class Widths:
         is_wide = result.nbytes >= WIDER * max(left.nbytes, self._usual_bytes)
         if not is_wide:
             self._usual_bytes = max(self._usual_bytes, result.nbytes)
-        return is_wide and self.is_large(result)
+        width, depth = result.size[-1], left.size[-1]
+        is_chain = len(left.size) == 2 and left.size[0] >= CHAIN_ROWS * width and width >= depth
+        return (is_wide or is_chain) and self.is_large(result)
 
     def is_large(self, layout: Layout) -> bool:
         return layout.nbytes >= max(self._least_bytes, 2 * tile_bytes(layout))
@@ -134,8 +139,11 @@ class Tiler(_torch.DispatchMode):
             return self._record(func, types, args, kwargs or {})
         call, info = Call(func, args, kwargs or {}), op_info(func)
         is_product = info.name in kinds.MATRIX_PRODUCTS and not self._tiling.exact
+        is_lookup = info.name in LOOKUPS and not self._tiling.exact
         is_write = any(role in WRITES for role in info.roles.values())
-        self._is_usual[id(func)] = not (is_product or is_write or info.name in _LOSS_OPS)
+        self._is_usual[id(func)] = not (
+            is_product or is_lookup or is_write or info.name in _LOSS_OPS
+        )
         if Deferred in types:
             return NotImplemented  # its own handler runs, and its real ops come here again
         result = None
@@ -143,6 +151,8 @@ class Tiler(_torch.DispatchMode):
             self._before_write(call, info)
         elif is_product and not types:
             result = self._start_product(call)
+        elif is_lookup and not types:
+            result = self._start_lookup(call)
         elif info.name in _LOSS_OPS and not types and _is_in_cross_entropy():
             result = self._start_loss(call)
         return self._record(func, types, args, call.kwargs) if result is None else result
@@ -157,6 +167,18 @@ class Tiler(_torch.DispatchMode):
         kind = kind_of_product(*layouts)
         is_new = self._widths and self._widths.is_wide(*layouts)
         return self._start(call, kind) if is_new or kind in self._scales else None
+
+    def _start_lookup(self, call: Call) -> Tensor | None:
+        if not all(map(_torch.is_ordinary, tensors := returned_tensors(call.args))):
+            return None
+        symbolic = call.mapped(lambda tensor: Leaf(Layout.of(tensor)), Tensor)
+        steps = steps_for(symbolic, tensors[0].device) if tensors[0].is_floating_point() else []
+        if not (steps and isinstance(steps[0], Lookup) and len(steps[0].size) > 1):
+            return None
+        result, kind = steps[0].layout, Kind("lookups", 0, steps[0].size[-1])
+        is_new = self._widths and self._widths.is_large(result)
+        is_wide = result.nbytes >= WIDER * tensors[0].nbytes
+        return self._start(call, kind) if is_wide and (is_new or kind in self._scales) else None
 
     def _start_loss(self, call: Call) -> Tensor | None:
         logits, tape = call.args[0], self._tape
@@ -236,6 +258,9 @@ class Tiler(_torch.DispatchMode):
         _replace(living, _out_of_reach)
         started = Tiling(self._tiling.exact, frozenset(self._started.items()))
         return started if self._started else None
+
+    def obstacles(self) -> dict[int, str]:
+        return {size: op for each in self._regions.values() for size, op in each.obstacles.items()}
 
     def close(self) -> None:
         self._unhooked.clear()
