@@ -27,7 +27,10 @@ class Row:
     For inference, one of "new", "in place", "reused" and "concatenated".
     """
     reason: str = ""
-    """Why it is pinned. For inference, in how many slices or bands it is made."""
+    """Why it is pinned, or why a wide one is not tiled.
+
+    For inference, in how many slices or bands it is made.
+    """
 
 
 @dataclass(frozen=True, repr=False)

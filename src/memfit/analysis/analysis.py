@@ -126,7 +126,7 @@ class Analysis:
         self.outline = outline_of(tape)
         self.structure = structure_of(state)
 
-        self.tiling = state.tiling
+        self.tiling, self.tile_obstacles = state.tiling, state.tile_obstacles
 
         counted = Accounting.for_call(state)
         self.device = counted.device

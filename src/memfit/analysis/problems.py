@@ -42,7 +42,7 @@ def _at_once(root: Tensor) -> int:
     """How many of its elements a loss reads at a time."""
     if not (isinstance(root, Deferred) and (view := root.view_of_storage).is_deferred):
         return root.numel()
-    tile = view.storage.region.scale * tile_bytes(view.layout) // root.element_size()
+    tile = int(view.storage.region.scale * tile_bytes(view.layout)) // root.element_size()
     return min(tile, root.numel())
 
 

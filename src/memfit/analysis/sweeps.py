@@ -20,7 +20,7 @@ from memfit.tiling.boxes import shape_of
 from memfit.tiling.expressions import Expression, Leaf, Pad, Reduction, Reshape, Slice, Step
 from memfit.tiling.indexing import Join
 from memfit.tiling.program import TILED, Arguments, arguments_for, sweep_of
-from memfit.tiling.sweep import Sweep, allocate
+from memfit.tiling.sweep import Sweep, allocate, sum_dtype
 
 PER_STEP = 8
 """The Python for one step of one tile, in the units of `overheads.py`."""
@@ -46,6 +46,12 @@ class Tiled(NamedTuple):
     """For computing again what plain PyTorch would have stored."""
     duplicate_seconds: float = 0.0
     """The part of those for what another sweep of the backward pass has computed too."""
+    cast_bytes: int = 0
+    """Of the results that are made from wider sums. The tiles are gone by then."""
+
+    def extra_bytes(self, growth: float = 1) -> int:
+        """What tiles of so many times the size take beyond the sweep's results."""
+        return max(int(growth * self.workspace) - self.cast_bytes, 0)
 
     @property
     def added_seconds(self) -> float:
@@ -92,8 +98,8 @@ def measured_sweep(
     if cost := costs.bench.cost(key, prepare, device):
         cost = cost._replace(seconds=cost.seconds * sweep.rounds / len(rounds))
     else:
-        seconds = costs.copy_seconds(sweep.widest.nbytes, device)
-        cost = Cost(len(sweep.steps) * seconds, (len(sweep.steps) + 1) * tile)
+        each = costs.copy_seconds(sweep.widest.nbytes, device)
+        cost = Cost(len(sweep.steps) * each, (len(sweep.steps) + 1) * tile)
     # A tile in the middle may lie across two sequences, and be put together from padded pieces.
     merges = any(isinstance(step, Reshape) and step.merges for step in sweep.steps)
     pieces = merges * (1 + any(isinstance(step, Pad | Join) for step in sweep.steps))
@@ -102,11 +108,16 @@ def measured_sweep(
     pieces += is_shifted * len(sweep.grids)
     fixed, work = _round_seconds(sweep, cost, costs), {step: _work(step) for step in sweep.steps}
     pace = (cost.seconds - fixed) / max(sum(work.values()), 1)
-    repeated = (pace * sum(work[s] for s in work if s in steps) for steps in (known, swept))
+    repeated, duplicate = (
+        pace * sum(work[s] for s in work if s in steps) for steps in (known, swept)
+    )
     workspace = _counted_as_tiles(cost.workspace, sweep, costs) + pieces * costs.counted(
         tile, device
     )
-    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, fixed, 0.0, *repeated)
+    sums = [root.layout for root in sweep.roots if isinstance(root, Reduction)]
+    cast = sum(layout.nbytes for layout in sums if layout.dtype != sum_dtype(layout.dtype))
+    seconds = fixed, 0.0, repeated, duplicate
+    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, *seconds, cast)
 
 
 def _counted_as_tiles(nbytes: int, sweep: Sweep, costs: Costs) -> int:

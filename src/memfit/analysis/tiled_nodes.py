@@ -176,7 +176,7 @@ class TiledNodes:
             seconds += own_seconds
             found.append(tiled)
         plain_seconds = seconds - sum(tiled.added_seconds for tiled in found)
-        return Cost(plain_seconds, max(tiled.workspace for tiled in found)), tuple(found)
+        return Cost(plain_seconds, max(tiled.extra_bytes() for tiled in found)), tuple(found)
 
 
 def deferred_saves_in(node: Any) -> list[DeferredSave]:

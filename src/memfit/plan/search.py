@@ -19,6 +19,7 @@ from dataclasses import replace
 
 from memfit.plan import host_starts, starts
 from memfit.plan.anneal import anneal
+from memfit.plan.cuts import cheapest_cuts
 from memfit.plan.goal import Goal, rank
 from memfit.plan.problem import Node, Op, Plan, Problem, Value
 from memfit.plan.simulator import Choice, Simulator
@@ -28,9 +29,13 @@ from memfit.utils.collector import without_collecting
 EFFORT = 20 * 10**6
 """Simulations times the ops, replays and nodes in each: about half a second."""
 FEWEST_MOVES, MOVES_PER_VALUE = 3000, 200
+MANY_OPS = 300
+"""With more, a walk is too short to find out which values are worth their bytes."""
 NEAR_MISS = 1.1
 """A start that takes so much of the budget may be far faster than any that fits, as one segment for
 each layer is than one for two. Dropping a few values then makes it fit."""
+FAR_FASTER = 0.8
+"""Such a start gets a walk of its own, if greedy dropping has not made it fit."""
 SHARES_FOR_ACTIVATIONS = 0.6, 0.35, 0.2
 """Of a budget. Where the link sets the pace, replays are free, and weights are better kept."""
 LINK_OVER_MEMORY = 8
@@ -50,6 +55,8 @@ def search(
         return simulator.plan_of(everything)
     known = [everything, starts.lossless(simulator), *_choices_of(simulator, hints)]
     usual = [*known, *_usual(simulator, budget)]
+    if budget and len(simulator.tables.ops) > MANY_OPS:
+        usual += itertools.starmap(simulator.choose, cheapest_cuts(simulator))
     best = _best(simulator, goal, usual)
     if simulator.has_weights:
         rooms = [int(share * budget) for share in SHARES_FOR_ACTIVATIONS if budget]
@@ -61,17 +68,19 @@ def search(
     untight = [everything, best]
     if budget:
         untight.append(_best(simulator, goal._replace(budget=NEAR_MISS * budget), usual))
-    tries = (starts.greedy(simulator, goal, start, floor, steps) for start in untight)
+    tries = [starts.greedy(simulator, goal, start, floor, steps) for start in untight]
     best = _best(simulator, goal, [best, *tries])
     affordable = _simulations(simulator, best)
     moves = min(affordable, FEWEST_MOVES + MOVES_PER_VALUE * int(simulator.free.sum()))
     if budget:  # one walk in ten gets stuck, so a small problem takes the best of a few
         seeds = (0, 2, 3, 4)[: affordable // max(moves, 1)]
         walks = [anneal(simulator, goal, best, moves, seed) for seed in seeds]
+        if simulator.run(tries[-1]).seconds < FAR_FASTER * simulator.run(best).seconds:
+            walks.append(anneal(simulator, goal, tries[-1], moves, seed=5))
         best = _best(simulator, goal, [best, *walks])
     else:  # here a walk goes on gaining for longer
         best = anneal(simulator, goal, best, 2 * moves, seed=0)
-    best = _with_residents(simulator, goal, [best])
+    best = _with_residents(simulator, goal, [starts.polished(simulator, goal, best)])
 
     # A first call seldom needs more than the later ones, and covering it doubles the work.
     if simulator.run(best, first_call=True).peak > max(budget, simulator.run(best).peak):
@@ -119,6 +128,18 @@ def adjust(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequen
         start = _best(simulator, goal._replace(first_call=False), _usual(simulator, budget))
         best = _best(simulator, goal, [best, _with_residents(simulator, goal, [start])])
     return simulator.plan_of(best)
+
+
+def estimate(simulator: Simulator, budget: int, max_slowdown: float, hints: Sequence[Plan]) -> Plan:
+    """About what a search would find, for comparing problems. It also tries the usual starts."""
+    plan = adjust(simulator, budget, max_slowdown, hints)
+    problem, sizes = simulator.problem, simulator.tables.values["bytes"]
+    alone = max(node.running + sizes[list(node.needs)].sum() for node in problem.nodes)
+    if not budget or problem.ballast + alone > budget or simulator.peak_of(plan, True) <= budget:
+        return plan
+    usual = [simulator.choice_of(plan), *starts.segmented(simulator)]
+    start = simulator.plan_of(_best(simulator, _goal(simulator, budget, max_slowdown), usual))
+    return adjust(simulator, budget, max_slowdown, [start])
 
 
 def surely_fits(simulator: Simulator, budget: int, max_slowdown: float) -> Plan | None:

@@ -113,7 +113,7 @@ class Simulator:
         self.needed[[value for node in problem.nodes for value in node.needs]] = True
         self.needed &= ~self.is_weight
         self.cuts: list[tuple[Array, Array]] = []
-        """For `host_starts`, which fills it. They hold at any size and under any budget."""
+        """For `cuts.py`, which fills it. They hold at any size and under any budget."""
         self._last_schedule: tuple[object, list[list[Action]] | None] = None, None
 
     def resized(self, tables: Tables, time_factor: float) -> Simulator:

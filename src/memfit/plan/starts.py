@@ -24,6 +24,7 @@ from memfit.plan.tables import ABSENT, AWAY, CODE, NO_PRODUCER, WHOLE, Array
 
 SMALL = 0.02
 """Values below this share of a typical saved one, such as a norm's statistics, start out kept."""
+POLISHED = 200
 
 
 def greedy(
@@ -85,6 +86,25 @@ def relaxed(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
             now = then
         else:
             choice.forms[value] = before
+    return choice
+
+
+def polished(simulator: Simulator, goal: Goal, start: Choice) -> Choice:
+    """Keep the few rebuilt values that cost most for their size. A walk seldom picks tiny ones."""
+    choice = start.copy()
+    now = simulator.run(choice)
+    is_rebuilt = (
+        simulator.free & (simulator.scratch.states["builds"] > 0) & (choice.forms == ABSENT)
+    )
+    candidates = np.flatnonzero(is_rebuilt)
+    dearest = candidates[np.argsort(-cost_per_byte(simulator)[candidates], kind="stable")]
+    for value in dearest[:POLISHED].tolist():
+        choice.forms[value] = WHOLE
+        then = simulator.run(choice)
+        if rank(goal, then.peak, then.seconds) < rank(goal, now.peak, now.seconds):
+            now = then
+        else:
+            choice.forms[value] = ABSENT
     return choice
 
 

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 from memfit.analysis.analysis import SavedInfo
 from memfit.analysis.stages import DeferredInfo
 from memfit.reports import Report, Row
 from memfit.runner.planning.planner import Decision
+from memfit.runner.planning.tilings import wide_values
+from memfit.tiling.tiler import LEAST_BYTES
+
+WIDE_SHARE = 6
 
 
 def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
@@ -18,7 +25,7 @@ def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made
         minimum_bytes,
         decision.slowdown,
         plans_made,
-        tuple(_row(saved, decision) for saved in decision.analysis.saved_in_plain_pytorch()),
+        _rows(decision),
         host_bytes=host_bytes_of(decision),
     )
 
@@ -43,6 +50,29 @@ def form_of(saved: SavedInfo, decision: Decision) -> str:
     if saved.must_save and decision.planner.settings.recompute:
         return "pinned"
     return "kept" if saved.value in decision.plan.kept else "recomputed"
+
+
+def _rows(decision: Decision) -> tuple[Row, ...]:
+    saves = decision.analysis.saved_in_plain_pytorch()
+    rows, wide = [_row(saved, decision) for saved in saves], wide_values(decision.analysis)
+    # Only a tensor that is much of the peak makes anyone wonder.
+    least = max(LEAST_BYTES, decision.peaks.steady // WIDE_SHARE)
+    for index, (saved, row) in enumerate(zip(saves, rows, strict=True)):
+        is_whole = row.form in ("kept", "recomputed", "offloaded")
+        if is_whole and isinstance(saved, SavedInfo) and row.bytes >= least:
+            rows[index] = replace(row, reason=_why_whole(saved, saved.value in wide, decision))
+    return tuple(rows)
+
+
+def _why_whole(saved: SavedInfo, could_be_deferred: bool, decision: Decision) -> str:
+    analysis, settings = decision.analysis, decision.planner.settings
+    if settings.exact or not settings.recompute:
+        return "tiles need exact=False" if could_be_deferred and settings.recompute else ""
+    if op := analysis.tile_obstacles.get(math.prod(saved.layout.size)):
+        return f"not tiled, since {op} needs it whole"
+    if could_be_deferred:
+        return "not tiled, since that would gain nothing"
+    return "not tiled, since no wide product or lookup leads to it"
 
 
 def _row(saved: SavedInfo | DeferredInfo, decision: Decision) -> Row:

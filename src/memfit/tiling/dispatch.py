@@ -179,6 +179,9 @@ class _Dispatch:
         sizes = [_size_of(factor) for factor in factors]
         if any(len(size) < 2 for size in sizes) or _continues_a_chain(factors):
             return None
+        (rows, depth), columns = sizes[0][-2:], sizes[1][-1]
+        if len(sizes[0]) == 2 and depth >= MANY_ROWS * max(rows, columns):
+            return None  # the weight gradient of such a layer, which adds up tiles of both
         largest = max(math.prod((*sizes[0][:-1], sizes[1][-1])), *map(math.prod, sizes))
         call = self.call
         for factor, size in zip(factors, sizes, strict=True):
@@ -188,24 +191,22 @@ class _Dispatch:
         return None if call is self.call else call
 
     def _write_scattered(self) -> bool:
-        """An in-place scatter into a real tensor."""
+        """An in-place scatter of a deferred value."""
         target, func = self.call.args[0], functional_overload(self.info)
         if func is None or self.info.base_name not in SCATTERS or self.region.exact:
-            return False
-        if isinstance(target, DeferredView):
             return False
         tensors: dict[Leaf, Tensor] = {}
         steps = _steps(self.call._replace(func=func), self.region, tensors)
         if not (steps and isinstance(steps[0], Scatter)):
             return False
-        target.copy_(self.region.evaluate(steps, tensors)[0])
+        (result,) = self.region.evaluate(steps, tensors)
+        (target.whole() if isinstance(target, DeferredView) else target).copy_(result)
         return True
 
     def _deferred(
         self, step: Step, tensors: dict[Leaf, Tensor], is_pending: bool = False
     ) -> DeferredView:
-        own = {leaf: tensors[leaf] for leaf in leaves_of(step)}
-        storage = DeferredStorage(self.region, step, own, self.wide)
+        storage = DeferredStorage(self.region, step, tensors, self.wide)
         storage.is_pending = is_pending
         return DeferredView(storage)
 

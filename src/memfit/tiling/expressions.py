@@ -31,6 +31,7 @@ class Expression:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.size, self.numel = layout, layout.size, math.prod(layout.size)
+        self.whole = all_of(self.size)
 
     def _cut_along(self, dims: Iterable[int]) -> None:
         self.cuttable = frozenset(dim for dim in dims if self.size[dim] > 1)
@@ -103,6 +104,7 @@ class Cut(Step):
     """An op that runs as it is on parts of its operands, by its rule in `ops/cuts.py`."""
 
     def _set_up(self) -> None:
+        self._kernel, self._boxes = self.call.info.kernel, dict[Box, list[Box]]()
         self.needs = {}
         for dim, size in enumerate(self.size):
             needs = self._operand_dims(dim) if size > 1 else None
@@ -119,14 +121,32 @@ class Cut(Step):
             return isinstance(operand, Leaf) or operand.numel < self.numel
         return operand.allows(dim)
 
-    def tile(self, box: Box, fetch: Fetch) -> Tensor:
-        boxes = [list(all_of(operand.size)) for operand in self.operands]
+    @functools.cached_property
+    def _places(self) -> list[int] | None:
+        """Where its operands stand among the arguments, if they are all there and in no list."""
+        places = [place for place, arg in enumerate(self.call.args) if isinstance(arg, Expression)]
+        return places if len(places) == len(self.operands) else None
+
+    def _boxes_for(self, box: Box) -> list[Box]:
+        boxes = [list(operand.whole) for operand in self.operands]
         for dim, needs in self.needs.items():
             for own, its_dim in zip(boxes, needs, strict=True):
                 if its_dim is not None:
                     own[its_dim] = box[dim]
-        remaining = iter(boxes)
-        result = self.call.mapped(lambda operand: fetch(operand, tuple(next(remaining)))).run()
+        return list(map(tuple, boxes))
+
+    def tile(self, box: Box, fetch: Fetch) -> Tensor:
+        # A sweep runs again in each step, and small tiles spend much of their time in here.
+        if (boxes := self._boxes.get(box)) is None:
+            boxes = self._boxes[box] = self._boxes_for(box)
+        if self._places is None:
+            remaining = iter(boxes)
+            result = self.call.mapped(lambda operand: fetch(operand, next(remaining))).run()
+        else:
+            args = list(self.call.args)
+            for place, own in zip(self._places, boxes):  # noqa: B905
+                args[place] = fetch(args[place], own)
+            result = self._kernel(*args, **self.call.kwargs)
         tile: Tensor = result if isinstance(result, Tensor) else result[self.output]
         return tile
 

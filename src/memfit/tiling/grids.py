@@ -34,11 +34,14 @@ _EXACT = kinds.POINTWISE_COPIES | kinds.names("t transpose permute neg abs relu 
 class Grid:
     def __init__(self, step: Step, share: float) -> None:
         cells = tiles_of(step.layout, step.cuttable, share)
+        self._cells = set(cells)
         self._cuts = [
             sorted({cell[dim] for cell in cells}, key=_start) for dim in range(len(step.size))
         ]
 
     def cells_under(self, box: Box) -> list[Box]:
+        if box in self._cells:
+            return [box]
         parts = []
         for cuts, wanted in zip(self._cuts, box, strict=True):
             first = bisect.bisect_right(cuts, wanted.start, key=_start) - 1

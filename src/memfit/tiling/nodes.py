@@ -110,6 +110,9 @@ def settle(
     run_early: RunEarly,
 ) -> Gradients:
     """A node's results as the next nodes get them. `is_dead` allows overwriting a tensor."""
+    # `cat`'s formula also cuts out the parts that nobody needs.
+    edges = zip(results, node.next_functions, strict=True)
+    results = [None if successor is None else result for result, (successor, _) in edges]
     views, leaving, tiled = _views_of(results), _leaving(node, results), tiled_node(node)
     if tiled and tiled.foreseen:
         for storage in leaving:
@@ -137,7 +140,9 @@ def _views_of(results: Gradients) -> list[DeferredView | None]:
 def _leaving(node: Any, results: Gradients) -> list[DeferredStorage]:
     """The results that have to be real."""
     pairs = zip(_views_of(results), node.next_functions, strict=True)
-    return [v.storage for v, (to, _) in pairs if v and (v.storage.is_pending or not _accepts(to))]
+    return [
+        v.storage for v, (to, _) in pairs if v and to and (v.storage.is_pending or not _accepts(to))
+    ]
 
 
 def _sweep(own: list[DeferredStorage], ahead: list[Ahead], into: Tensor | None) -> None:

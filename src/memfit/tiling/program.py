@@ -50,7 +50,7 @@ class Arguments(NamedTuple):
     program: int
     sizes: Sequence[int]
     numbers: Sequence[float]
-    scale: int
+    scale: float
     device: torch.device
 
 
@@ -59,7 +59,7 @@ _numbers: dict[_Program, int] = {}
 _lock = threading.Lock()
 
 
-def arguments_for(roots: Sequence[Step], region: str, scale: int) -> tuple[list[Leaf], Arguments]:
+def arguments_for(roots: Sequence[Step], region: str, scale: float) -> tuple[list[Leaf], Arguments]:
     expressions = walk(*roots)
     leaves = [each for each in expressions if isinstance(each, Leaf)]
     steps = [each for each in expressions if isinstance(each, Step)]
@@ -76,7 +76,7 @@ def arguments_for(roots: Sequence[Step], region: str, scale: int) -> tuple[list[
         if (number := _numbers.setdefault(program, len(_programs))) == len(_programs):
             _programs.append(program)
     sizes, numbers = tuple(taken[int]), tuple(taken[float])
-    return leaves, Arguments(region, number, sizes, numbers, scale, roots[0].layout.device)
+    return leaves, Arguments(region, number, sizes, numbers, float(scale), roots[0].layout.device)
 
 
 def _with_slots(arg: Any, index: Mapping[Expression, int], taken: dict[type, list[Any]]) -> Any:
@@ -120,7 +120,7 @@ def _kernel(tensors: list[Tensor], *others: Any) -> list[Tensor]:
 
 _library = torch.library.Library("memfit", "FRAGMENT")
 _library.define(
-    "tiled(Tensor[] leaves, str region, int program, int[] sizes, float[] numbers, int scale, "
+    "tiled(Tensor[] leaves, str region, int program, int[] sizes, float[] numbers, float scale, "
     "Device device) -> Tensor[]"
 )
 _library.impl("tiled", _kernel, "CompositeExplicitAutograd")

@@ -23,7 +23,7 @@ from memfit.tiling.values import DeferredStorage
 
 
 class Region:
-    def __init__(self, name: str, scale: int, exact: bool, device: torch.device) -> None:
+    def __init__(self, name: str, scale: float, exact: bool, device: torch.device) -> None:
         self.name, self.scale, self.exact, self.device = name, scale, exact, device
         self.living: weakref.WeakKeyDictionary[DeferredStorage, None] | None
         self.living = weakref.WeakKeyDictionary()
@@ -81,7 +81,7 @@ class Region:
 class _ForeseenRegion(Region):
     """For formulas that run before their time. They may only build expressions."""
 
-    def __init__(self, name: str, scale: int, exact: bool, device: torch.device) -> None:
+    def __init__(self, name: str, scale: float, exact: bool, device: torch.device) -> None:
         super().__init__(name, scale, exact, device)
         self.living = None
 

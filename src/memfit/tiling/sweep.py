@@ -11,6 +11,7 @@ A tile is let go of as soon as all steps that read it have done so.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -21,8 +22,12 @@ from memfit.device import backend_of
 from memfit.layout import Layout, dense
 from memfit.ops.cuts import named_dims
 from memfit.ops.kinds import MATRIX_PRODUCTS
-from memfit.tiling.boxes import ALIGNMENT, Box, all_of, overlap, part_of, shape_of, tiles_of
-from memfit.tiling.cross_entropy import cross_entropy_backward, is_cross_entropy_backward
+from memfit.tiling.boxes import ALIGNMENT, Box, overlap, part_of, shape_of, tiles_of
+from memfit.tiling.cross_entropy import (
+    cross_entropy_backward,
+    is_cross_entropy_backward,
+    needless_casts,
+)
 from memfit.tiling.expressions import (
     Expression,
     Fetch,
@@ -68,7 +73,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 class Sweep:
     """It holds no tensor, and may run any number of times."""
 
-    def __init__(self, roots: Sequence[Step], scale: int) -> None:
+    def __init__(self, roots: Sequence[Step], scale: float) -> None:
         self.roots, self.expressions = roots, walk(*roots)
         self.steps = [each for each in self.expressions if isinstance(each, Step)]
         drivers = [root.driver if isinstance(root, Reduction) else root for root in roots]
@@ -92,6 +97,10 @@ class Sweep:
         fusible = self.steps if is_inexact else ()
         self._fused = {s for s in fusible if is_cross_entropy_backward(s, self._readers)}
         self._fused = {s for s in self._fused if self.grids.keys().isdisjoint([s, *s.operands])}
+        casts = (
+            needless_casts(s, self.steps, self._readers) for s in self._fused if not self.grids
+        )
+        self._skipped = {cast for pair in casts for cast in pair}
 
     @property
     def tile_bytes(self) -> int:
@@ -110,7 +119,7 @@ class Sweep:
         results: Mapping[int, Sequence[Tensor]],
     ) -> None:
         """`results` has the tensors into which each round writes."""
-        tiles = _Tiles(tensors, self._readers, self._fused, self.grids)
+        tiles = _Tiles(tensors, self._readers, self._fused, self._skipped, self.grids)
         for index in rounds:
             self._run_round(index, tiles.fetch, results[index])
             tiles.end_round()
@@ -137,8 +146,10 @@ class _Tiles:
         tensors: Mapping[Leaf, Tensor],
         readers: Mapping[Expression, int],
         fused: Collection[Step],
+        skipped: Collection[Step],
         grids: Mapping[Step, Grid],
     ) -> None:
+        self._skipped = skipped
         self._tensors, self._readers, self._fused, self._grids = tensors, readers, fused, grids
         self._waiting: dict[tuple[Expression, Box], tuple[Tensor, int]] = {}
         self._last_cells: dict[Step, tuple[Box, Tensor]] = {}
@@ -149,9 +160,10 @@ class _Tiles:
 
     def fetch(self, expression: Expression, box: Box) -> Tensor:
         if isinstance(expression, Leaf):
-            return part_of(self._tensors[expression], box)
+            tensor = self._tensors[expression]
+            return tensor if box == expression.whole else part_of(tensor, box)
         assert isinstance(expression, Step)
-        cuttable, whole = expression.cuttable, all_of(expression.size)
+        cuttable, whole = expression.cuttable, expression.whole
         made = tuple([part if dim in cuttable else whole[dim] for dim, part in enumerate(box)])
         key = expression, made
         if key in self._waiting:
@@ -159,6 +171,9 @@ class _Tiles:
         elif expression in self._fused:
             tile = cross_entropy_backward(expression, made, self.fetch)
             readers = self._readers[expression]
+        elif expression in self._skipped:
+            tile, readers = self.fetch(expression.operands[0], made), self._readers[expression]
+            tile = tile.to(torch.bfloat16)  # the zeros around a slice's gradient are not yet
         elif expression in self._grids:
             tile, readers = self._from_cells(expression, made), self._readers[expression]
         else:
@@ -181,7 +196,7 @@ class _Tiles:
         return tile
 
 
-def _share(layout: Layout, scale: int, is_inexact: bool) -> float:
+def _share(layout: Layout, scale: float, is_inexact: bool) -> float:
     """The part of such a tensor that one tile is."""
     tile = tile_bytes(layout)
     if is_inexact and tile == _aligned_rows_bytes(layout) > LARGE_TILE:
@@ -202,7 +217,7 @@ def _share_that_is_read(expressions: Sequence[Expression], widest: Layout) -> fl
     return min(max(read) / widest.nbytes, 1.0)
 
 
-def _share_of_cells(step: Step, scale: int) -> float:
+def _share_of_cells(step: Step, scale: float) -> float:
     """The same in any dtype, so that a value and its cast have the same cells."""
     return _share(step.layout._replace(dtype=torch.float32), scale, is_inexact=True)
 
@@ -237,10 +252,24 @@ def _add_product(root: Product, box: Box, fetch: Fetch, total: Tensor) -> None:
         (*batch, inner, columns), rows = box, range(root.size[-2])
     factors = fetch(left, (*batch, rows, inner)), fetch(right, (*batch, inner, columns))
     part = part_of(total, (*batch, rows, columns))
-    if factors[0].dtype != total.dtype and not backend_of(total.device).is_host:
-        part += torch.matmul(*factors)  # there a product in float32 takes many times as long
-    else:
+    dtype = factors[0].dtype
+    if dtype == total.dtype or backend_of(total.device).is_host:
         (part.baddbmm_ if batch else part.addmm_)(*(each.to(total.dtype) for each in factors))
+    elif not batch and _adds_products_in_float32(dtype, total.device):
+        torch.addmm(part, *factors, out_dtype=total.dtype, out=part)
+    else:  # on an accelerator a product of float32 factors takes many times as long
+        part += torch.matmul(*factors)
+
+
+@functools.cache
+def _adds_products_in_float32(dtype: torch.dtype, device: torch.device) -> bool:
+    """cuBLAS can, from some hardware on. That spares a temporary as large as the weight."""
+    ones, total = (torch.ones(16, 16, dtype=each, device=device) for each in (dtype, torch.float32))
+    try:
+        torch.addmm(total, ones, ones, out_dtype=total.dtype, out=total)
+    except RuntimeError:
+        return False
+    return bool((total == 17).all())
 
 
 def _add_sum(root: Sum, box: Box, fetch: Fetch, total: Tensor) -> None:

@@ -68,7 +68,7 @@ class Tiling:
     """What one call defers."""
 
     exact: bool
-    scales: frozenset[tuple[Kind, int]] = frozenset()
+    scales: frozenset[tuple[Kind, float]] = frozenset()
     """For each kind, how many times the smallest size its tiles have."""
     discovers_from: int | None = None
     """From how many bytes on any other kind is deferred too."""
@@ -84,6 +84,11 @@ def kind_of_product(left: Layout, right: Layout) -> Kind:
     return Kind("products", left.size[-1], right.size[-1])
 
 
+def is_chain(left: Layout, right: Layout) -> bool:
+    depth, width = left.size[-1], right.size[-1]
+    return len(left.size) == 2 and left.size[0] >= CHAIN_ROWS * width and width >= depth
+
+
 class Widths:
     """Tells the wide products of a call from the usual ones, as they come."""
 
@@ -96,9 +101,7 @@ class Widths:
         is_wide = result.nbytes >= WIDER * max(left.nbytes, self._usual_bytes)
         if not is_wide:
             self._usual_bytes = max(self._usual_bytes, result.nbytes)
-        width, depth = result.size[-1], left.size[-1]
-        is_chain = len(left.size) == 2 and left.size[0] >= CHAIN_ROWS * width and width >= depth
-        return (is_wide or is_chain) and self.is_large(result)
+        return (is_wide or is_chain(left, right)) and self.is_large(result)
 
     def is_large(self, layout: Layout) -> bool:
         return layout.nbytes >= max(self._least_bytes, 2 * tile_bytes(layout))
@@ -123,7 +126,7 @@ class Tiler(_torch.DispatchMode):
         self._tape, self._tiling = tape, tiling
         self.first_step = 0
         """How many ops were on the tape when it first deferred a value."""
-        self._scales, self._started = dict(tiling.scales), dict[Kind, int]()
+        self._scales, self._started = dict(tiling.scales), dict[Kind, float]()
         self._widths = Widths(tiling.discovers_from) if tiling.discovers_from else None
         self._regions: dict[tuple[str, torch.device], Region] = {}
         self._unhooked, self._first_node = unhooked.results, _torch.next_sequence_number()

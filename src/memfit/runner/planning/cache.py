@@ -91,7 +91,8 @@ class CacheEntry:
             if free < (self.holding_all.budget_bytes or 0):
                 self._start_over(free)
         self.traces = TraceChoice(analysis.trace)
-        self.has_proposed = False
+        self.proposals: list[Tiling] | None = None
+        """The other tilings that are still to be tried."""
         self.calls_since_seen = 0
         self.predecessor: CacheEntry | None = None
         """The entry that has discovered what to tile, if this one is what it proposed."""
@@ -203,12 +204,11 @@ class PlanCache:
             if entry.predecessor or anew is None:
                 return prediction if anew is None else Prediction(tiling=anew)
             tiling = replace(anew, scales=tiling.scales) if tiling else anew
-        elif (
-            tiling and entry.expected and not (entry.has_proposed or entry.predecessor or is_larger)
-        ):
-            entry.has_proposed = True
-            if proposed := without_collecting(tilings.proposal, entry.expected):
-                return Prediction(tiling=proposed, on_trial_for=entry)
+        elif tiling and entry.expected and not is_larger:
+            if entry.proposals is None and not entry.predecessor:
+                entry.proposals = without_collecting(tilings.proposals, entry.expected)
+            if entry.proposals:
+                return Prediction(tiling=entry.proposals.pop(0), on_trial_for=entry)
         return prediction._replace(tiling=tiling)
 
     def judge(self, trial: CacheEntry, decision: Decision) -> None:
@@ -219,7 +219,10 @@ class PlanCache:
         if self.settings.limit.seeks_least:  # the estimate may have got its memory wrong
             least = before.least_for_a_caller_like(decision)
             is_better = decision.peaks.first <= (1 + 2 * tilings.WORTH) * least
+            if before.expected and tilings.is_too_slow(before.expected):
+                is_better |= decision.slowdown < before.expected.slowdown
         loser, winner = (before, trial) if is_better else (trial, before)
+        winner.proposals = before.proposals
         loser.is_superseded = True
         for inputs in [key for key, (entry, _) in self._by_inputs.items() if entry is loser]:
             del self._by_inputs[inputs]

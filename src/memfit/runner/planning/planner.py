@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from types import MappingProxyType
@@ -187,11 +187,27 @@ class Planner:
         room, starts = None if self._is_hopeless() else budget, [*hints, *self._fitting]
         plan = fastest_or_least(simulator, room, limit, starts, lambda: self.smallest, True)
         if not (self.admits(self.first_peak(plan)) or self._may_fit(plan)) and self._has_hope():
-            # Beside a node that is guessed to be huge, no search minds what the others take.
-            assert self._at_best
-            hopeful = smallest(self._at_best, limit)
-            plan = hopeful if self._may_fit(hopeful) else plan
+            plan = next(filter(self._may_fit, self._hopeful_plans(plan)), plan)
         return self.decision(plan, searched=True)
+
+    def _hopeful_plans(self, least: Plan) -> Iterator[Plan]:
+        """Beside a node that is guessed to be too large, no search minds what the others take."""
+        assert self._at_best and self.budget_bytes  # noqa: PT018
+        problem, budget = self.simulator.problem, self.budget_bytes
+        excess = self.first_peak(least) - budget
+
+        def lowered(level: int, needs: Sequence[int]) -> int:
+            alone = problem.ballast + level + sum(problem.values[v].nbytes for v in needs)
+            return max(level - excess, 0) if alone + excess > budget else level
+
+        nodes = tuple(
+            replace(
+                node, approach=lowered(node.approach, ()), running=lowered(node.running, node.needs)
+            )
+            for node in problem.nodes
+        )
+        yield search(Simulator(replace(problem, nodes=nodes)), budget, self.max_slowdown, [least])
+        yield smallest(self._at_best, self.max_slowdown)
 
     def _has_hope(self) -> bool:
         """Whether no node alone takes more than the budget, if all goes well."""

@@ -1,7 +1,7 @@
 """Choosing what to tile, and the size of the tiles.
 
     a new kind of call    defers all that is wide, in the smallest tiles, so that any budget holds
-    the next one          tries what `proposal` expects to be faster: larger tiles, or none
+    the next one          tries what `proposals` expects to be faster: larger tiles, or none
     all later ones        follow the better of those two
 
 Each choice changes the tape, so a proposal is only an estimate until a call has tried it.
@@ -21,19 +21,25 @@ from memfit.layout import Layout
 from memfit.ops import kinds, op_info
 from memfit.ops.cuts import rule_for
 from memfit.plan import Plan, Problem
-from memfit.plan.search import adjust
+from memfit.plan.search import estimate
 from memfit.plan.simulator import Simulator
 from memfit.runner.planning.planner import Decision, Planner
 from memfit.runner.settings import Settings
+from memfit.tiling.dispatch import WIDER
+from memfit.tiling.steps import LOOKUPS
 from memfit.tiling.sweep import tile_bytes
-from memfit.tiling.tiler import LEAST_BYTES, Tiling, Widths
+from memfit.tiling.tiler import LEAST_BYTES, Tiling, Widths, is_chain
 
 WHOLE = 0
 """In place of a scale: no tiles."""
+BETWEEN = 1.5
+"""After the powers of two, the best is also tried so many times as large."""
 MOST_ON_HOST, MOST_ON_ACCELERATOR = 8, 128
 """Larger tiles are no faster."""
 WHOLE_COPIES = 3
 """Of its widest tensor, an op or a node without tiles is taken to hold at least so many."""
+LEAST_COPIES = 2
+"""And it can't hold fewer: the tensor, and its gradient."""
 HARMLESS = 16
 """A product that fits so many times into a budget is left whole from the first call on."""
 WORTH = 0.01
@@ -51,39 +57,77 @@ def discovery(settings: Settings, parameters: Iterable[Tensor]) -> Tiling | None
     return Tiling(False, discovers_from=max(LEAST_BYTES, room // HARMLESS))
 
 
-def proposal(decision: Decision) -> Tiling | None:
-    """For the calls after one that has discovered. None if it is best as it is."""
+def proposals(decision: Decision) -> list[Tiling]:
+    """For the calls after one that has discovered, in the order in which to try them."""
     analysis, planner = decision.analysis, decision.planner
     if not (tiling := analysis.tiling) or planner.settings.planner or not decision.fits:
-        return None
+        return []
     own = {kind.region: scale for kind, scale in tiling.scales}
-    is_host = backend_of(analysis.device).is_host
-    most = MOST_ON_HOST if is_host else MOST_ON_ACCELERATOR
+    best = _best_scales(decision, own)
+    found = [best] if best != own else []
+    # Estimates are wary of whole tensors. Where the peak has room for them, a call can tell.
+    if planner.settings.limit.seeks_least:
+        harmless = [r for r in own if LEAST_COPIES * _widest(analysis, r) <= decision.peaks.first]
+        if any(best[region] != WHOLE for region in harmless):
+            found.append(best | dict.fromkeys(harmless, WHOLE))
+    kinds = [kind for kind, _ in tiling.scales]
+    return [
+        Tiling(tiling.exact, frozenset((k, each[k.region]) for k in kinds if each[k.region]))
+        for each in found
+    ]
+
+
+def is_too_slow(decision: Decision) -> bool:
+    """Whether the smallest tiles have taken it past `max_slowdown`, where memory is the aim."""
+    settings, problem = decision.planner.settings, decision.simulator.problem
+    return settings.limit.seeks_least and decision.slowdown > _true_limit(
+        settings, decision, problem
+    )
+
+
+def _true_limit(settings: Settings, decision: Decision, problem: Problem) -> float:
+    lost = decision.analysis.seconds_lost_to_smallest_tiles()
+    return settings.slowdown_limit(
+        replace(problem, overhead_seconds=problem.overhead_seconds - lost)
+    )
+
+
+def _best_scales(decision: Decision, own: dict[str, float]) -> dict[str, float]:
+    analysis = decision.analysis
+    most = MOST_ON_HOST if backend_of(analysis.device).is_host else MOST_ON_ACCELERATOR
     choices = [*(2**power for power in range(1, most.bit_length())), WHOLE]
-    best, least = own, _badness(decision, own, own)
-    first = least
-    for region in sorted(own, key=lambda region: -_round_seconds(analysis, region)):
-        for scale in choices:
+    best = own
+    least = first = decision.slowdown if is_too_slow(decision) else _badness(decision, own, own)
+    for region in sorted(own, key=lambda region: (-_round_seconds(analysis, region), region)):
+        for choice in (*choices, None):
+            scale = BETWEEN * best[region] if choice is None else choice
+            if scale > most or (choice is None and scale == WHOLE):
+                continue
             if not _can_be_measured(decision, region, scale / own[region]):
                 continue
             if (badness := _badness(decision, own, scales := best | {region: scale})) < least:
                 best, least = scales, badness
-    if least > (1 - WORTH) * first:
-        return None
-    kept = [(kind, best[kind.region]) for kind, _ in tiling.scales if best[kind.region] != WHOLE]
-    return Tiling(tiling.exact, frozenset(kept))
+    return best if least <= (1 - WORTH) * first else own
 
 
-def least_if_inexact(planner: Planner) -> int | None:
-    """An estimate of the least budget with `exact=False`. None if no product is wide."""
-    analysis, widths, wide = planner.analysis, Widths(LEAST_BYTES), dict[int, Layout]()
+def _widest(analysis: Analysis, region: str) -> int:
+    tiles = (tiled for place in analysis.tiled_places for tiled in place.tiled)
+    return max((tiled.whole_bytes for tiled in tiles if tiled.region == region), default=0)
+
+
+def wide_values(analysis: Analysis) -> dict[int, Layout]:
+    """Of those that are whole on this tape, about the ones that `exact=False` could defer."""
+    widths, wide = Widths(LEAST_BYTES), dict[int, Layout]()
     for index, op in enumerate(analysis.ops):
         if index in analysis.checkpointed:  # nothing is tiled there
             continue
         info, read = op_info(op.func), [ref.layout for ref in op.refs]
         widest = max((math.prod(wide[v].size) for v in op.inputs if v in wide), default=0)
         if info.name in kinds.MATRIX_PRODUCTS:
-            is_wide = not widest and len(read) >= 2 and widths.is_wide(*read[-2:])
+            is_wide = len(read) >= 2 and (not widest or is_chain(*read[-2:]))
+            is_wide = is_wide and widths.is_wide(*read[-2:])
+        elif info.name in LOOKUPS and not widest and op.layouts:
+            is_wide = op.layouts[0].nbytes >= max(WIDER * read[0].nbytes, LEAST_BYTES)
         else:
             is_wide = bool(widest) and rule_for(info) is not None
         for (_, value), layout in zip(op.created, op.layouts, strict=True):
@@ -91,7 +135,13 @@ def least_if_inexact(planner: Planner) -> int | None:
                 wide[value] = layout
     # What a kernel from outside takes a pointer to has to be whole.
     pinned = {value.first for value in analysis.trace.values if value.must_save}
-    if not (wide := {value: layout for value, layout in wide.items() if value not in pinned}):
+    return {value: layout for value, layout in wide.items() if value not in pinned}
+
+
+def least_if_inexact(planner: Planner) -> int | None:
+    """An estimate of the least budget with `exact=False`. None if nothing is wide."""
+    analysis = planner.analysis
+    if not (wide := wide_values(analysis)):
         return None
     raw = analysis.own_bytes(analysis.value_bytes)
     for value, layout in wide.items():
@@ -120,15 +170,18 @@ def _can_be_measured(decision: Decision, region: str, growth: float) -> bool:
     return dropped + planner.held_bytes + max(needs, default=0) <= planner.budget_bytes
 
 
-def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> float:
+def _badness(decision: Decision, own: Mapping[str, float], scales: Mapping[str, float]) -> float:
     """The slowdown within a budget. With no budget, the peak within the slowdown."""
     planner, limit = decision.planner, decision.planner.max_slowdown
     simulator = Simulator(_with_scales(decision, own, scales))
     simulator.cuts = planner.simulator.cuts
-    budget = planner.budget_bytes
-    if planner.settings.limit.seeks_least:
+    # A plan may count as fitting in the hope that the allocator wastes less than it could.
+    budget = planner.budget_bytes and max(planner.budget_bytes, decision.peaks.first)
+    if is_too_slow(decision):
+        limit = _true_limit(planner.settings, decision, decision.simulator.problem)
+    elif planner.settings.limit.seeks_least:
         budget = int((1 + WORTH) * decision.peaks.first)
-    plan = adjust(simulator, budget or 0, limit, [decision.plan, Plan()])
+    plan = estimate(simulator, budget or 0, limit, [decision.plan, Plan()])
     choice = simulator.choice_of(plan)
     peak = simulator.run(choice, first_call=True).peak
     slowdown = simulator.slowdown(simulator.run(choice).seconds)
@@ -137,7 +190,9 @@ def _badness(decision: Decision, own: Mapping[str, int], scales: Mapping[str, in
     return slowdown if peak <= budget else float("inf")
 
 
-def _with_scales(decision: Decision, own: Mapping[str, int], scales: Mapping[str, int]) -> Problem:
+def _with_scales(
+    decision: Decision, own: Mapping[str, float], scales: Mapping[str, float]
+) -> Problem:
     planner, problem = decision.planner, decision.simulator.problem
     has_room_for_all = planner.plain_bytes <= (planner.budget_bytes or 0)
     has_room_for_all |= bool(problem.link and problem.link.host_bytes)
@@ -146,7 +201,7 @@ def _with_scales(decision: Decision, own: Mapping[str, int], scales: Mapping[str
         added = 0
         for tiled in (tiled for tiled in tiles if tiled.region in own):
             if (growth := scales[tiled.region] / own[tiled.region]) != WHOLE:
-                added = max(added, int((growth - 1) * tiled.workspace))
+                added = max(added, tiled.extra_bytes(growth) - tiled.extra_bytes())
                 overhead -= tiled.round_seconds * (1 - 1 / growth)
                 continue
             added = max(added, WHOLE_COPIES * tiled.whole_bytes, whole_bytes + tiled.whole_bytes)
