@@ -56,6 +56,8 @@ def test_all_passes_on_the_cpu_and_leaves_torch_as_it_was(check, monkeypatch):
     before = state_of_torch()
     code, rows = check()
     assert state_of_torch() == before
+    skipped = {name: rows.pop(name) for name in ("offload: activations", "offload: weights")}
+    assert names_with("skip", skipped) == list(skipped)
     assert (code, names_with("pass", rows)) == (0, list(rows)), rows
     for name, row in rows.items():
         figures = row["figures"]

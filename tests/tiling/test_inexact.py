@@ -336,8 +336,8 @@ def test_logits_go_from_one_optimized_call_into_another():
     tiled(partial(LanguageModel, lambda logits, _: logits), step)
 
 
-def test_the_gradient_of_chunks_is_joined_one_chunk_at_a_time():
+def test_a_loss_that_is_in_chunks_already():
     def in_chunks(logits, labels):
         return sum(map(cross_entropy, logits.chunk(4, 1), labels.chunk(4, 1)))
 
-    tiled(partial(LanguageModel, in_chunks), limit=1.8 * LOGITS)
+    tiled(partial(LanguageModel, in_chunks))

@@ -26,7 +26,7 @@ def table(*rows: tuple[str | frozenset[str], Rule]) -> dict[str, Rule]:
     }
 
 
-OWN_OPS = {f"memfit::{name}" for name in names("tiled sorted_rows fetch fetch_rows")}
+OWN_OPS = "memfit::tiled", "memfit::sorted_rows", "memfit::fetch", "memfit::fetch_rows"
 """Those of tiles and of offloaded weights. They are trusted as ATen's are."""
 
 # Storage and layout

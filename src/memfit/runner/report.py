@@ -12,7 +12,7 @@ from memfit.runner.planning.planner import Decision
 from memfit.runner.planning.tilings import wide_values
 from memfit.tiling.tiler import LEAST_BYTES
 
-WIDE_SHARE = 6
+WIDE_SHARE = 16
 
 
 def report_of(decision: Decision, refilled: bool, minimum_bytes: int, plans_made: int) -> Report:
@@ -56,7 +56,8 @@ def _rows(decision: Decision) -> tuple[Row, ...]:
     saves = decision.analysis.saved_in_plain_pytorch()
     rows, wide = [_row(saved, decision) for saved in saves], wide_values(decision.analysis)
     # Only a tensor that is much of the peak makes anyone wonder.
-    least = max(LEAST_BYTES, decision.peaks.steady // WIDE_SHARE)
+    largest = max((row.bytes for row in rows), default=0)
+    least = max(LEAST_BYTES, largest // 2, decision.peaks.steady // WIDE_SHARE)
     for index, (saved, row) in enumerate(zip(saves, rows, strict=True)):
         is_whole = row.form in ("kept", "recomputed", "offloaded")
         if is_whole and isinstance(saved, SavedInfo) and row.bytes >= least:

@@ -71,7 +71,7 @@ class SortedRows(Step):
     """The rows that a mask selects. The host has to read the indices, as it has to for any mask."""
 
     def _set_up(self) -> None:
-        self._cut_along([0] if self.operands[0].allows(0) else [])
+        self._cut_along(self.operands[0].cuttable if self.operands[0].allows(0) else ())
 
     def tile(self, box: Box, fetch: Fetch) -> Tensor:
         (rows, _), at = self.operands, fetch(self.operands[1], box[:1])

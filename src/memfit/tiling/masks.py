@@ -36,13 +36,17 @@ def rewritten(call: Call, dispatch: Dispatch) -> Any:
         return dispatch(call) if isinstance(args[0], DeferredView) else call.run()
 
     if name == "index":
+        if not len(selected := flat.nonzero().squeeze(1)):
+            return torch.empty((0, *rest), dtype=target.layout.dtype, device=mask.device)
         dense = run(aten.clone.default, target, memory_format=torch.contiguous_format)
         rows = run(aten.view.default, dense, [len(flat), *rest])
-        return run(SORTED_ROWS, rows, flat.nonzero().squeeze(1))
+        return run(SORTED_ROWS, rows, selected)
     values = call.args[2]
-    is_gradient = isinstance(target.expression, Zeros) and _is_deferred(values)
+    is_gradient = isinstance(target.expression, Zeros) and isinstance(values, DeferredView)
     if not (is_gradient and values.layout.size[1:] == rest):
         return None
+    if not values.layout.size[0]:
+        return target
     # Each row takes the last selected one's values. Those that were not selected are then cleared.
     spread = run(SORTED_ROWS, values, (flat.cumsum(0) - 1).clamp(0, values.layout.size[0] - 1))
     cleared = run(aten.masked_fill.Scalar, spread, ~flat.view(-1, *[1] * len(rest)), 0)

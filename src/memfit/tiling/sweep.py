@@ -46,6 +46,7 @@ TILE_BYTES, FEWEST_TILES = 2**20, 32
 """At scale 1, a tile has this size or this part of the whole, but `ALIGNMENT` rows or more."""
 QUEUED_TILE_BYTES, FEWEST_QUEUED_TILES = 2**25, 16
 """The same on an accelerator, where each of a smaller tile's kernels takes less than its launch."""
+FEW_SUMS = 16
 LARGE_TILE = 2**23
 """Where `ALIGNMENT` rows take more, a product's tile has half as many. Its bits change anyway."""
 
@@ -224,6 +225,10 @@ def _share_of_cells(step: Step, scale: float) -> float:
 
 def allocate(root: Step) -> Tensor:
     size, stride, dtype, device = dense(root.layout)[:4]
+    if isinstance(root, Sum) and dtype.is_floating_point and root.numel <= FEW_SUMS:
+        # torch adds in pairs, and loses less than one addition for each tile would.
+        widest = backend_of(device).widest_float
+        return torch.empty_strided(size, stride, dtype=widest, device=device).zero_()
     if isinstance(root, Reduction):
         return torch.empty_strided(size, stride, dtype=sum_dtype(dtype), device=device).zero_()
     return torch.empty_strided(size, stride, dtype=dtype, device=device)
@@ -277,4 +282,4 @@ def _add_sum(root: Sum, box: Box, fetch: Fetch, total: Tensor) -> None:
     size = [1 if dim in dims else length for dim, length in enumerate(root.driver.size)]
     place = tuple(range(1) if dim in dims else part for dim, part in enumerate(box))
     tile = fetch(root.driver, box).to(root.layout.dtype)
-    part_of(total.view(size), place).add_(tile.sum(dims, keepdim=True, dtype=total.dtype))
+    part_of(total.view(size), place).add_(tile.sum(dims, keepdim=True, dtype=sum_dtype(tile.dtype)))

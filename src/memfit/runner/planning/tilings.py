@@ -186,7 +186,7 @@ def _badness(decision: Decision, own: Mapping[str, float], scales: Mapping[str, 
     peak = simulator.run(choice, first_call=True).peak
     slowdown = simulator.slowdown(simulator.run(choice).seconds)
     if budget is None:
-        return peak / max(planner.plain_bytes, 1) if slowdown <= limit else slowdown
+        return min(peak / max(planner.plain_bytes, 1), 1) if slowdown <= limit else slowdown
     return slowdown if peak <= budget else float("inf")
 
 
