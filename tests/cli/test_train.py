@@ -343,3 +343,40 @@ def test_a_model_that_checks_its_own_format_version_resumes(train):
 def test_a_model_with_too_few_outputs(train, net, tmp_path):
     folders = files.write_classes(tmp_path / "pets", ["cat", "dog", "fox"])
     assert "3 classes" in train("--data", folders, "--image-size", 12, model=net, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "budget", "precision"),
+    [
+        ("--efficient True --fp16 False", "min", "fp32"),
+        ("--efficient=False --fp16 True", "off", "fp16"),
+        ("--fp16 --efficient", "min", "fp16"),
+        ("--efficient true --budget 90%", "90%", "fp32"),
+    ],
+)
+def test_the_command_lines_of_the_densenet_demos(command, data, tmp_path, flags, budget, precision):
+    line = f"--depth 10 --growth_rate 2 --n_epochs=1 --batch_size 24 --seed 3 --device cpu {flags}"
+    code, _, errors = command("train", "--data", data, "--save", tmp_path / "a_run", *line.split())
+    assert code == 0, errors
+    expected = {"model": "densenet", "growth_rate": 2, "epochs": 1, "batch_size": 24}
+    expected |= {"budget": budget, "precision": precision}
+    assert expected.items() <= stored(tmp_path / "a_run")["recipe"].items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--efficient True", "contradicts --budget off"),
+        ("--efficient False --budget 30%", "contradicts --budget 30%"),
+        ("--fp16 True --precision bf16", "contradicts --precision bf16"),
+        ("--fp16 maybe", "neither True nor False"),
+    ],
+)
+def test_switches_that_are_unclear(train, flags, message):
+    assert message in train(*flags.split(), fails=True)
+
+
+def test_a_resumed_run_needs_no_model_name(train, net, tmp_path):
+    train(model=net)
+    train("--resume", "--epochs", 3, model=[])
+    assert stored(tmp_path / "run")["epoch"] == 3

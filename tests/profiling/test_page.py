@@ -1,5 +1,6 @@
 """The HTML report, in a real browser."""
 
+import itertools
 import re
 import shutil
 
@@ -10,6 +11,8 @@ from playwright.sync_api import sync_playwright
 from workloads import UnrolledLSTM
 
 import memfit
+from memfit.profiling.curve import Point
+from memfit.utils.units import format_bytes
 
 BROWSER = next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
@@ -101,3 +104,24 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_search(tmp_path):
             profile.save_html(path)
     assert "frontier" not in vars(profile)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_timeline_says_when_its_peak_comes_and_what_it_is(show):
+    profile = memfit.profile(tower(depth=2), torch.randn(256, 64))
+    sentences = show(profile).locator("#timeline .peak").all_text_contents()
+    for sentence, variant in zip(sentences, [profile.plain, profile.optimized], strict=True):
+        peak = max(variant.timeline, key=lambda entry: entry.bytes)
+        assert f"at {peak.op}" in sentence
+        assert f"{format_bytes(peak.breakdown['activations'])} of activations" in sentence
+
+
+@pytest.mark.parametrize("growth", [1.02, 1.2, 2.5])
+def test_no_two_labels_overlap_where_the_frontier_is_crowded(show, growth):
+    profile = memfit.profile(tower(depth=2), torch.randn(256, 64))
+    points = [Point(int(2**20 * growth**i), 1.2 - i / 500) for i in range(11)]
+    vars(profile)["frontier"] = [*points, Point(8 * points[-1].bytes, 1.0)]
+    boxes = [text.bounding_box() for text in show(profile).locator("#frontier svg text").all()]
+    assert len(boxes) > 12
+    for a, b in itertools.combinations(boxes, 2):
+        sides = ("x", "width"), ("y", "height")
+        assert any(a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in sides)

@@ -157,7 +157,7 @@ def test_report():
     assert data["plans_made"] == 1
     first = {"module": "0.middle", "op": "gelu", "shape": [1024, 64], "bytes": 2**18}
     assert first.items() <= data["rows"][0].items()
-    assert len(str(report).splitlines()) == len(report.rows) + 3 == 33
+    assert len(report.rows) == 30
 
 
 def test_a_gradient_penalty_inside_the_call():

@@ -10,6 +10,7 @@ from memfit.cli import seeing
 from memfit.cli.check import check
 from memfit.cli.compare import compare
 from memfit.cli.train import train
+from memfit.cli.train.demo_flags import DemoCommand
 from memfit.cli.usage import UsageError
 from memfit.errors import MemfitError
 from memfit.profiling.step import NoLossError
@@ -21,7 +22,7 @@ app.command()(check)
 app.command()(compare)
 app.command()(seeing.profile)
 app.command()(seeing.graph)
-app.command()(train)
+app.command(cls=DemoCommand)(train)
 
 
 @app.callback()

@@ -11,6 +11,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.transforms import Bbox
 
 from memfit.profiling.curve import Point
 from memfit.profiling.timeline import TimelineEntry, peak_of
@@ -59,6 +60,10 @@ def timeline_chart(entries: Sequence[TimelineEntry], top: int) -> str:
     colours = [COLOURS[kind] for kind in kinds]
     axes.stackplot(range(len(layers[0])), layers, colors=colours, step="post", linewidth=0)
     axes.set(xlim=(0, max(len(entries), 1)), ylim=(0, 1.05 * max(top, 1) / unit))
+    if entries:
+        peak = peak_of(entries)
+        place = entries.index(peak) + 0.5, (peak.bytes + 0.025 * top) / unit
+        axes.plot(*place, marker="v", markersize=5, color=_GREY, clip_on=False)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:g} {suffix}"))
     middle = _backward_start(entries)
     axes.set_xticks([middle / 2], ["forward"])
@@ -73,13 +78,28 @@ def frontier_chart(points: Sequence[Point]) -> str:
     unit, suffix = _unit(points[-1].bytes)
     sizes, slowdowns = [point.bytes / unit for point in points], [p.slowdown for p in points]
     axes.plot(sizes, slowdowns, "o-", color=COLOURS["activations"], clip_on=False)
-    for number, place in enumerate(zip(sizes, slowdowns, strict=True), start=1):
-        axes.annotate(str(number), place, (5, 5), textcoords="offset points", fontsize=9)
     axes.set(xlim=(0, 1.06 * sizes[-1] or 1), ylim=(1, 1.15 * max(*slowdowns, 1.05) - 0.15))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:g} {suffix}"))
     axes.yaxis.set_major_formatter("{x:.2f}x")
+    _number(axes, [*zip(sizes, slowdowns, strict=True)])
     return _svg(figure)
+
+
+def _number(axes: Axes, places: Sequence[tuple[float, float]]) -> None:
+    """Each number goes where it covers no point and no other number. In a crowd some have none."""
+    centres = axes.transData.transform(places) * 72 / axes.figure.dpi
+    taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in centres]
+    for index, (x, y) in enumerate(centres):
+        label = str(index + 1)
+        width, height = 7 * len(label), 12
+        for right, up in (4, 3), (-4 - width, -3 - height), (6, -6), (-6 - width, -6), (-3, 5):
+            box = Bbox.from_bounds(x + right, y + up, width, height)
+            if y + up >= axes.bbox.y0 * 72 / axes.figure.dpi and not box.count_overlaps(taken):
+                taken.append(box)
+                offset = right, up + 3  # to the baseline
+                axes.annotate(label, places[index], offset, textcoords="offset points", fontsize=9)
+                break
 
 
 def _unit(top: int) -> tuple[int, str]:
@@ -92,6 +112,7 @@ def _chart() -> tuple[Figure, Axes]:
     axes = figure.add_axes((LEFT, 0.11, RIGHT - LEFT, 0.86))
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, pad=6, labelsize=9)
+    axes.tick_params(axis="x", pad=10)  # clear of the lowest label beside it
     axes.grid(axis="y", color=_GREY, alpha=0.3, linewidth=0.6)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axes.set_axisbelow(True)

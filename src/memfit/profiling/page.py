@@ -7,7 +7,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 from memfit.profiling.curve import Point
-from memfit.profiling.summary import comparison, headline, uses_of
+from memfit.profiling.summary import comparison, headline, peak_explained, uses_of
 from memfit.utils.text import format_shape, printable
 from memfit.utils.units import format_bytes
 
@@ -40,6 +40,7 @@ def page_of(profile: Profile) -> str:
         headline=headline(profile),
         comparison=comparison(profile),
         variants=variants,
+        peaks={name: peak_explained(variant) for name, variant in variants.items()},
         timelines={name: charts.timeline_chart(each, top) for name, each in columns.items()},
         colours=charts.COLOURS,
         sizes={kind: sizes[kind] for kind in charts.COLOURS if kind in sizes},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from memfit.profiling.timeline import peak_of
 from memfit.utils.text import format_table, printable
 from memfit.utils.units import format_bytes
 
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 
 LISTED = 15
 """How many modules are printed."""
+_DURING = {
+    "forward": "in the forward pass",
+    "loss": "in the loss",
+    "backward": "in the backward pass",
+    "recompute": "while backward recomputes",
+    "optimizer": "in the optimizer's step",
+}
 
 
 def headline(profile: Profile) -> str:
@@ -24,6 +32,19 @@ def headline(profile: Profile) -> str:
         f"({'predicted' if profile.predicted else 'measured'}), in {peak.phase}"
         + (f" ({where})" if where else "")
     )
+
+
+def peak_explained(variant: Variant) -> str:
+    """When it comes and what it is made of, in two sentences."""
+    peak = peak_of(variant.timeline)
+    where = " of ".join(filter(None, [peak.op, peak.module]))
+    parts = [
+        f"{format_bytes(size)} of {kind.replace('_', ' ')}"
+        for kind, size in Counter(peak.breakdown).most_common()
+        if size and 100 * size >= peak.bytes
+    ]
+    when = f"The peak comes {_DURING[peak.phase]}" + (f", at {where}." if where else ".")
+    return printable(f"{when} It is {', '.join(parts)}." if parts else when)
 
 
 def comparison(profile: Profile) -> str:

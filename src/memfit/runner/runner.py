@@ -35,6 +35,7 @@ from memfit.optimizers import readers
 from memfit.plan.search import warm_up
 from memfit.reports import Report
 from memfit.rules import rule_names
+from memfit.runner.advice import suggest_a_budget
 from memfit.runner.calls import CallSummary, Recording
 from memfit.runner.census import Census
 from memfit.runner.checking.checker import CLOSE_CHECKS, Checker
@@ -407,8 +408,10 @@ class Runner:
                 call.chosen = self._plans.beside_gradients(call.entry, planner, call.resized)
                 return call.chosen.execution_plan
             decision = call.chosen = call.entry.expected = self._plans.decide(call.entry, planner)
-            if call.entry.is_on_trial:  # it is too late to refuse what memfit itself proposed
+            if is_trial := call.entry.is_on_trial:
                 self._plans.judge(call.entry, decision)
+            suggest_a_budget(call.entry, decision, self.notices)
+            if is_trial:  # it is too late to refuse what memfit itself proposed
                 return decision.execution_plan
             if call.resized:
                 call.resized = self._plans.refit(call.entry, planner, call.resized)

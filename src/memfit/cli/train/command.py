@@ -11,7 +11,7 @@ import typer
 
 from memfit import datasets
 from memfit.cli import catalog, options, usage
-from memfit.cli.train import memory
+from memfit.cli.train import demo_flags, memory
 from memfit.cli.train.checkpoints import Folder
 from memfit.cli.train.display import Display
 from memfit.cli.train.learner import Learner
@@ -23,14 +23,18 @@ from memfit.cli.usage import UsageError
 
 
 def train(
-    model: Annotated[str, typer.Option(help=catalog.NAMES)],
     data: Annotated[
         Path, typer.Option(help="A folder with CIFAR, SVHN, IDX files, or images by class.")
     ],
     save: Annotated[Path, typer.Option(help="The folder for last.pt, best.pt and results.csv.")],
+    model: Annotated[
+        str | None, typer.Option(help=catalog.NAMES, show_default=Recipe.model)
+    ] = None,
     depth: Annotated[int | None, typer.Option(min=1, help="Of one of memfit's models.")] = None,
     growth_rate: Annotated[int | None, typer.Option(min=1, help="Of a DenseNet.")] = None,
-    epochs: Annotated[int | None, typer.Option(min=1, show_default=str(Recipe.epochs))] = None,
+    epochs: Annotated[
+        int | None, typer.Option("--epochs", "--n-epochs", min=1, show_default=str(Recipe.epochs))
+    ] = None,
     batch_size: Annotated[
         str | None,
         typer.Option(
@@ -55,6 +59,10 @@ def train(
     precision: Annotated[
         str | None, typer.Option(help="fp32, bf16 or fp16.", show_default=Recipe.precision)
     ] = None,
+    efficient: Annotated[
+        str | None, typer.Option(help="True is --budget min, and False is --budget off.")
+    ] = None,
+    fp16: Annotated[str | None, typer.Option(help="True is --precision fp16.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from last.pt, if there is one.")
     ] = False,
@@ -77,8 +85,8 @@ def train(
         seed=seed,
         limit=limit,
         image_size=image_size,
-        budget=budget,
-        precision=precision,
+        budget=demo_flags.budget_of(efficient, budget),
+        precision=demo_flags.precision_of(fp16, precision),
     )
     with Ranks(usage.parse_device(device)) as ranks, Folder(save) as folder:
         stored = ranks.from_first(lambda: folder.open(resume, overwrite))

@@ -19,7 +19,7 @@ _MOST = {"epochs": 10**9, "depth": 9999, "growth_rate": 9999, "seed": 2**128, "l
 
 @dataclass(frozen=True)
 class Recipe:
-    model: str
+    model: str = "densenet"
     depth: int | None = None
     growth_rate: int | None = None
     epochs: int = 30

@@ -142,16 +142,16 @@ class CacheEntry:
             self._planners[dropped] = Planner(self.analysis, self.settings, dropped, self._room)
         return self._planners[dropped]
 
-    def least_for_a_caller_like(self, other: Decision) -> int:
+    def planner_for_a_caller_like(self, other: Decision) -> Planner:
         """`other` is for another tape, whose values have other indices."""
         holds_them = other.planner.dropped <= other.analysis.roots
-        return self.planner_for(frozenset() if holds_them else self.optional).minimum_bytes
+        return self.planner_for(frozenset() if holds_them else self.optional)
 
     def minimum_bytes(self, decision: Decision) -> int:
         """The least budget that works for a caller who drops what this one did."""
         dropped = decision.planner.dropped
         if self.predecessor:
-            return self.predecessor.least_for_a_caller_like(decision)
+            return self.predecessor.planner_for_a_caller_like(decision).minimum_bytes
         least = self.planner_for(dropped & self.optional).minimum_bytes
         if dropped - self.optional:
             return least
@@ -217,7 +217,7 @@ class PlanCache:
         assert before
         is_better = decision.fits
         if self.settings.limit.seeks_least:  # the estimate may have got its memory wrong
-            least = before.least_for_a_caller_like(decision)
+            least = before.planner_for_a_caller_like(decision).minimum_bytes
             is_better = decision.peaks.first <= (1 + 2 * tilings.WORTH) * least
             if before.expected and tilings.is_too_slow(before.expected):
                 is_better |= decision.slowdown < before.expected.slowdown
