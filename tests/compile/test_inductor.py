@@ -73,3 +73,38 @@ def test_one_compilation_serves_all_smaller_batches():
         assert peak <= budget
         assert_near(state, run_step(twin, twin, x[:batch])[2], 1e-3)
     assert memfit.report(compiled).plans_made == plans_made
+
+
+class Masked(nn.Module):
+    """Masks that are saved, viewed, reduced, given to a library's kernel, and returned."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        x = nn.functional.dropout(self.layers[0](x), 0.3)
+        is_large = (x := self.layers[1](x).relu()) > 0.2
+        x = torch.where(is_large.t(), x.t(), -x.t()).t() * is_large.any(1, keepdim=True)
+        is_positive = (x := self.layers[2](x)) > 0
+        places = is_positive.cumsum(1, dtype=x.dtype)
+        return x.masked_fill(x > 0.1, 0.1) * places, x < 0
+
+
+@pytest.mark.cpu_only("only the CPU's code is slow with masks")
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_masks_are_saved_as_bytes_and_stay_masks_for_the_caller(dynamic):
+    twin, x = copy.deepcopy(model := Masked()), rows()
+    compiled = torch.compile(memfit.optimize(model, budget="1GiB"), dynamic=dynamic)
+    compiled(x)[0].sum().backward()
+    found = []
+    for owner, call in (twin, torch.compile(twin, dynamic=dynamic)), (model, compiled):
+        owner.zero_grad()
+        torch.manual_seed(1)
+        output, mask = call(x)
+        saved = [tensor.dtype for tensor in output.grad_fn.saved_tensors]
+        output.sum().backward()
+        found.append([output, mask.float(), *(p.grad for p in owner.parameters())])
+        assert mask.dtype == torch.bool
+    assert torch.uint8 in saved
+    assert_near(*found, 1e-4)

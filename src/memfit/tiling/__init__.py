@@ -17,6 +17,9 @@ same way, until a node makes something small of it. An op with no rule gets the 
     dispatch.py     what each op does with them
     expressions.py  the ops that a deferred value consists of, and how each gives a tile
     steps.py        which of those an op becomes
+    indexing.py     the expressions that move rows about, and masks.py those that take a mask
+    gradient_sums.py sums of deferred gradients that no one tile suits
+    foresight.py    one sweep for the gradients of a chain of layers
     boxes.py        the arithmetic of tiles
     sweep.py        the loop over tiles
     grids.py        tiles that are the same in each sweep, where rounding would show

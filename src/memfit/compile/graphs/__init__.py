@@ -10,4 +10,5 @@ what backward needs. memfit then chooses which of that to save, and recomputes t
     costs.py      a kernel's seconds, and scratch inputs to measure its workspace on
     model.py      the two graphs as a `plan.Problem`
     rewrite.py    a `plan.Plan` as two new graphs
+    masks.py      their stored masks, in a form that Inductor's C++ is quick with
 """

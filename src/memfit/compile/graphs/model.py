@@ -269,18 +269,9 @@ def _nodes_in(items: Any) -> list[fx.Node]:
     return [item for item in items if isinstance(item, fx.Node)]
 
 
-def _call(after: fx.Node, target: Any, *args: Any) -> fx.Node:
-    with after.graph.inserting_after(after):
-        node = after.graph.call_function(target, args)
-    values: Any = fx.map_arg(args, lambda each: each.meta["val"])
-    with values[0].fake_mode:
-        node.meta["val"] = target(*values)
-    return node
-
-
 def _copied(placeholder: fx.Node) -> fx.Node:
     last = placeholder.graph.find_nodes(op="placeholder")[-1]
-    return _call(last, aten.clone.default, placeholder)
+    return nodes.call_after(last, aten.clone.default, placeholder)
 
 
 def _separate_dropout_masks(graph: fx.Graph) -> None:
@@ -290,6 +281,6 @@ def _separate_dropout_masks(graph: fx.Graph) -> None:
         items = {user.args[1]: user for user in node.users}
         if is_training and isinstance(chance, float) and chance < 1 and len(items) == 2:
             node.append(items[1])
-            masked = _call(items[1], aten.mul.Tensor, tensor, items[1])
+            masked = nodes.call_after(items[1], aten.mul.Tensor, tensor, items[1])
             masked.append(items[0])
             items[0].target, items[0].args = aten.mul.Tensor, (masked, 1 / (1 - chance))

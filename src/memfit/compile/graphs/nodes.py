@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import operator
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -165,3 +166,12 @@ def can_replay(node: fx.Node, is_fused: bool) -> bool:
 
 def _indexes(node: fx.Node) -> bool:
     return any(not each.is_floating_point() for each in tensors_of(node))
+
+
+def call_after(after: fx.Node, target: Any, *args: Any) -> fx.Node:
+    with after.graph.inserting_after(after):
+        node = after.graph.call_function(target, args)
+    values: Any = fx.map_arg(args, lambda each: each.meta["val"])
+    with values[0].fake_mode:
+        node.meta["val"] = target(*values)
+    return node

@@ -17,7 +17,7 @@ from torch import fx
 from memfit._torch import dynamo
 from memfit._torch.dynamo import position_in
 from memfit._torch.inductor import REALIZE, STRETCH, WORKSPACE
-from memfit.compile.graphs import nodes
+from memfit.compile.graphs import masks, nodes
 from memfit.compile.graphs.kernels import Kernel, ancestors
 from memfit.compile.graphs.model import RNG_STATE_BYTES, Model
 from memfit.compile.graphs.nodes import Kind
@@ -50,6 +50,9 @@ def rewrite(
         backward.run(kernel, next(replays) if model.needs_of(kernel) else [])
     backward.finish()
     forward = _forward(model, backward, workspaces)
+    if model.is_fused:
+        placeholders = dict(enumerate(backward.saved.values(), start=len(model.results)))
+        masks.store_as_bytes(forward, backward.graph, placeholders)
     roots = model.partition.forward, model.partition.backward
     saved = {placeholder.name: tensor for tensor, placeholder in backward.saved.items()}
     modules = _module(forward, *roots[:1]), _module(backward.graph, *roots)
