@@ -175,6 +175,16 @@ def handles_in(node: Any) -> list[Handle]:
     return [packed for packed in parts_in(node) if isinstance(packed, Handle)]
 
 
+def can_unpack_twice(node: Any) -> bool:
+    """A real `checkpoint` region hands each tensor out once, and another's hook may do anything."""
+    return all(
+        not isinstance(part.server, RegionServer)
+        if isinstance(part, Handle)
+        else isinstance(part, Passthrough | Tensor)
+        for part in parts_in(node)
+    )
+
+
 class Passthrough:
     """A saved tensor that memfit leaves alone: a weight, an input, or a special kind of tensor."""
 

@@ -25,7 +25,7 @@ from torch import Tensor
 from memfit import _torch
 from memfit._torch.subclasses import is_batched
 from memfit.ops.backward_nodes import expected_by, run_formula
-from memfit.runtime.handles import Composite
+from memfit.runtime.handles import Composite, can_unpack_twice
 from memfit.tape import writes
 from memfit.tiling.expressions import Cut, Expression, Leaf, Reshape, walk
 from memfit.tiling.foresight import Foreseen, Signatures, UnforeseeableError
@@ -169,7 +169,8 @@ def _look_ahead(
             if view and view.is_deferred and not view.storage.is_pending and _accepts(successor):
                 inboxes[successor].append((place, _copy_in(region, view)))
         complete = (n for n, box in inboxes.items() if len(box) == tiled_node(n).senders)  # type: ignore[union-attr]
-        if (node := max(complete, key=_torch.sequence_number, default=None)) is None:
+        node = max(complete, key=_torch.sequence_number, default=None)
+        if node is None or not can_unpack_twice(node):
             return found
         gradients: list[Any] = [None] * _torch.gradient_count(node)
         tiled = tiled_node(node)
