@@ -15,6 +15,7 @@ from nullcard import measure
 from torch import nn
 
 import memfit
+from memfit.device import available_bytes
 
 
 def language_model():
@@ -165,3 +166,7 @@ def test_a_real_job_trains_with_all_of_a_card_as_its_memory(job):
             work.clear()
             readings += measure(work.step), measure(optimizer.step)
     assert sum(reading.failures for reading in readings) == 0
+
+
+def test_free_memory_is_read_for_a_device_with_no_index():
+    assert available_bytes(torch.device("cuda")) == available_bytes(torch.device("cuda", 0)) > 0

@@ -51,3 +51,29 @@ def test_liger_fits_checkpointings_memory_and_waits_no_more(with_liger, is_left_
     assert readings[-1].waits == checkpointed.waits
     assert readings[-1].launches <= 1.05 * checkpointed.launches  # so it takes no checksums
     assert not left()
+
+
+def test_the_check_of_a_vouched_function_can_be_launched():
+    """It asserts on the device from the second step on, and CUDA takes only a short message."""
+
+    @memfit.replayable
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            (result := torch.empty_like(x)).data_ptr()  # as a Triton kernel takes it
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 2 * gradient
+
+    @memfit.optimize(budget="min")
+    def loss(x):
+        for _ in range(16):
+            x = Doubled.apply(x).sin()
+        return x.sum()
+
+    x = torch.ones(2**22, device="cuda", requires_grad=True)
+    readings = [measure(lambda: loss(x).backward()) for _ in range(4)]
+    assert any(row.form == "recomputed" for row in memfit.report(loss).rows)
+    assert readings[-1].waits == 0

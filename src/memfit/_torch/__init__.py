@@ -283,8 +283,8 @@ def _nothing(device: torch.device) -> Tensor:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Fails loudly, and does not wait for the device."""
-    torch._assert_async(condition, message)
+    """Fails loudly, and does not wait for the device. CUDA refuses a message of 255 bytes."""
+    torch._assert_async(condition, message.encode()[:250].decode(errors="ignore"))
 
 
 def kernel_of(op: Any) -> Callable[..., Any]:

@@ -86,7 +86,8 @@ class Backend:
             return None
         reserved, (free, total) = module.memory_reserved(device), module.mem_get_info(device)
         if hasattr(module, "get_per_process_memory_fraction"):
-            free = min(free, module.get_per_process_memory_fraction(device) * total - reserved)
+            share = module.get_per_process_memory_fraction(device.index)  # it refuses a bare "cuda"
+            free = min(free, share * total - reserved)
         return int(free + reserved - module.memory_allocated(device))
 
     def convolutions_repeat(self) -> bool:
