@@ -8,10 +8,13 @@ INCLUDES := import sysconfig, torch; \
 # Tests start many interpreters, and each would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-card test-oldest test-pinned sweep format
+.PHONY: demo gpu-report lint test test-card test-oldest test-pinned sweep format
 
 demo: $(VENV)/.installed
 	$(BIN)/memfit compare densenet-bc-100 --input 16x3x32x32 --budget 25%
+
+gpu-report: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu_report.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

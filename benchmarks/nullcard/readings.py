@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from nullcard.launch import IS_ACTIVE
 from nullcard.runtime import GIB, count
 
 COUNTERS = ("launches", "waits", "failures", "uploaded", "downloaded")
@@ -40,18 +41,23 @@ class Reading:
 
 
 def measure(run: Callable[[], object]) -> Reading:
+    """It also works on a real card, where the counters stay at 0."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
-    before = {name: count(name) for name in COUNTERS}
+    before = _counters()
     with _peaks_before_resets() as peaks:
         start = time.perf_counter()
         run()
-        counts = {name: count(name) - before[name] for name in COUNTERS}
+        counts = {name: after - before[name] for name, after in _counters().items()}
         torch.cuda.synchronize()
         seconds = time.perf_counter() - start
     peak = max([*peaks, torch.cuda.max_memory_allocated()])
     return Reading(peak, peak - held, seconds, **counts)
+
+
+def _counters() -> dict[str, int]:
+    return {name: count(name) if IS_ACTIVE else 0 for name in COUNTERS}
 
 
 @contextmanager
