@@ -5,6 +5,9 @@
 A plain copy of the model trains alongside, to show that every loss is the same bit for bit. Leave
 it out with --no-plain if only the optimized model fits. This needs timm.
 
+--data names a folder with the IDX files. Without it, Debian's dataset-fashion-mnist is used if that
+is installed, and the data is downloaded otherwise.
+
 Fashion-MNIST is by Xiao, Rasul and Vollgraf (Zalando Research, 2017), under the MIT licence.
 """
 

@@ -1,4 +1,10 @@
-"""From an image file to bytes in RGB, also where it has 16 or 32 bits or floats."""
+"""From an image file to bytes in RGB, also where it has 16 or 32 bits or floats.
+
+Grey images of that kind are scaled all by one range: 0 to 65,536 for integers, and 0 to 1 for
+floats. If the values leave that range or fill under an eighth of it, it is from their least to
+their greatest. NaN pixels are refused, and so are outliers that would leave many images blank. Of
+16-bit colours the upper 8 bits are read, and the images are refused if those are nearly black.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,18 @@ offload.py      state that lives on the host, or in `mapped_files.py`
 miniature.py    a copy of an optimizer on tiny parameters, to measure it
 footprint.py    the bytes of its state and temporaries, scaled up from that copy
 discovery.py    finding the optimizers that step a model
+
+To see inputs and checkpoint regions, `in_backward` wraps those parts of autograd for as long as
+such an optimizer exists. A read of an updated weight raises at once, apart from its shape, dtype,
+`.grad` and `torch.equal`. A write, `.data` and `.detach()` raise in `step()`.
+
+Under `memory` on an accelerator, a module's first call takes the state's room before it runs, since
+state that is made among activations would fragment the allocator's cache. An optimizer's kernels'
+workspaces are counted on the CPU only. `load_state_dict` passes one parameter's offloaded state at
+a time through the device.
+
+If a first call fits only with the user's own hooks freeing gradients, the plan counts on them.
+Should they keep the gradients, `BudgetError` comes at the end of that backward pass.
 """
 
 from memfit.optimizers.api import optimize_step, restore_step

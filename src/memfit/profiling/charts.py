@@ -88,14 +88,15 @@ def frontier_chart(points: Sequence[Point]) -> str:
 
 def _number(axes: Axes, places: Sequence[tuple[float, float]]) -> None:
     """Each number goes where it covers no point and no other number. In a crowd some have none."""
-    centres = axes.transData.transform(places) * 72 / axes.figure.dpi
+    in_points = 72 / axes.figure.dpi
+    centres, (left, bottom) = axes.transData.transform(places) * in_points, axes.bbox.p0 * in_points
     taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in centres]
     for index, (x, y) in enumerate(centres):
         label = str(index + 1)
         width, height = 7 * len(label), 12
         for right, up in (4, 3), (-4 - width, -3 - height), (6, -6), (-6 - width, -6), (-3, 5):
             box = Bbox.from_bounds(x + right, y + up, width, height)
-            if y + up >= axes.bbox.y0 * 72 / axes.figure.dpi and not box.count_overlaps(taken):
+            if box.x0 >= left and box.y0 >= bottom and not box.count_overlaps(taken):
                 taken.append(box)
                 offset = right, up + 3  # to the baseline
                 axes.annotate(label, places[index], offset, textcoords="offset points", fontsize=9)

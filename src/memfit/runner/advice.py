@@ -33,10 +33,9 @@ def suggest_a_budget(entry: CacheEntry, decision: Decision, notices: Notices) ->
     seconds = simulator.run(simulator.choice_of(planner.smallest)).seconds
     # Not `warnings.warn`: nothing is wrong, so a program that makes warnings errors must go on.
     logger.warning(
-        "memfit: with no limit given, this step takes %s, where plain PyTorch takes %s. "
+        "memfit: with no limit given, this step keeps most of the %s that plain PyTorch takes. "
         'budget="min" would take %s, in about %.1f times the time. For anything between, give '
         "memory= or budget=.",
-        format_bytes(plain if decision.is_idle else planned),
         format_bytes(plain),
         format_bytes(least),
         max(simulator.slowdown(seconds), 1.0),

@@ -10,6 +10,16 @@ result. Since backward is linear, that gives each sample's *share* of a paramete
     parameter_edges            where in autograd's graph samples meet a parameter
     backward, shares, layers   the shares, from there down to the parameter
     collector, measures        gradients, norms and moments from the shares
+
+Common ops have a closed form for a share, and any other is run again with the other samples'
+gradients masked out. A share is worked out at once if that takes less memory than holding its
+operands, and else when backward has freed the activations. Norms come from Gram matrices of a
+layer's inputs and output gradients, or from a few samples' gradients at a time, whichever is less
+work. Where the terms of a norm cancel, it is computed from the gradient itself.
+
+For clipping, autograd gets zeros, and the weighted sum of the samples' gradients is added at the
+end. A clip also brings in `counts`, which gives each sample its own divisor, and the modules whose
+docstrings begin with "Under a clip", one for each route around it.
 """
 
 from memfit.samples.api import per_sample

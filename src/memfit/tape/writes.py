@@ -9,6 +9,15 @@ means in its place: the mark of `marks.py`, and a fingerprint of the bytes.
 On the host a fingerprint is cheap beside the op that reads the tensor, so it has the last word. On
 an accelerator it takes kernel launches, and comparing it makes the host wait. There the mark is
 trusted, apart from the checks that `ActivationCache.start_pass` asks for.
+
+So these differ on an accelerator:
+
+- A weight gets a fingerprint only when something is about to take a pointer to it. On torch 2.11
+  and without the follower, each weight that the plan replays from gets one in each call. There a
+  pointer that was newly taken to another counts as a write, if backward comes to need that weight.
+- A kernel from outside torch is checked in the first call of each kind, for writes that it does not
+  declare and for those through an address that it has kept. Later calls go by that finding.
+- A fingerprint is a checksum that depends on each word's place.
 """
 
 from __future__ import annotations

@@ -1,4 +1,10 @@
-"""The checks of numbers and memory. Each also makes sure that memfit had something to do."""
+"""The checks of numbers and memory. Each also makes sure that memfit had something to do.
+
+Each check but `time` takes four steps, plainly and optimized, with new weights and a new batch in
+each. Some tensors must have been replayed, encoded, tiled or offloaded, and the measured peak must
+be below the plain one. `time` doubles its batch until a step takes 50 ms, within 4 GiB and a
+quarter of the free memory.
+"""
 
 from __future__ import annotations
 

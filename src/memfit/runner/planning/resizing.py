@@ -9,6 +9,11 @@ fastest on. A plan serves a range of sizes, so a few serve them all:
     recomputes more     57            76     97
 
 A new plan is adjusted from those only if none fits, or if the budget has room for a faster one.
+
+That takes about 20 ms for 12 transformer layers, and choosing among the known ones a few.
+
+Each tensor's size is foreseen from the shapes of the inputs, as learnt from the first call in which
+a dimension changes. Text needs one such call. Images need a few, since strides round their sizes.
 """
 
 from __future__ import annotations
