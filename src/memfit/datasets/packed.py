@@ -133,10 +133,7 @@ def read_svhn(files: Files) -> Dataset | None:
     train, test = (_matching(files, rf"{split}_32x32\.mat") for split in ("train", "test"))
     if not train:
         return None
-    try:
-        from scipy.io import loadmat
-    except ImportError as error:
-        raise DataError(f"Reading {train[0]} needs SciPy: pip install scipy") from error
+    from scipy.io import loadmat
 
     def decode(path: Path) -> Arrays:
         with path.open("rb") as file:
