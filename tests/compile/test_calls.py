@@ -237,3 +237,21 @@ def test_a_compiled_model_dies_with_its_last_reference():
     del model
     gc.collect()
     assert weight() is None
+
+
+def test_a_forward_that_calls_the_models_other_methods():
+    class LikeTimm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = tower(), nn.Linear(4, 4)
+
+        def forward_features(self, x):
+            return self.blocks(x)
+
+        def forward_head(self, x, pre_logits=False):
+            return x if pre_logits else self.head(x)
+
+        def forward(self, x):
+            return self.forward_head(self.forward_features(x))
+
+    assert_keeps_budget(LikeTimm())

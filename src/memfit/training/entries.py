@@ -122,7 +122,8 @@ class MethodEntry(Transient):
 
     def __getattr__(self, name: str) -> Any:
         """Frameworks look at a method's `__code__`, `__func__` and the like."""
-        if name in self.__slots__ or name in ("__deepcopy__", "__setstate__"):
+        # Dynamo guards an object's `__dict__` in C, where this method is not asked.
+        if name in self.__slots__ or name in ("__deepcopy__", "__setstate__", "__dict__"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
