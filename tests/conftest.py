@@ -95,7 +95,7 @@ def _usual_heap(monkeypatch):
 @pytest.fixture(autouse=True)
 def prices(monkeypatch):
     """Seconds for each byte that a kernel holds, in place of the clock's, so that plans repeat."""
-    table, measured = {"dear": 4e-10, "cheap": 1e-10}, Bench.cost
+    table, measured, once = {"dear": 4e-10, "cheap": 1e-10, "once": 1e-5}, Bench.cost, Bench.once
 
     def priced(bench, key, prepare, device):
         cost = measured(bench, key, prepare, device)
@@ -103,6 +103,10 @@ def prices(monkeypatch):
         kind = "dear" if any(part in name for part in ("mm", "conv", "bernoulli")) else "cheap"
         return cost and cost._replace(seconds=1e-5 + table[kind] * cost.footprint, slack=0.0)
 
+    def priced_once(*args):
+        return once(*args)._replace(seconds=table["once"], slack=0.0)
+
     monkeypatch.setattr(Bench, "cost", priced)
+    monkeypatch.setattr(Bench, "once", priced_once)
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1e-4 / 64)
     return table
