@@ -209,4 +209,5 @@ def test_in_full(device):
         command = [sys.executable, "-m", "memfit", "check", "--device", "cpu"]
         process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
-    assert " 0 failed, 0 skipped" in process.stdout
+    # The CPU has no host to offload to.
+    assert f" 0 failed, {2 if device == 'cpu' else 0} skipped" in process.stdout
