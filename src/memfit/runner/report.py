@@ -59,9 +59,10 @@ def _rows(decision: Decision) -> tuple[Row, ...]:
     largest = max((row.bytes for row in rows), default=0)
     least = max(LEAST_BYTES, largest // 2, decision.peaks.steady // WIDE_SHARE)
     for index, (saved, row) in enumerate(zip(saves, rows, strict=True)):
-        is_whole = row.form in ("kept", "recomputed", "offloaded")
+        is_whole = row.form in ("kept", "pinned", "recomputed", "offloaded")
         if is_whole and isinstance(saved, SavedInfo) and row.bytes >= least:
-            rows[index] = replace(row, reason=_why_whole(saved, saved.value in wide, decision))
+            reasons = row.reason, _why_whole(saved, saved.value in wide, decision)
+            rows[index] = replace(row, reason="; ".join(filter(None, reasons)))
     return tuple(rows)
 
 
