@@ -154,6 +154,23 @@ def test_the_least_budget_holds_with_cuda_malloc_async():
     assert run.returncode == 0, run.stderr
 
 
+def test_a_program_that_ends_right_after_backward_exits_cleanly():
+    """On one core the backward thread is late half the time, and plain PyTorch then aborts."""
+    code = """if True:
+        import os
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        import memfit, torch
+        layers = [each for _ in range(6) for each in (torch.nn.Linear(256, 256), torch.nn.GELU())]
+        model = memfit.optimize(torch.nn.Sequential(*layers).cuda(), budget="min")
+        x = torch.randn(4096, 256, device="cuda")
+        for _ in range(4):
+            model(x).sum().backward()
+    """
+    for _ in range(3):
+        run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("job", ["llama-8b-lora", "llama-1b-full"])
 def test_a_real_job_trains_with_all_of_a_card_as_its_memory(job):

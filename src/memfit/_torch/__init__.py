@@ -450,6 +450,19 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
+def run_empty_backward(device: torch.device) -> None:
+    """`Tensor.backward` would give the device's thread a Python context to free afterwards."""
+    nothing = torch.empty(0, device=device, requires_grad=True)
+    torch.autograd.Variable._execution_engine.run_backward(
+        (nothing,),
+        (nothing.detach(),),
+        keep_graph=False,
+        create_graph=False,
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
+
+
 def synchronizing_group(module: torch.nn.Module) -> Any:
     """That of the `DistributedDataParallel` which this is or runs in, unless in `no_sync`."""
     kind = torch.nn.parallel.DistributedDataParallel

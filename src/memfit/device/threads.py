@@ -87,13 +87,12 @@ def wait_for_autograd(device: torch.device) -> None:
     if backend_of(device).is_host:
         return
     with _torch.without_dispatch_modes(), torch.inference_mode(False):
-        nothing = torch.empty(0, device=device, requires_grad=True)
-        nothing.backward(nothing.detach())
+        _torch.run_empty_backward(device)
 
 
 @functools.cache
 def wait_for_autograd_at_exit(device: torch.device) -> None:
-    """A thread that lets go of a Python hook while the interpreter ends aborts the process."""
+    """A thread that lets go of a Python object while the interpreter ends aborts the process."""
 
     def wait() -> None:
         with suppress(RuntimeError):  # the device is lost, or this is a forked child
