@@ -48,6 +48,22 @@ def test_planned_steps_record_nothing_at_any_size(options):
     assert [bool(frame.tape.ops) for frame in frames] == [True, False, False, False]
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_call_with_tiles_is_followed_to_its_end(exact):
+    body, head, states = tower(depth=2), nn.Linear(4, 4000), []
+    x, labels = torch.randn(1024, 64), torch.randint(4000, (1024,))
+
+    @memfit.optimize(budget="min", exact=exact, max_slowdown=100)
+    def loss_of_rows():
+        states.append(current_hooks().state)
+        return F.cross_entropy(head(body(x)), labels)
+
+    for _ in range(5):
+        loss_of_rows().backward()
+    assert "tiled" in {row.form for row in memfit.report(loss_of_rows).rows}
+    assert not states[-1].tape.ops
+
+
 @pytest.mark.cpu_only("the simulated device's own kernels run Python")
 def test_a_planned_forward_pass_runs_no_python_for_an_op():
     def python_calls(depth):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from memfit import _torch
 from memfit._torch import dispatcher, saved_hooks
+from memfit.ops import op_info
 from memfit.runtime import handles
 from memfit.runtime.native.delegate import Delegate
 from memfit.runtime.native.extension import extension
@@ -124,8 +125,13 @@ class Listening:
         return saved_hooks.is_innermost(self._pack)
 
     def pass_on(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        """Have the recorder or the follower take an op."""
-        if self._follower and self._follower.native.is_active:
+        """Have the recorder or the follower take an op.
+
+        It goes by way of the listener, which captures its arguments for the follower. On torch 2.11
+        the listener has not yet heard an op that the handler of a tensor subclass runs.
+        """
+        is_followed = self._follower and self._follower.native.is_active
+        if is_followed or (self._native and not types and not op_info(func).is_view):
             return self._native.pass_on(functools.partial(func, *args, **kwargs))
         return self._recorder.__torch_dispatch__(func, types, args, kwargs)
 
