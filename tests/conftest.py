@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from launching import NO_SIMULATED_DEVICE, can_simulate
 
 from memfit.analysis.bench import Bench
+from memfit.device import backend_of
 from memfit.runtime.native.extension import extension
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -64,7 +65,8 @@ def _device(request):
         torch.set_num_threads(1)  # before the device's backward thread starts, and takes its count
         torch.set_default_device(device)
         torch.backends.cudnn.deterministic = True
-        # cuBLAS takes a workspace for good at each thread's first product.
+        backend_of(torch.device(device)).take_lasting_workspaces(torch.device(device))
+        # The device's backward thread starts now, and not in whichever test comes first.
         torch.nn.Linear(8, 8)(torch.ones(8, 8, requires_grad=True)).sum().backward()
 
 

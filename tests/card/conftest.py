@@ -6,6 +6,8 @@ import nullcard
 import pytest
 import torch
 
+from memfit.device import backend_of
+
 
 def pytest_runtest_setup():
     if not nullcard.IS_ACTIVE:
@@ -15,8 +17,7 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True, scope="package")
 def _workspaces():
     """cuBLAS takes one for good at each thread's first product, whichever test comes first."""
-    x = torch.ones(8, 8, device="cuda", requires_grad=True)
-    torch.nn.Linear(8, 8, device="cuda")(x).sum().backward()
+    backend_of(torch.device("cuda")).take_lasting_workspaces(torch.device("cuda"))
 
 
 @pytest.fixture(autouse=True)

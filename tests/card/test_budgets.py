@@ -15,7 +15,7 @@ from nullcard import measure
 from torch import nn
 
 import memfit
-from memfit.device import available_bytes
+from memfit.device import available_bytes, backend_of
 
 
 def language_model():
@@ -73,6 +73,19 @@ def test_the_first_step_has_room_for_the_workspaces_of_cublas():
         torch._C._cuda_clearCublasWorkspaces()
         memfit.optimize(model, budget=mebibytes * 2**20).zero_grad()
         assert measure(lambda: model(x).sum().backward()).rise <= mebibytes * 2**20
+
+
+def test_replays_take_no_further_workspace_for_good():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(12)))
+        x = torch.ones(8192, 512)
+    torch._C._cuda_clearCublasWorkspaces()
+    backend_of(x.device).take_lasting_workspaces(x.device)
+    held = torch.cuda.memory_allocated()
+    memfit.optimize(model, budget="min")(x).sum().backward()
+    assert any(row.form == "recomputed" for row in memfit.report(model).rows)
+    memfit.restore(model).zero_grad()
+    assert torch.cuda.memory_allocated() == held
 
 
 def test_an_earlier_peak_changes_no_plan_and_stays():

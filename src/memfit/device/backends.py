@@ -109,11 +109,17 @@ class CudaBackend(Backend):
     reports_to_the_profiler = reads_in_place = True
 
     def take_lasting_workspaces(self, device: torch.device) -> None:
-        """cuBLAS has one for each thread and stream, so for the backward thread too."""
+        """cuBLAS and cuBLASLt have one for each thread and stream, so for the backward thread too.
+
+        That thread needs cuBLASLt only to replay a product with a bias, which the hook stands for.
+        Its first kernel is that of `neg`, since cuBLAS warns if it has to set the thread up.
+        """
         with _torch.without_dispatch_modes(), _torch.without_autocast():
             x = torch.ones(16, 16, device=device, requires_grad=True)
-            y = torch.nn.functional.linear(x, x, x[0]) @ x
-            torch.autograd.grad(y, x, y)
+            bias = torch.ones(16, device=device)
+            y = torch.addmm(bias, x, x) @ x
+            y.register_hook(lambda gradient: torch.addmm(bias, gradient, gradient))
+            torch.autograd.grad(y.neg(), x, y)
 
     def convolutions_repeat(self) -> bool:
         return bool(torch.backends.cudnn.enabled and torch.backends.cudnn.deterministic)
