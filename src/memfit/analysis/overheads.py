@@ -1,16 +1,19 @@
 """What memfit's own work on the host adds to a step.
 
 It is counted in units of making one view from Python, which is timed on the machine at hand. The
-counts were fitted to profiles of the benchmarks' workloads. On an accelerator the part that runs
-while the op's kernel does is free: see `Cost.added_by`.
+counts were fitted to profiles of the benchmarks' workloads. On an accelerator only the part for
+which the device has to wait is counted: see `delays`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from memfit.analysis.bench import Cost
 from memfit.device import HOST
 from memfit.ops import kinds, op_info
+from memfit.runtime.native.extension import extension
 from memfit.runtime.trace import Trace
 from memfit.tape.records import OpRecord
 
@@ -30,16 +33,20 @@ FOLLOWER = Prices(call=150, op=0.7, tensor=0.15, save=1.0, guard=0.5, replay=0.2
 RECORDER = Prices(call=600, op=20, tensor=4, save=10, guard=20, replay=4)
 PYTHON_STEP = 12
 """A step that the follower hands to Python."""
-FOREIGN_STEP = 40
+FOREIGN_STEP = 55
 """One that runs a kernel from outside ATen, and notes what its replay will need."""
+CHECKSUM = 11
+"""A weight's guard on an accelerator, where torch has no hook for the follower to wait on."""
+MODEL_OP = 2.5
+"""The model's own Python and autograd around an op, which a plain step has too."""
 TRANSFER = 25
 """Starting a copy to or from the host, and letting it land."""
 HASHED_BYTES = 2**14
 """So many bytes of a weight take one unit to fingerprint."""
 COLD_BYTES, COLD_FACTOR = 2**20, 3
 """A kernel that touches so much on the CPU empties its caches, and slows what follows so much."""
-COLD_STEPS = 2000
-"""On an accelerator a trace so long does the same, since its records no longer fit those caches."""
+COLD_LAUNCH = 1.4
+"""The same for the driver's code that launches a kernel on an accelerator."""
 COLD_REPLAY, COLD_PRODUCT = 1.4, 1.05
 """A kernel is timed on inputs that lie in the CPU's caches, and replayed on ones that don't. That
 matters little to matrix products and attention, whose time goes into arithmetic."""
@@ -57,6 +64,7 @@ def recording_units(trace: Trace) -> list[float]:
     for pack in trace.packs:
         saves[min(pack.steps_before, len(saves) - 1)] += 1
 
+    takes_checksums = not (trace.is_slow or (extension() and extension().has_pointer_hook))
     units, unguarded = [], set(trace.guarded)
     for op, saved in zip(trace.steps, saves, strict=True):
         guarded = [layout for value, layout, _ in op.call[2] if value in unguarded]
@@ -67,11 +75,38 @@ def recording_units(trace: Trace) -> list[float]:
             count += PYTHON_STEP
         if op.rerun:
             count += FOREIGN_STEP
+        if takes_checksums:
+            count += CHECKSUM * sum(layout.device != HOST for layout in guarded)
         # Once in the forward pass, and once before it is replayed from.
         hashed = 2 * sum(layout.nbytes for layout in guarded if layout.device == HOST)
         units.append(count * _coldness_after(trace, op) + hashed / HASHED_BYTES)
     units[0] += prices.call
     return units
+
+
+def delays(
+    ops: Sequence[OpRecord], costs: Sequence[Cost], added: Sequence[float], unit: float
+) -> list[float]:
+    """How much longer the forward pass takes at each op, if the host has `added` seconds more.
+
+    The host runs ahead of an accelerator during long kernels, and lives on that lead during short
+    ones. So more work delays nothing until the lead is used up:
+
+        host      launch  launch  memfit  launch  memfit  launch
+        device            long kernel...................  short   short
+    """
+    found, plain_lead, lead = [], 0.0, 0.0
+    for op, cost, seconds in zip(ops, costs, added, strict=True):
+        # How short a kernel is does not show beside its launch, so it is taken to need no time.
+        gain = (cost.slack or -cost.seconds) - MODEL_OP * unit
+        plain_lead, lead = plain_lead + gain, lead + gain
+        # A plain step may leave the device waiting too, and that is not memfit's doing.
+        found.append(max(seconds - max(lead, 0), 0) + min(plain_lead, 0) - min(lead, 0))
+        plain_lead, lead = max(plain_lead, 0), max(lead - seconds, 0)
+        info = op_info(op.func)
+        if info.has_data_dependent_shape or (info.returns_a_number and not op.outputs):
+            plain_lead = lead = 0.0  # the host waits for its result
+    return found
 
 
 def replay_units(trace: Trace, op: OpRecord) -> float:
@@ -89,9 +124,9 @@ def replay_factor(trace: Trace, op: OpRecord) -> float:
 
 
 def _coldness_after(trace: Trace, op: OpRecord) -> float:
-    is_on_host = op.stream is None
-    share = _share_of_cache(trace, op) if is_on_host else min(len(trace.steps) / COLD_STEPS, 1)
-    return 1 + (COLD_FACTOR - 1) * share
+    if op.stream is not None:
+        return COLD_LAUNCH
+    return 1 + (COLD_FACTOR - 1) * _share_of_cache(trace, op)
 
 
 def _share_of_cache(trace: Trace, op: OpRecord) -> float:

@@ -61,13 +61,17 @@ def costed_problem(
     """
     before, after = forward_bytes_of(state, costs.counted)
     before, after = ([nbytes + constant for nbytes in each] for each in (before, after))
-    records, recording = state.tape.ops, overheads.recording_units(trace)
+    records = state.tape.ops
     replays = costs.ops(records)
     the_long_way = [replace(op, shortcut=None, note=None) for op in records if op.shortcut]
-    first_runs = iter(costs.ops(the_long_way))
+    longer = iter(costs.ops(the_long_way))
+    pairs = zip(records, replays, strict=True)
+    first_runs = [next(longer) if op.shortcut else again for op, again in pairs]
     ops, unit, sweeps = [], costs.bench.view_seconds(), {}
-    for index, (op, again) in enumerate(zip(records, replays, strict=True)):
-        first, bare = next(first_runs) if op.shortcut else again, uncosted_op(state, op)
+    recording = [unit * count for count in overheads.recording_units(trace)]
+    delays = overheads.delays(records, first_runs, recording, unit)
+    for index, (op, first, again) in enumerate(zip(records, first_runs, replays, strict=True)):
+        bare = uncosted_op(state, op)
         cold = overheads.replay_factor(trace, op) * again.seconds
         if tiled := tiled_op(op, again, costs):
             sweeps[index] = tiled
@@ -82,7 +86,7 @@ def costed_problem(
                 before[index],
                 after[index] + first.workspace - again.workspace,
                 first.seconds - rounds,
-                first.added_by(unit * recording[index]) + rounds,
+                delays[index] + rounds,
             )
         )
     overhead = sum(op.recording_seconds for op in ops) + tiling_seconds
