@@ -85,10 +85,11 @@ def _column_sums(storage: UntypedStorage, start: int, length: int) -> Tensor:
     size = math.gcd(start, length, WORD_BYTES)
     count, dtype = length // size, _WORDS[size]
     shapes = _rows_for(count, _fewest_columns(length // WORD_BYTES))
-    sums = torch.empty(sum(width for _, _, width in shapes), dtype=dtype, device=storage.device)
-    parts = sums.split([width for _, _, width in shapes])
-    for (rows, step, width), part in zip(shapes, parts, strict=True):
-        words = Layout((rows, width), (step, 1), dtype, storage.device).view(storage, start // size)
+    widths = [width for _, _, width in shapes]
+    words = torch.empty(0, dtype=dtype, device=storage.device)
+    sums = words.new_empty(sum(widths))
+    for (rows, step, width), part in zip(shapes, sums.split_with_sizes(widths), strict=True):
+        words.set_(storage, start // size, (rows, width), (step, 1))
         torch.sum(words, 0, dtype=dtype, out=part)
     return sums
 

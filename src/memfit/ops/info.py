@@ -29,6 +29,8 @@ class Role(enum.Enum):
     """Updates it, with no effect on the results."""
     STATISTIC = enum.auto()
     """Reads it, and other calls update it without counting a version."""
+    SCALE = enum.auto()
+    """Reads it as a part of a quantized weight, though it is no parameter."""
 
 
 WRITES = (Role.UPDATE, Role.FILL, Role.TRACK)
@@ -150,6 +152,8 @@ def _read_schema(func: Any) -> OpInfo:
             roles[position] = roles[argument.name] = Role.FILL if fills else Role.UPDATE
         elif namespace == "c10d":  # collectives write to their arguments without saying so
             roles[position] = roles[argument.name] = Role.UPDATE
+        elif namespace == "bitsandbytes" and argument.name.startswith("absmax"):
+            roles[position] = roles[argument.name] = Role.SCALE
     if is_aten and name in kinds.SHAPE_ONLY:
         roles[0] = Role.SHAPE
     if is_aten and name in kinds.LOOKUPS:

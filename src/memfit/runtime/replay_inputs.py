@@ -69,7 +69,8 @@ class ReplayInputs:
         if not (is_source or (value.index in self.cache.whole and read.storage.resizable())):
             return self._copy(read) if size * TINY <= result_bytes else None
         offset = int(read.tensor.storage_offset())
-        if not self.guard(value.index, read.tensor, read.layout, offset):
+        is_scale = is_source and read.role is Role.SCALE
+        if not self.guard(value.index, read.tensor, read.layout, offset, is_scale):
             return None
         if is_source:
             self.cache.keep(value.index, read.storage, is_source=True)
@@ -110,17 +111,19 @@ class ReplayInputs:
         )
         return len(sizes) <= TINY and (is_vector or sum(sizes.values()) * TINY <= result_bytes)
 
-    def guard(self, value: int, tensor: Tensor, layout: Layout, offset: int) -> bool:
-        """False if it has changed since an earlier op read it."""
+    def guard(
+        self, value: int, tensor: Tensor, layout: Layout, offset: int, is_weight: bool
+    ) -> bool:
+        """False if it has changed since an earlier op read it. Parameters need no `is_weight`."""
         guards = self.cache.guards.setdefault(value, {})
         if guard := guards.get((layout, offset)):
             return not guard.is_broken(tensor)
         if self.cache.is_first_of_its_kind and not guards:
             marks.forget_notes(tensor.untyped_storage())  # an older pointer may have outdated them
         # On the host a weight's mark spares each later read of this pass a fingerprint.
-        must_not_wait = backend_of(layout.device).is_asynchronous
-        trusts_mark = must_not_wait or is_parameter_or_view(tensor)
-        guards[layout, offset] = WriteGuard(tensor, trusts_mark, layout)
+        is_weight = is_weight or is_parameter_or_view(tensor)
+        trusts_mark = is_weight or backend_of(layout.device).is_asynchronous
+        guards[layout, offset] = WriteGuard(tensor, trusts_mark, layout, is_weight)
         return True
 
     def copy_of(self, value: int, tensor: Tensor) -> int | None:

@@ -24,6 +24,7 @@ from memfit.tape import randomness
 from memfit.tape.records import SHAPE_ONLY, OpRecord, TensorRef
 
 Result = TypeVar("Result")
+_NO_TENSORS = frozenset({type(None), bool, int, float, str, torch.dtype})
 
 
 def replaying(work: Callable[..., Result], *args: Any) -> Result:
@@ -101,6 +102,12 @@ def unread(kind: int, layout: Layout) -> Tensor:
 def returned_tensors(result: Any) -> list[Tensor]:
     if isinstance(result, Tensor):
         return [result]
-    if isinstance(result, tuple | list):
-        return [tensor for item in result for tensor in returned_tensors(item)]
-    return []
+    found = []
+    for item in result if isinstance(result, (tuple, list)) else ():
+        if type(item) in _NO_TENSORS:  # `isinstance` is slow to say so
+            continue
+        if isinstance(item, Tensor):
+            found.append(item)
+        else:
+            found += returned_tensors(item)
+    return found

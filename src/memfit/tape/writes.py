@@ -71,10 +71,12 @@ class WriteGuard:
         trusts_mark: bool | None = None,
         layout: Layout | None = None,
         is_weight: bool = False,
+        is_stand_in: bool = False,
     ) -> None:
         """By default the mark is trusted on accelerators only.
 
-        `is_weight` is for a plain tensor that stands for a parameter.
+        `is_weight` is for a plain tensor that is to count as a parameter. A stand-in is not the
+        tensor that the op has read, but shows the same bytes.
         """
         storage = tensor.untyped_storage()
         self._storage = weakref.ref(storage)
@@ -87,7 +89,7 @@ class WriteGuard:
         self._renews_mark = trusts_mark and is_queued
         if is_queued:
             # A stand-in dies at once, and only its counter of writes is of any use.
-            self._counter = _torch.version_counter_of(tensor) if is_weight else None
+            self._counter = _torch.version_counter_of(tensor) if is_stand_in else None
             self._owner = weakref.ref(_torch.owner_of(tensor))
             self._version = _torch.version_of(tensor)
         if trusts_mark and not (self.is_weight or is_fetched(storage)):
@@ -102,7 +104,7 @@ class WriteGuard:
                 marks.restore_mark(tensor)
         self._fingerprint: Fingerprint | None = fingerprint
         # A frozen weight keeps its mark from step to step, so it needs only one checksum.
-        is_frozen = self.is_weight and not (is_weight or tensor.requires_grad)
+        is_frozen = self.is_weight and not (is_stand_in or tensor.requires_grad)
         if notes is not None and is_queued and is_frozen and len(notes) < MOST_REMEMBERED:
             notes[place] = fingerprint
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+_PLAIN = frozenset({type(None), bool, int, float, str})
+
 
 def tensors_in(thing: Any, depth: int = 6) -> Iterator[Tensor]:
     """The tensors in nested containers and dataclasses."""
@@ -15,14 +17,15 @@ def tensors_in(thing: Any, depth: int = 6) -> Iterator[Tensor]:
         yield thing
         return
     items: Iterable[Any] = ()
-    if isinstance(thing, Mapping):
-        items = thing.values()
-    elif isinstance(thing, list | tuple):
+    if isinstance(thing, (list, tuple)):
         items = thing
+    elif isinstance(thing, Mapping):
+        items = thing.values()
     elif dataclasses.is_dataclass(thing) and not isinstance(thing, nn.Module):
         items = [getattr(thing, field.name, None) for field in dataclasses.fields(thing)]
     for item in items if depth else ():
-        yield from tensors_in(item, depth - 1)
+        if type(item) not in _PLAIN:
+            yield from tensors_in(item, depth - 1)
 
 
 def differentiable_outputs(output: Any) -> list[Tensor]:

@@ -66,7 +66,7 @@ def _restore_cache(state: CallState, follower: Follower) -> None:
     for index, tensor, fingerprint, is_intact in native.take_guards():
         value, _, is_weight, _ = follower.tables.guards[index]
         if fingerprint is None and is_intact:  # its mark has held, so the checksum is not too late
-            guard = WriteGuard(tensor, is_weight=is_weight)
+            guard = WriteGuard(tensor, is_weight=is_weight, is_stand_in=True)
         else:
             guard = WriteGuard.with_hash(tensor, fingerprint, is_weight)
         cache.guard(value, guard, (Layout.of(tensor), int(tensor.storage_offset())))

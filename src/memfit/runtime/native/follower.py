@@ -77,7 +77,8 @@ class Follower:
             self._cache.keep(value, tensor.untyped_storage(), is_source=True)
         with _torch.without_torch_function():
             layout, offset = Layout.of(tensor), int(tensor.storage_offset())
-            return self._replay_inputs.guard(value, tensor, layout, offset)
+            is_weight = value in self.trace.weights
+            return self._replay_inputs.guard(value, tensor, layout, offset, is_weight)
 
     def guard_before_pointer(self, value: int, tensor: Tensor) -> None:
         """For a weight whose mark is about to end. This may come at any time, on any thread."""
@@ -85,7 +86,7 @@ class Follower:
             if marks.OVERWRITTEN in (marks.notes_on(tensor.untyped_storage()) or ()):
                 guard = WriteGuard.with_hash(tensor, None, is_weight=True)
             else:
-                guard = WriteGuard(tensor, trusts_mark=False, is_weight=True)
+                guard = WriteGuard(tensor, trusts_mark=False, is_weight=True, is_stand_in=True)
             self._cache.keep(value, tensor.untyped_storage(), is_source=True)
             self._cache.guard(value, guard, (Layout.of(tensor), int(tensor.storage_offset())))
         if _torch.in_backward():
