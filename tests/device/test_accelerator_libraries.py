@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from oracle import assert_identical, snapshot
+from oracle import assert_identical, forms, snapshot
 
 import memfit
+from memfit.runtime.native.delegate import Delegate
 
 pytestmark = [pytest.mark.accelerator_only, pytest.mark.filterwarnings("ignore")]
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
@@ -60,6 +61,41 @@ def quantized_by_bitsandbytes(device):
     bitsandbytes = pytest.importorskip("bitsandbytes")
     layers = [bitsandbytes.nn.Linear4bit(2048, 2048, device=device) for _ in range(3)]
     return torch.nn.Sequential(torch.nn.LayerNorm(2048), *layers)
+
+
+@pytest.mark.needs_follower
+def test_quantized_products_are_followed_with_no_python_and_under_each_calls_autocast(
+    device, monkeypatch
+):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    delegated, run_custom_op = [], Delegate._run_custom_op
+    monkeypatch.setattr(
+        Delegate, "_run_custom_op", lambda *args: delegated.append(1) or run_custom_op(*args)
+    )
+
+    def run(optimizes):
+        torch.manual_seed(0)
+        layers = [
+            bitsandbytes.nn.Linear4bit(256, 256, False, torch.float32, device=device)
+            for _ in range(6)
+        ]
+        blocks = [torch.nn.Sequential(layer, torch.nn.GELU()) for layer in layers]
+        model = torch.nn.Sequential(torch.nn.LayerNorm(256), *blocks).to(device)
+        if optimizes:
+            memfit.optimize(model, budget="min", max_slowdown=100)
+        seen, counts = [], []
+        for rows, casts in [(512, 0)] * 3 + [(500, 0)] + [(512, 1)] * 3 + [(512, 0)]:
+            delegated.clear()
+            with torch.autocast(device.type, torch.bfloat16, enabled=bool(casts)):
+                output = model(torch.randn(rows, 256).to(device))
+            seen.append(torch.autograd.grad(output.float().square().sum(), model[0].weight))
+            counts.append(len(delegated))
+        return snapshot(seen), counts, model
+
+    (actual, counts, model), (expected, *_) = run(True), run(False)
+    assert_identical(actual, expected)
+    assert forms(model)["recomputed"] >= 3
+    assert counts[2] == counts[3] == counts[6] == 0
 
 
 def quantized_by_torchao(device):

@@ -66,7 +66,7 @@ def recording_units(trace: Trace) -> list[float]:
 
     takes_checksums = not (trace.is_slow or (extension() and extension().has_pointer_hook))
     units, unguarded = [], set(trace.guarded)
-    for op, saved in zip(trace.steps, saves, strict=True):
+    for index, (op, saved) in enumerate(zip(trace.steps, saves, strict=True)):
         guarded = [layout for value, layout, _ in op.call[2] if value in unguarded]
         unguarded.difference_update(op.inputs)
         count = prices.op + prices.tensor * (len(op.inputs) + len(op.outputs))
@@ -74,7 +74,8 @@ def recording_units(trace: Trace) -> list[float]:
         if not trace.is_slow and (op.args is None or op.generator or op.note):
             count += PYTHON_STEP
         if op.rerun:
-            count += FOREIGN_STEP
+            is_native = index in trace.shared_reruns and not trace.is_slow
+            count += PYTHON_STEP if is_native else FOREIGN_STEP
         if takes_checksums:
             count += CHECKSUM * sum(layout.device != HOST for layout in guarded)
         # Once in the forward pass, and once before it is replayed from.

@@ -307,6 +307,16 @@ class Listener : public std::enable_shared_from_this<Listener> {
     }
   }
 
+  bool needs_python(size_t index) const {
+    const Step& step = call_->trace->steps[index];
+    // In the handler of the mode in front, autocast is off whatever the model has set.
+    if (step.shares_rerun && !(front_ && index >= front_from_)) {
+      py::gil_scoped_acquire gil;
+      return !call_->ask("has_same_autocast", index).cast<bool>();
+    }
+    return step.runs_in_python || (step.resizes_in_python && call_->own_steps[index]);
+  }
+
   // After a surprise the op has had no effect, and its arguments are on the stack.
   Surprise try_step(const Dispatch& dispatch) {
     Call& call = *call_;
@@ -318,7 +328,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
     const Step& step = call.trace->steps[index];
     std::optional<KeepingMarks> marks;
     keep_marks(marks, operands);
-    if (step.runs_in_python || (step.resizes_in_python && call.own_steps[index])) {
+    if (needs_python(index)) {
       auto delegated = scoped<const Tensors*>(delegated_operands_, &operands);
       record(dispatch, delegate_);
       return nullptr;

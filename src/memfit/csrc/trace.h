@@ -95,7 +95,7 @@ struct Step {
   uint64_t varying;
   std::optional<c10::Stream> stream;
   bool grad_enabled, can_rerun, is_trusted, reads_operands, writes;
-  bool runs_in_python, resizes_in_python, replays_in_python;
+  bool runs_in_python, shares_rerun, resizes_in_python, replays_in_python;
 
   explicit Step(py::handle record)
       : arguments(field<std::shared_ptr<Arguments>>(record, "arguments")),
@@ -113,6 +113,7 @@ struct Step {
         reads_operands(field<bool>(record, "reads_operands")),
         writes(field<bool>(record, "writes")),
         runs_in_python(field<bool>(record, "runs_in_python")),
+        shares_rerun(field<bool>(record, "shares_rerun")),
         resizes_in_python(field<bool>(record, "resizes_in_python")),
         replays_in_python(field<bool>(record, "replays_in_python")) {
     if (!record.attr("stream").is_none()) {

@@ -76,6 +76,11 @@ def is_listed(kernel: Any) -> bool:
     return bool(listed.fullmatch(name_of(kernel)))
 
 
+def draws_nothing(op: Any) -> bool:
+    """Among the listed ops. Attention may draw for its dropout."""
+    return name_of(op).startswith("bitsandbytes::")
+
+
 def is_vouched_for(function: type) -> bool:
     """By the user. A subclass inherits the word only along with the `forward`."""
     for each in function.__mro__:

@@ -13,10 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.device import backend_of
+from memfit.ops import trust
 from memfit.ops.info import FunctionOp
 from memfit.runtime.state import CallState, Pack
 from memfit.tape.marks import storage_is_marked
 from memfit.tape.records import OpRecord
+from memfit.tape.rerun import Rerun
 from memfit.tape.tape import COPY
 
 
@@ -34,6 +36,13 @@ class Trace:
         self.first_tiled_step = state.first_tiled_step
         self.regions = frozenset(state.regions)
         """Those of `checkpoint` that were seen through."""
+
+        self.shared_reruns = {
+            index: rerun
+            for index, step in enumerate(self.steps)
+            if (rerun := step.own_rerun()) and _needs_no_watching(step, rerun)
+        }
+        """By step, for the custom ops that the follower runs as it does ATen's, with no Python."""
 
         # What autograd has saved
         self.packs = tuple(map(_without_tensors, state.packs))
@@ -87,6 +96,12 @@ def _without_tensors(pack: Pack) -> Pack:
     if pack.saved is None or pack.saved.alias is None:
         return pack
     return pack._replace(saved=replace(pack.saved, alias=None))
+
+
+def _needs_no_watching(step: OpRecord, rerun: Rerun) -> bool:
+    """On the host, a kernel from outside ATen must not be given marked tensors."""
+    is_plain = not (rerun.forward or rerun.written or step.grad_enabled)
+    return is_plain and step.stream is not None and trust.draws_nothing(rerun.kernel)
 
 
 def _obstacle_in(state: CallState) -> str | None:

@@ -91,8 +91,12 @@ class ForeignRun:
         random = RandomState({t.device for t in tensors}, in_python=not self._info.is_listed)
         if forward:
             return Rerun(forward.function, random, forward.context, forward)
-        context = _autocast_for(self._info, tensors)
-        return Rerun(self._info.func, random, context, None)
+        if not (kinds := _autocast_types(self._info, tensors)):
+            return Rerun(self._info.func, random, None, None)
+        with kernels.at_entry_to_the_dispatcher():
+            rerun = Rerun(self._info.func, random, ContextSnapshot(tensors), None)
+        rerun.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+        return rerun
 
     def note_generators(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """For a custom op."""
@@ -233,10 +237,3 @@ def _autocast_types(info: OpInfo, tensors: Sequence[Tensor]) -> list[str]:
         )
         enabled = [kind for kind in kinds if torch.is_autocast_enabled(kind)]
     return [kind for kind in enabled if not kernels.has_autocast_rule(info.func, kind)]
-
-
-def _autocast_for(info: OpInfo, tensors: Sequence[Tensor]) -> ContextSnapshot | None:
-    if not _autocast_types(info, tensors):
-        return None
-    with kernels.at_entry_to_the_dispatcher():
-        return ContextSnapshot(tensors)

@@ -29,7 +29,10 @@ OTHER_BITS = "it has given other bits when it ran again"
 
 
 class Rerun:
-    """For one step of one call. The call's tape owns it, since it may hold weights."""
+    """For one step of one call. The call's tape owns it, since it may hold weights.
+
+    One that holds nothing of its call also serves later ones: see `Trace.shared_reruns`.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,8 @@ class Rerun:
         """By their position, the tiny operands as it found them, such as a running maximum."""
         self.generators: list[torch.Generator] = []
         """Copies of those among a custom op's arguments."""
+        self.autocast: dict[str, torch.dtype] = {}
+        """For a custom op, the dtype for each kind of device on which it has run under autocast."""
         self.updates_a_statistic = False
         self.written: Sequence[int] = ()
         """The positions of the operands that it writes to. They count as its last results."""

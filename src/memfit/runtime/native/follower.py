@@ -42,6 +42,7 @@ class Follower:
         self.generators: dict[int, torch.Generator] = {}
         """For each random step, a copy of its generator from before it."""
         self.reruns: dict[int, Rerun] = {}
+        state.tape.reruns += trace.shared_reruns.values()  # for if it outlives the trace
         self.has_ended = False
         self.turns: Any = None
         """Those of its backward pass, once that has started."""
@@ -70,6 +71,15 @@ class Follower:
         if may_race and torch.is_deterministic_algorithms_warn_only_enabled():
             return False
         return settings.still_hold(snapshot)
+
+    def has_same_autocast(self, index: int) -> bool:
+        """As when the trace was made. A custom op's replay then needs nothing of this call."""
+        stream = self.trace.steps[index].stream
+        assert stream is not None
+        kind = stream.device.type
+        is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if is_on else None
+        return dtype == self.trace.shared_reruns[index].autocast.get(kind)
 
     def guard(self, value: int, tensor: Tensor) -> bool:
         """False if it has changed since an earlier op read it."""
@@ -262,7 +272,7 @@ class Follower:
         usual, own = self.trace.steps[index], self.native.own_step(index)
         if own is None and index not in self.generators and index not in self.reruns:
             return usual
-        rerun = weakref.ref(self.reruns[index]) if index in self.reruns else None
+        rerun = weakref.ref(self.reruns[index]) if index in self.reruns else usual.rerun
         step = replace(usual, generator=self.generators.get(index), rerun=rerun)
         operands, results, arguments = own or ((), (), None)
         if results:

@@ -89,6 +89,8 @@ class NativeStep(NamedTuple):
     note: int
     """The value of its shortcut's note."""
     runs_in_python: bool
+    shares_rerun: bool
+    """Whether it needs no Python after all, if autocast is as it was."""
     resizes_in_python: bool
     """Whether it runs in Python if its sizes differ, since it could not be run a second time."""
     replays_in_python: bool
@@ -205,6 +207,7 @@ class Lowered:
             writes=writes,
             note=step.note.value if step.note else NONE,
             runs_in_python=step.args is None or bool(step.generator or step.rerun),
+            shares_rerun=step.args is not None and index in self._trace.shared_reruns,
             resizes_in_python=has_shortcut(step.func) or (writes and not _is_in_place(step)),
             replays_in_python=is_special or any(each.replayed_from < 0 for each in operands),
         )
