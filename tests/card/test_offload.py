@@ -32,6 +32,16 @@ def test_a_model_trains_on_a_card_that_is_smaller_than_its_weights():
     assert readings[-1].downloaded < MIB < readings[-1].uploaded < 2 * weights
 
 
+def test_the_least_budget_sends_large_tensors_when_nothing_may_be_recomputed():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(12)))
+        x = torch.ones(2**15, 512)
+    plain = measure(lambda: model(x).sum().backward())
+    memfit.optimize(model, budget="min", offload=True, recompute=False, max_slowdown=20)
+    readings = [measure(lambda: model(x).sum().backward()) for _ in range(3)]
+    assert readings[-1].rise <= 0.4 * plain.rise
+
+
 def test_a_budget_holds_and_the_host_never_waits_for_a_copy():
     with torch.device("cuda"):
         work = workloads.vision("resnet18", 64)

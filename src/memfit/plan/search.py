@@ -252,7 +252,9 @@ def _costed_by_bytes(problem: Problem) -> Problem:
         return replace(value, copy_seconds=4 * cost * (value.copy_seconds > 0), code=code)
 
     def recost_op(op: Op) -> Op:
-        touched = 2.0**16 + sum([sizes[value] for value in op.inputs + op.outputs])
+        # An op that can't be replayed names no values, and with `recompute=False` that is all ops.
+        named = sum([sizes[value] for value in op.inputs + op.outputs])
+        touched = 2.0**16 + (named or 2 * max(op.after - op.before, 0))
         return Op(op.inputs, op.outputs, touched, op.workspace, op.overwrites, op.before, op.after)
 
     ops = tuple(map(recost_op, problem.ops))
