@@ -88,6 +88,19 @@ def test_replays_take_no_further_workspace_for_good():
     assert torch.cuda.memory_allocated() == held
 
 
+@pytest.mark.parametrize("gibibytes", [9, 10])
+def test_larger_tiles_are_tried_only_if_there_is_room_to_measure_them(gibibytes, monkeypatch):
+    monkeypatch.setattr("memfit.analysis.sweeps.PER_STEP", 8000)  # so that larger ones pay
+    with torch.device("cuda"):
+        model = workloads.llama(2048, 8192, 128256, layers=3).bfloat16()
+        work = workloads.language_model(model, 4, 2048)
+    budget = int(gibibytes * 2**30)
+    memfit.optimize(model, budget=budget)
+    for _ in range(4):
+        work.clear()
+        assert measure(work.step).rise <= budget
+
+
 def test_an_earlier_peak_changes_no_plan_and_stays():
     def least(length):
         with torch.device("cuda"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NamedTuple
@@ -48,6 +49,8 @@ class Tiled(NamedTuple):
     """The part of those for what another sweep of the backward pass has computed too."""
     cast_bytes: int = 0
     """Of the results that are made from wider sums. The tiles are gone by then."""
+    scratch_bytes: int = 0
+    """Of the tiles that take the results while it is measured. They grow with the others."""
 
     def extra_bytes(self, growth: float = 1) -> int:
         """What tiles of so many times the size take beyond the sweep's results."""
@@ -117,7 +120,12 @@ def measured_sweep(
     sums = [root.layout for root in sweep.roots if isinstance(root, Reduction)]
     cast = sum(layout.nbytes for layout in sums if layout.dtype != sum_dtype(layout.dtype))
     seconds = fixed, 0.0, repeated, duplicate
-    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, *seconds, cast)
+    scratch = len(rounds) * sum(
+        math.prod(shape_of(boxes[0])) * root.layout.dtype.itemsize
+        for root, boxes in zip(sweep.roots, sweep.boxes, strict=True)
+        if not isinstance(root, Reduction)
+    )
+    return cost.seconds, Tiled(region, workspace, sweep.widest.nbytes, *seconds, cast, scratch)
 
 
 def _counted_as_tiles(nbytes: int, sweep: Sweep, costs: Costs) -> int:

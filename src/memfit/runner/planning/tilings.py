@@ -161,12 +161,12 @@ def _can_be_measured(decision: Decision, region: str, growth: float) -> bool:
     if planner.budget_bytes is None or not dropped or not analysis.tiling:
         return True
     tiles = [t for place in analysis.tiled_places for t in place.tiled if t.region == region]
-    # Exact tiles are cut from whole logits, which take scratch too.
-    needs = (
-        analysis.tiling.exact * tiled.whole_bytes
-        + (growth * tiled.workspace or (WHOLE_COPIES - 1) * tiled.whole_bytes)
-        for tiled in tiles
-    )
+    needs = []
+    for tiled in tiles:
+        own = growth * (tiled.workspace + tiled.scratch_bytes)
+        # Exact tiles are cut from whole logits, which take scratch too.
+        logits = analysis.tiling.exact * tiled.whole_bytes
+        needs.append(logits + (own or (WHOLE_COPIES - 1) * tiled.whole_bytes))
     return dropped + planner.held_bytes + max(needs, default=0) <= planner.budget_bytes
 
 
