@@ -16,9 +16,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import nullcard
 import peers
@@ -31,9 +32,15 @@ from workloads import Workload
 import memfit
 
 ROOT = Path(__file__).parents[1]
-ROUNDS = 3
-JOBS = "resnet50 llama-1b-full vit-base unet-2048 llama-1b-short llama-8b-lora sdxl-lora"
-"""Those that take longest to set up come last, in case time runs out."""
+ROUNDS = 5
+SETTLING = 4
+"""The steps after the first in which memfit may still try other plans."""
+JOBS = (
+    "resnet50 llama-1b-full vit-base unet-2048 llama-1b-short llama-8b-lora llama-8b-qlora "
+    "sdxl-lora llama-8b-liger"
+)
+"""The slowest come last, in case time runs out. Liger patches transformers for all that follow."""
+WITH_OFFLOADING = "llama-8b-lora"
 TESTS = "tests/device tests/tape tests/runtime/test_hazards.py"
 
 
@@ -46,8 +53,8 @@ class Part(NamedTuple):
 
 PARTS = (
     Part("`memfit check`", "-m memfit check --device cuda", 130),
-    Part("Real sizes", f"benchmarks/gpu_report.py {JOBS}", 320),
-    Part("Device tests", f"-m pytest -q --tb=line --device cuda {TESTS}", 460),
+    Part("Real sizes", f"benchmarks/gpu_report.py {JOBS}", 380),
+    Part("Device tests", f"-m pytest -q --tb=line --device cuda {TESTS}", 470),
 )
 
 
@@ -96,22 +103,44 @@ def write_report(out: Path) -> bool:
     return set(verdicts) == {"passed"}
 
 
-def measure(label: str, work: Workload, warm: int = 1) -> int | None:
-    """Prints a line, and gives the step's rise in memory if it has one."""
-    work.clear()
-    gc.collect()
-    torch.cuda.empty_cache()
-    try:
-        variant = Variant(work, warm=warm)
-        readings = [variant.step() for _ in range(ROUNDS)]
-    except (torch.OutOfMemoryError, memfit.BudgetError) as error:
-        print(f"  {label:24}{type(error).__name__}: {str(error)[:100]}")
-        return None
-    rise = max(reading.rise for reading in readings)
-    seconds = statistics.median(reading.seconds for reading in readings)
-    first = f"first step {variant.first.rise / GIB:.2f} GiB in {variant.first.seconds:.1f} s"
-    print(f"  {label:24}{rise / GIB:6.2f} GiB in {seconds:.3f} s; {first}")
-    return rise
+class Comparison:
+    """Prints a line for each way to run one job. The first is plain PyTorch."""
+
+    def __init__(self, work: Workload) -> None:
+        self._work = work
+        self._plain: tuple[int, float, torch.Tensor] | None = None
+
+    def measure(
+        self, label: str, call: Callable[..., Any] | None = None, warm: int = 1
+    ) -> int | None:
+        """Gives the step's rise in memory, if it has run."""
+        self._work.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        try:
+            variant = Variant(self._work, call, warm)
+            earlier = self._some_gradients()
+            readings = [variant.step() for _ in range(ROUNDS)]
+        except (torch.OutOfMemoryError, memfit.BudgetError) as error:
+            print(f"  {label:24}{type(error).__name__}: {str(error)[:100]}")
+            return None
+        rise = max(reading.rise for reading in readings)
+        seconds = statistics.median(reading.seconds for reading in readings)
+        # If a plain step does not fit, the others are compared with the first that does.
+        self._plain = plain_rise, plain_seconds, expected = self._plain or (rise, seconds, earlier)
+        error = (self._some_gradients() - expected).norm() / expected.norm()
+        print(
+            f"  {label:24}{rise / GIB:6.2f} GiB in {seconds:.3f} s,",
+            f"{rise / plain_rise:.3f} at {seconds / plain_seconds:.2f};",
+            f"gradients off by {error:.1e};",
+            f"first step {variant.first.rise / GIB:.2f} GiB in {variant.first.seconds:.1f} s",
+        )
+        return rise
+
+    def _some_gradients(self) -> torch.Tensor:
+        """A few thousand elements of each. Where kernels add atomically, plain ones differ too."""
+        gradients = [p.grad.flatten() for p in self._work.model.parameters() if p.grad is not None]
+        return torch.cat([each[:: len(each) // 4096 + 1].float() for each in gradients]).cpu()
 
 
 def compare(name: str) -> None:
@@ -122,16 +151,24 @@ def compare(name: str) -> None:
     except torch.OutOfMemoryError:
         print("  the model does not fit")
         return
-    measure("plain", work)
-    peers.block_checkpoint(work)
-    checkpointed = measure("block checkpoint", work)
-    for block in peers.blocks(work.model):
-        del block.forward
-    if checkpointed:
-        memfit.optimize(work.model, budget=checkpointed)
-        measure("memfit in that memory", work, warm=3)
+    comparison = Comparison(work)
+    comparison.measure("plain")
+
+    def beside(label: str, call: Callable[..., Any], own_label: str, **options: Any) -> None:
+        budget = comparison.measure(label, call)
+        for block in peers.blocks(work.model):
+            del block.forward
+        if budget:
+            memfit.optimize(work.model, budget=budget, **options)
+            comparison.measure(own_label, warm=SETTLING)
+            memfit.restore(work.model)
+
+    beside("block checkpoint", peers.block_checkpoint(work), "memfit in that memory")
+    if name == WITH_OFFLOADING:
+        chunked = peers.chunked_loss(work, rows=512)
+        beside("and a chunked loss", chunked, "offload, exact=False", offload=True, exact=False)
     memfit.optimize(work.model)
-    measure("memfit's default", work, warm=3)
+    comparison.measure("memfit's default", warm=SETTLING)
 
 
 def main(
