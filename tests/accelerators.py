@@ -25,6 +25,39 @@ def skip_if_simulated(lacking):
         pytest.skip(f"the simulated accelerator has no {lacking}")
 
 
+def is_real():
+    """Whether tests run on an accelerator with kernels of its own."""
+    return torch.get_default_device().type not in ("cpu", "sim")
+
+
+def skip_if_real(reason):
+    if is_real():
+        pytest.skip(f"on a real accelerator {reason}")
+
+
+@contextlib.contextmanager
+def copies_without_races(timing):
+    """Simulated copies run as "late" or as "early" as they may. Real ones run when they will."""
+    if (simulated := sys.modules.get("simulated")) is None:
+        yield
+        return
+    races = simulated.races()
+    with simulated.copies(timing):
+        yield
+    assert simulated.races() == races
+
+
+@contextlib.contextmanager
+def fixed_order():
+    """A real accelerator adds some gradients atomically, so not even plain steps repeat."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(before or is_real())
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
 def waits_in(run, device):
     """How often `run` makes the host wait for the device."""
     if device.type != "cuda":

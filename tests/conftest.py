@@ -11,6 +11,7 @@ from memfit.analysis.bench import Bench
 from memfit.device import backend_of
 from memfit.runtime.native.extension import extension
 
+CUDA = torch.device("cuda")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -65,9 +66,17 @@ def _device(request):
         torch.set_num_threads(1)  # before the device's backward thread starts, and takes its count
         torch.set_default_device(device)
         torch.backends.cudnn.deterministic = True
-        backend_of(torch.device(device)).take_lasting_workspaces(torch.device(device))
         # The device's backward thread starts now, and not in whichever test comes first.
         torch.nn.Linear(8, 8)(torch.ones(8, 8, requires_grad=True)).sum().backward()
+
+
+@pytest.fixture(autouse=True)
+def _own_workspaces(request):
+    """cuBLAS takes up to 32 MiB for good for each thread and stream that any test has used."""
+    if request.config.getoption("device").startswith("cuda"):
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        backend_of(CUDA).take_lasting_workspaces(CUDA)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from accelerators import copies_without_races, simulation
 from oracle import assert_identical, forms, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -22,16 +23,16 @@ SENDING_ALL = {"budget": "min", "max_slowdown": 100, "recompute": False, "offloa
 
 
 @pytest.fixture(autouse=True)
-def sim(monkeypatch):
+def _new_link(monkeypatch):
     """Each test gets an empty pool, and a link as fast as the cheap kernels."""
-    if torch.get_default_device().type != "sim":
-        pytest.skip("it needs the simulated device's counters")
-    import simulated
-
     monkeypatch.setattr(link, "_links", {})
     rates = {True: 2e-10, False: 4e-10}
     monkeypatch.setattr(HostLink, "seconds_per_byte", lambda _, largest, pinned: rates[pinned])
-    return simulated
+
+
+@pytest.fixture
+def sim():
+    return simulation()
 
 
 class Opaque(torch.autograd.Function):
@@ -144,14 +145,12 @@ AHEAD = {"budget": 24 * VALUE, "offload": True, "max_slowdown": 100}
 
 @pytest.mark.parametrize("timing", ["late", "early"])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_the_numbers_are_the_same(name, timing, sim):
+def test_the_numbers_are_the_same(name, timing):
     expected, _ = gradients(None, PROGRAMS[name])
     for planner in (send_what_backward_reads, send_every_third):
-        races = sim.races()
-        with sim.copies(timing):
+        with copies_without_races(timing):
             actual, model = gradients(AHEAD | {"planner": planner}, PROGRAMS[name])
         assert_identical(actual, expected)
-        assert sim.races() == races
         assert memfit.report(model).host_bytes >= 6 * VALUE
 
 
@@ -200,14 +199,14 @@ def rise_of(model):
 
 
 @pytest.mark.parametrize("middle", [lambda x: Opaque.apply(x).tanh(), lambda x: Opaque.apply(x)])
-def test_what_can_not_be_recomputed_leaves_from_the_first_step_on(middle, sim):
+def test_what_can_not_be_recomputed_leaves_from_the_first_step_on(middle):
     with pytest.raises(memfit.BudgetError) as refusal:
         backprop(memfit.optimize(tower(middle), budget=1024, recompute=False))
     assert "offload=True would need" in str(refusal.value)
     budget = refusal.value.minimum_bytes // 2
     model = memfit.optimize(tower(middle), **SENDING_ALL | {"budget": budget})
     assert max(rise_of(model) for _ in range(4)) <= budget
-    with sim.copies("late"):
+    with copies_without_races("late"):
         actual, _ = gradients(SENDING_ALL | {"recompute": True}, middle=middle)
     assert_identical(actual, gradients(None, middle=middle)[0])
 

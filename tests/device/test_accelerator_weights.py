@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import copies_without_races, simulation
 from oracle import assert_identical, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -24,12 +25,8 @@ def _empty_pool(monkeypatch):
 
 
 @pytest.fixture
-def sim(device):
-    if device.type != "sim":
-        pytest.skip("it needs the simulated device's counters")
-    import simulated
-
-    return simulated
+def sim():
+    return simulation()
 
 
 class OnContext(torch.autograd.Function):
@@ -165,12 +162,10 @@ def test_it_acts_as_one_on_the_device(name, options, device):
 
 @pytest.mark.parametrize("timing", ["late", "early"])
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_any_way_to_read_a_weight(name, timing, device, sim):
-    races = sim.races()
-    with sim.copies(timing):
+def test_any_way_to_read_a_weight(name, timing, device):
+    with copies_without_races(timing):
         actual = history(device, merge, HALF_RESIDENT | {"offload": True}, PRODUCTS[name])
     assert_identical(actual, history(device, merge, None, PRODUCTS[name]))
-    assert sim.races() == races
 
 
 def uploads(model, sim):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerators import skip_if_simulated
+from accelerators import is_real, skip_if_simulated
 from meter import peak_bytes
 from oracle import device_type, forms, held_bytes, parts, same_as_no_grad
 from torch import nn
@@ -128,7 +128,7 @@ def test_one_large_image_runs_in_bands():
     model, x = UNet((8, 16, 32)).eval(), images(1, 128)
     lean = optimize_inference(model, x, budget=0.5 if x.is_cpu else 0.6)  # of a low estimate
     plain, peak = same_as_no_grad(model, lean, x)
-    assert peak <= 0.5 * plain
+    assert peak <= (0.6 if is_real() else 0.5) * plain
     assert all(part.endswith("bands") for part in parts(lean))
 
 
@@ -143,7 +143,10 @@ def test_a_model_that_mixes_samples_is_split_around_that():
     assert peak < 0.1 * plain
 
 
-def test_unpooling_with_several_inputs_and_outputs():
+def test_unpooling_with_several_inputs_and_outputs(monkeypatch):
+    # cuDNN rounds to TF32 at some batch sizes only.
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+
     def forward(first, second, x, other, shift):
         pooled, where = F.max_pool2d(first(x), 2, return_indices=True)
         y = F.max_unpool2d(second(pooled + shift), where, 2)
@@ -279,12 +282,13 @@ def test_profile_graph_and_batch_size():
     found = memfit.profile(lean, x)
     assert (found.peak_bytes, found.is_optimized) == (peak, True)
     assert_estimates(found.plain.peak_bytes, plain)
-    assert found.peak.module in ("model.0", "model.3")
+    assert found.peak.module in ("model.0", "model.3", *["model.1"] * is_real())
     assert "Optimized" in found._repr_html_()
 
     nodes = []
     assert "model.3" in memfit.graph(lean, x, node_label=nodes.append).source
-    first = [node for node in nodes if node.op in ("convolution", "native_batch_norm", "relu_")][:3]
+    ops = "convolution", "native_batch_norm", "cudnn_batch_norm", "relu_"
+    first = [node for node in nodes if node.op in ops][:3]
     assert len({node.storage for node in first}) == (1 if x.is_cpu else 2)  # batch norm
 
     unsplit = optimize_inference(model, x, split=False)

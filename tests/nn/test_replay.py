@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from couplings import additive, affine, close_to_stored, images, same_as_stored
 from oracle import held_bytes, loss_of
-from switches import SWITCHED
+from switches import SWITCHED, assigned
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -108,7 +108,8 @@ def test_functional_call(make):
         assert all(p is weights[name] for name, p in model.named_parameters())
         return moved
 
-    with SWITCHED["attention"]():  # the fused kernel has no second derivative
+    # Fused attention and cuDNN's RNNs have no second derivative.
+    with SWITCHED["attention"](), assigned(torch.backends.cudnn, "enabled", False):
         same_as_stored(additive(2, make), images(), step)
 
 

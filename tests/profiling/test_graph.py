@@ -27,7 +27,8 @@ def drawn(model, x):
 def test_one_storage_has_one_colour():
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.Flatten())
     nodes, edges = drawn(model, torch.randn(2, 3, 8, 8))
-    ops = ["input", "convolution", "native_batch_norm", "relu_", "view", "output"]
+    batch_norm = "cudnn_batch_norm" if model[1].weight.is_cuda else "native_batch_norm"
+    ops = ["input", "convolution", batch_norm, "relu_", "view", "output"]
     assert [node.op for node, _ in nodes] == ops
     assert [node.module for node, _ in nodes] == ["", "0", "1", "2", "3", ""]
     assert edges == list(itertools.pairwise(ops))

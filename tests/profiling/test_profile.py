@@ -289,7 +289,7 @@ def test_sparse_gradients():
     found = memfit.profile(
         model, torch.arange(4), optimizer=torch.optim.SparseAdam(model.parameters())
     )
-    assert found.optimizer.state_bytes == 2 * model.weight.nbytes
+    assert found.optimizer.state_bytes == 2 * allocated(model.weight.nbytes)
 
 
 def test_bad_input():

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import is_real
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from oracle import (
@@ -67,6 +68,14 @@ def gradients(function, x, parameters=()):
     return dict(enumerate(torch.autograd.grad(output, [x, *parameters], torch.randn_like(output))))
 
 
+def assert_repeated(actual, expected, is_pooled_in_3d):
+    """CUDA adds the gradients of overlapping windows atomically there, in no fixed order."""
+    if is_pooled_in_3d and is_real():
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    else:
+        assert_identical(actual, expected)
+
+
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize(
     ("d", "rule", "layer", "expected"),
@@ -84,7 +93,8 @@ def test_rule(d, rule, layer, expected, channels_last):
 
     lean = memfit.optimize(plain, recompute=False, rules=[rule])
     for _ in range(2):
-        assert_identical(gradients(lean, x, trained), gradients(plain, x, trained))
+        actual, expected_gradients = gradients(lean, x, trained), gradients(plain, x, trained)
+        assert_repeated(actual, expected_gradients, d == 3 and "pool" in rule)
     assert {row.form for row in memfit.report(lean).rows if row.bytes} == expected
 
     outputs = []
@@ -156,7 +166,7 @@ def test_window_positions_for_any_pooling(data):
     x[x > 1.5], x[x < -0.5] = torch.nan, -torch.inf
     x.requires_grad_()
     lean = memfit.optimize(lambda x: pool(x + 1), recompute=False)
-    assert_identical(gradients(lean, x), gradients(lambda x: pool(x + 1), x))
+    assert_repeated(gradients(lean, x), gradients(lambda x: pool(x + 1), x), d == 3)
 
 
 def test_second_derivatives_go_through_stand_ins():

@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from accelerators import fixed_order
 from meter import settle
 from oracle import (
     ACTIVATION,
@@ -149,7 +150,8 @@ def test_key_value_cache_grows_once(setting):
         loss_of(model(x, caches)).backward()
         return caches
 
-    same_as_plain(setting, Decoder, step, saves=["min"])  # the caller holds the caches
+    with fixed_order():
+        same_as_plain(setting, Decoder, step, saves=["min"])  # the caller holds the caches
 
 
 # Frozen weights

@@ -500,7 +500,9 @@ def test_a_first_state_with_as_many_layers_as_samples():
     model = Net(lambda n, x, h: n.rnn(x, h)[0], rnn=nn.GRU(3, 3, 2, batch_first=True)).double()
     x, state = torch.randn(2, 3, 3).double(), torch.randn(2, 2, 3).double()
     expected = looped(
-        model, [x, state.transpose(0, 1)], lambda m, x, h: wavy(m, x, h.transpose(0, 1))
+        model,
+        [x, state.transpose(0, 1)],
+        lambda m, x, h: wavy(m, x, h.transpose(0, 1).contiguous()),
     )
     close(dict(run(model, [x, state], "grad", loss=wavy).grad), expected)
 

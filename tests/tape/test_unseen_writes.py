@@ -5,6 +5,7 @@ import ctypes
 
 import pytest
 import torch
+from accelerators import is_real
 from oracle import (
     ROWS,
     SETTINGS,
@@ -231,8 +232,9 @@ def test_a_failed_in_place_op_that_the_model_catches(setting):
         z = y.detach().cos()
         with contextlib.suppress(RuntimeError):
             y += torch.ones(3)
-        with contextlib.suppress(IndexError, RuntimeError):  # it fails halfway
-            y.detach().index_fill_(0, torch.tensor([0, ROWS]), 7.0)
+        if not is_real():  # where a bad index would end the process
+            with contextlib.suppress(IndexError, RuntimeError):  # it fails halfway
+                y.detach().index_fill_(0, torch.tensor([0, ROWS]), 7.0)
         return (y * z).tanh()
 
     same_as_plain(setting, lambda: tower(lambda: middle, depth=3), saves=[], otherwise=None)
