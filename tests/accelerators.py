@@ -11,6 +11,8 @@ import warnings
 import pytest
 import torch
 
+DWARFED = "the libraries' workspaces are larger than this model"
+
 
 def simulation():
     """The `simulated` package."""

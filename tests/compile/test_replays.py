@@ -1,11 +1,13 @@
 """What a recomputation in the backward graph could get wrong."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from accelerators import skip_if_real
 from compiling import (
     Calls,
     aot,
@@ -20,7 +22,7 @@ from compiling import (
 )
 from oracle import WIDTH, loss_of, rows, tower
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import memfit
 from memfit.compile.graphs.graph import Graph
@@ -41,7 +43,9 @@ MIDDLES = {
     "dropout": lambda: nn.Sequential(nn.GELU(), nn.Dropout(0.3)),
     "running statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU(inplace=True)),
     "in place on a view": lambda: Calls(lambda _, x: (x[:, :8].mul_(2), x.sin())[1]),
-    "a constant": lambda: Calls(lambda _, x: (x * torch.tensor([*range(WIDTH)])).tanh()),
+    "a constant": lambda: Calls(
+        lambda _, x: (x * torch.tensor([*range(WIDTH)], device=x.device)).tanh()
+    ),
     "complex numbers": lambda: Calls(lambda _, x: (x.sin() * (1 + 1j)).exp().real),
     "a checkpoint with dropout": lambda: Calls(
         lambda net, x: checkpoint(net.inner, x, use_reentrant=False).sin(),
@@ -52,8 +56,38 @@ MIDDLES = {
 
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_gradients_and_buffers_are_those_of_plain_pytorch(middle):
+    if "checkpoint" in middle:
+        skip_if_real("torch.compile gives a region a generator of its own")
     compiled = assert_keeps_budget(tower(MIDDLES[middle], depth=5), share=0.7, tolerance=1e-4)
     assert any(row.form == "recomputed" for row in memfit.report(compiled).rows)
+
+
+REGIONS = {
+    "plain": partial(checkpoint, use_reentrant=False),
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "selective": partial(
+        checkpoint,
+        use_reentrant=False,
+        context_fn=partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]),
+    ),
+    "nested": lambda f, x: checkpoint(
+        lambda x: checkpoint(f, x, use_reentrant=False) * 2, x, use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("region", REGIONS.values(), ids=REGIONS)
+def test_dropout_in_a_checkpoint_has_the_same_mask_in_backward_from_the_first_step(region):
+    def forward(net, x):
+        dropped = region(net.dropout, x.exp())
+        return net.rest(dropped).sum(), dropped.detach()
+
+    call = compile_optimized(Calls(forward, dropout=nn.Dropout(), rest=tower()), budget=0.5)
+    for _ in range(4):
+        loss, dropped = call(x := rows().requires_grad_())
+        loss.backward()
+        assert torch.equal(x.grad != 0, dropped != 0)
+    assert "CompiledFunctionBackward" in node_names(loss)
 
 
 def test_batch_norms_counter_does_not_have_the_graph_traced_twice(monkeypatch):
@@ -200,6 +234,8 @@ def test_the_buckets_of_ddp_share_the_budget(order, tmp_path, monkeypatch):
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_inductor)])
 @pytest.mark.parametrize("target", ["bias", "input"])
 def test_a_write_through_data_before_backward_raises(target, backend):
+    if target == "input":
+        skip_if_real("it fails an assertion, which ends the process")
     model, x = tower(depth=4), rows()
     call = compile_optimized(model, backend, budget="min")
     for _ in range(2):

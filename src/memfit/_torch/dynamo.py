@@ -8,6 +8,7 @@ reaches all graphs of an optimized call and none of any other model.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -437,6 +438,30 @@ def rng_operators() -> tuple[Any, Any]:
     from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 
     return run_and_save_rng_state, run_with_rng_state
+
+
+def without_checkpoints(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy to run uncompiled, in which each `checkpoint` region is a plain call.
+
+    Dynamo's op for a region is only meant to be traced. Backward would run it again with other
+    random numbers, and update its running statistics twice.
+    """
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint, wrap_activation_checkpoint
+
+    def regions_in(graph: fx.Graph) -> list[fx.Node]:
+        targets = tag_activation_checkpoint, wrap_activation_checkpoint
+        return [node for node in graph.nodes if any(node.target is each for each in targets)]
+
+    if not any(regions_in(m.graph) for m in module.modules() if isinstance(m, fx.GraphModule)):
+        return module
+    graph = copy.deepcopy(module.graph)
+    for node in regions_in(graph):
+        node.target, node.kwargs = operator.call, {}
+    twin = fx.GraphModule(module, graph)
+    for name, child in twin.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(twin, name, without_checkpoints(child))
+    return twin
 
 
 def is_only_reference(arguments: list[Any], position: int) -> bool:

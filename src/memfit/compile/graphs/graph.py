@@ -63,6 +63,7 @@ class Graph:
         self, backend: Any, module: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]
     ) -> None:
         self.module, self._deferred = module, Deferred(backend, module, inputs, options)
+        self._uncompiled = dynamo.without_checkpoints(module)
         self.shape_env = self._deferred.fake_mode.shape_env
         device_types = {HOST.type, *(x.device.type for x in inputs if isinstance(x, Tensor))}
         self._settings = settings.current(settings.group_for_modules(frozenset(device_types)))
@@ -91,7 +92,7 @@ class Graph:
         would refuse. `.data` has a count of its own.
         """
         aliases = (x.data if at in self._statistics else x for at, x in enumerate(arguments))
-        return self.module(*aliases)
+        return self._uncompiled(*aliases)
 
     def symbols_in(self, arguments: Sequence[Any]) -> Symbols:
         return {
@@ -137,7 +138,7 @@ class Graph:
 
         code = settings.with_undo(as_when_traced)
         if code is None or self.partition is None:
-            self.partition, self.unplanned = None, code or self.module
+            self.partition, self.unplanned = None, code or self._uncompiled
             return None
         graphs = orders[0].graphs
         code = guarded(code, graphs.reread_inputs, graphs.reread_outputs)
