@@ -27,6 +27,7 @@ from memfit.analysis.occupancy import ALONE
 from memfit.compile.calls.calls import Observation, PlannedCall, current_call, rough_runner
 from memfit.compile.calls.planning import CallPlanner, Store
 from memfit.compile.calls.plans import ALLOWED, CallPlan, CompiledGraph, Signature
+from memfit.device import backend_of
 from memfit.errors import BudgetError
 from memfit.reports import Report
 from memfit.runner.checking.checker import Checker, Expectation
@@ -208,6 +209,8 @@ class CompilingRunner(Runner):
         is_own_size = signature.inputs == plan.signature.inputs
         room = plan.room if is_own_size or self.settings.limit.share is None else None
         room = room and (signature.room or room)
+        if plan.measurements.calls == 1 and backend_of(check.device).is_asynchronous:
+            room = None  # Inductor tunes its kernels once, with a buffer as large as the L2 cache
         # Its own plan is for the graphs alone, so only going over the limit is a lesson.
         planned, occupancy = room or plan.planned_bytes, signature.occupancy
         expected = Expectation(
