@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from accelerators import is_real, skip_if_simulated
 from meter import peak_bytes
 from oracle import device_type, forms, held_bytes, parts, same_as_no_grad
+from switches import SWITCHED
 from torch import nn
 from workloads import UNet
 
@@ -121,6 +122,7 @@ def test_optimizing_stays_within_the_budget(monkeypatch):
         lambda _, args: None if type(args[0]) is not torch.Tensor else 1 / 0
     )
     optimize_inference(model, images(64), budget="512KiB")
+    del peaks[: is_real()]  # where cuBLAS takes a workspace for the thread
     assert max(peak for peak, _ in peaks) <= 512 * 1024
 
 
@@ -143,10 +145,8 @@ def test_a_model_that_mixes_samples_is_split_around_that():
     assert peak < 0.1 * plain
 
 
-def test_unpooling_with_several_inputs_and_outputs(monkeypatch):
-    # cuDNN rounds to TF32 at some batch sizes only.
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-
+@SWITCHED["cudnn tf32"]()  # which cuDNN uses at some batch sizes only
+def test_unpooling_with_several_inputs_and_outputs():
     def forward(first, second, x, other, shift):
         pooled, where = F.max_pool2d(first(x), 2, return_indices=True)
         y = F.max_unpool2d(second(pooled + shift), where, 2)

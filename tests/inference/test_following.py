@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from switches import assigned
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -251,6 +252,15 @@ def test_no_fake_tensor_stays_in_a_cache():
     with parametrize.cached():
         assert_close(optimize_inference(model, x)(x), model(x))
     assert type(ramp(3)) is torch.Tensor
+
+
+def test_a_precision_for_convolutions_alone():
+    """torch.export by itself raises at this, and leaves oneDNN off."""
+    model, x, conv = nn.Linear(3, 3).eval(), torch.randn(4, 3), torch.backends.cudnn.conv
+    with assigned(conv, "fp32_precision", "ieee"):
+        assert_close(optimize_inference(model, x)(x), model(x))
+        assert (conv.fp32_precision, torch.backends.mkldnn.enabled) == ("ieee", True)
+    assert torch.backends.cudnn.allow_tf32
 
 
 def test_the_settings_of_torch():

@@ -110,6 +110,21 @@ def _older_precision(name: str, *newer: Switch) -> Switch:
     return Switch(get, put)
 
 
+_CUDNN_ALLOWS_TF32 = _older_precision("cudnn_allow_tf32", _CONV[0], _RNN[0])
+
+
+@contextmanager
+def with_agreeing_cudnn_precision() -> Iterator[None]:
+    """`torch.export` reads the older switch. If that raises, it leaves oneDNN switched off."""
+    newer = _CONV[0], _RNN[0]
+    with _keeping(newer):
+        for precision in ("tf32", "ieee"):
+            if _CUDNN_ALLOWS_TF32.get() is None:
+                for switch in newer:
+                    switch.put(precision)
+        yield
+
+
 # Groups. Switches are set in this order, so each comes after those that it inherits from.
 
 (_DENORMAL,) = struct.unpack("<d", struct.pack("<q", 1))
@@ -184,7 +199,7 @@ def _einsum_option(name: str) -> Switch:
 
 FOR_PYTHON_CODE = [
     _older_precision("float32_matmul_precision", *_MATMUL),
-    _older_precision("cudnn_allow_tf32", _CONV[0], _RNN[0]),
+    _CUDNN_ALLOWS_TF32,
     Switch(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
     *map(_einsum_option, ("enabled", "strategy")),
     *_flag("torch_function_state"),

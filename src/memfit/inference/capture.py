@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from memfit import _torch
 from memfit._torch import thread_contexts
+from memfit._torch.backend_flags import with_agreeing_cudnn_precision
 from memfit.errors import MemfitError
 from memfit.inference.arguments import Arguments, Rebuilt
 from memfit.inference.export_errors import ExportError, explained, quietly, without_logged_errors
@@ -160,7 +161,7 @@ class Capture:
 
 @contextlib.contextmanager
 def _tracing(hooks: Hooks) -> Iterator[None]:
-    with _exporting, hooks.intercepting_global_hooks():
+    with _exporting, with_agreeing_cudnn_precision(), hooks.intercepting_global_hooks():
         # Within `parametrize.cached`, the trace's fake weights would be served to the model.
         depth, cache = thread_contexts.parametrize_cache()
         if depth:
