@@ -72,6 +72,7 @@ def test_batch_norm_in_other_dtypes(data, weights):
     assert_identical(*rebuilt_and_plain(lambda: Normed(nn.BatchNorm2d(37)).to(weights), x))
 
 
+@pytest.mark.cpu_only("cuDNN has no such shortcut")
 def test_batch_norm_takes_its_statistics_once():
     model = memfit.optimize(Normed(nn.BatchNorm2d(8)), planner=lambda _: Plan())
     loss, modes = model(torch.randn(4, 8, 8, 8, requires_grad=True)), []
@@ -96,6 +97,7 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(x * 2, x.sin(), x, self.mask, 0.1).square().sum()
 
 
+@pytest.mark.cpu_only("a card takes a fused kernel")
 @pytest.mark.parametrize("blind_rows", [0, 2])
 def test_attention_with_and_without_rows_that_are_masked_whole(blind_rows):
     x = torch.randn(2, 3, 12, 8)

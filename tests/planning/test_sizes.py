@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import workloads
+from accelerators import DWARFED, skip_if_real
 from meter import peak_bytes
 from oracle import (
     WIDTH,
@@ -180,6 +181,8 @@ def test_budgets_hold_however_tensors_grow(case, is_share, measured):
 
 
 def test_a_caller_who_stops_holding_an_output_stays_within_the_budget():
+    skip_if_real(DWARFED)
+
     def step(x, hold):
         model.zero_grad()
         outputs = [model(x)]

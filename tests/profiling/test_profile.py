@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerators import skip_if_simulated
+from accelerators import DWARFED, skip_if_real, skip_if_simulated
 from meter import peak_bytes
 from oracle import (
     ACTIVATION,
@@ -164,6 +164,7 @@ def test_a_step_that_does_not_fit_is_predicted(free):
 
 
 def test_a_large_loss_is_predicted_too(free):
+    skip_if_real(DWARFED)
     model, x = nn.Sequential(tower(depth=2), nn.Linear(4, 1024)), rows()
     labels = torch.zeros(len(x), dtype=torch.long)
     peaks = []

@@ -50,7 +50,7 @@ def test_planned_steps_record_nothing_at_any_size(options):
 
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_call_with_tiles_is_followed_to_its_end(exact):
-    body, head, states = tower(depth=2), nn.Linear(4, 4000), []
+    body, head, states = tower(depth=2), nn.Linear(4, 4000, bias=False), []
     x, labels = torch.randn(1024, 64), torch.randint(4000, (1024,))
 
     @memfit.optimize(budget="min", exact=exact, max_slowdown=100)

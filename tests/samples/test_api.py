@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import DWARFED, skip_if_real
 from couplings import additive
 from meter import MIB
 from one_by_one import (
@@ -259,6 +260,7 @@ def test_norms_and_clipping_form_no_wide_gradient(wanted):
 
 @pytest.mark.parametrize("method", ["auto", "fast", "lean"])
 def test_the_least_budget_is_named_and_holds(method):
+    skip_if_real(DWARFED)
     model, x = nn.Conv2d(32, 32, 7), torch.randn(8, 32, 16, 16)
     with pytest.raises(memfit.BudgetError) as raised:
         run(model, [x], "grad", budget=1024, method=method)

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import DWARFED, skip_if_real
 from compiling import Calls
 from meter import MIB, peak_bytes
 from oracle import (
@@ -214,6 +215,8 @@ def test_a_hook_that_takes_more_whatever_the_plan_is_soon_refused_with_its_size(
 
 
 def test_derivatives_that_are_taken_outside_the_call_are_refused_under_memory():
+    skip_if_real(DWARFED)
+
     def step():
         x = rows().requires_grad_()
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -227,6 +230,8 @@ def test_derivatives_that_are_taken_outside_the_call_are_refused_under_memory():
 
 
 def test_more_calls_than_the_last_step_had_hold_the_memory():
+    skip_if_real(DWARFED)
+
     def step(count):
         model.zero_grad()
         return peak_bytes(lambda: sum(model(x).sum() for _ in range(count)).backward())

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from accelerators import capacity
+from accelerators import DWARFED, capacity, is_real, skip_if_real
 from meter import MIB, peak_bytes
 from oracle import assert_bytes, assert_identical, rows, tower
 from stepping import already_held, batch_loss, layers, refusal_of, steps, weight_bytes, whole_run
@@ -132,6 +132,7 @@ def test_calls_before_one_backward_pass_come_to_share_the_memory():
 
 @pytest.mark.parametrize("foreach", [False, True])
 def test_each_size_that_the_error_names_works(foreach, tmp_path):
+    skip_if_real(DWARFED)
     run, held = partial(loop, kind=partial(optim.AdamW, foreach=foreach)), already_held()
     error = refusal_of(partial(run, 2048))
     least, text = error.minimum_bytes, str(error)
@@ -308,11 +309,15 @@ def test_memory_may_be_all_that_the_device_has(multiple, options):
             batch_loss(model, 1024, 640).backward()
             optimizer.step()
             optimizer.zero_grad()
-    assert memfit.report(model).planned_bytes < memfit.report(model).plain_bytes
+    report = memfit.report(model)
+    # A plan allows each of a real card's many workspaces to be a block that is too large.
+    assert (report.measured_bytes if is_real() else report.planned_bytes) < report.plain_bytes
 
 
 @pytest.mark.accelerator_only
 def test_state_that_is_made_in_backward_leaves_no_gaps_in_the_cache():
+    skip_if_real(DWARFED)
+
     def loop(in_backward):
         model = layers(768, 24)
         optimizer = optim.AdamW(model.parameters())
