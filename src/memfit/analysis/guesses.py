@@ -85,6 +85,8 @@ class Guesser:
             # A region's ops tell its memory at a new size better than scaling would.
             reach = 1 if region else REACH
             if (known := known_rise(type(node), details, size, reach, self.at_most)) is not None:
+                # The next time, the allocator may hand out a block that is too large.
+                known = self.costs.counted(known, self.costs.counted.device)
                 # torch's own nodes come here for their data, which may differ in the next call.
                 may_be_less = not self.at_most or _torch.is_custom(node)
                 rise = known if may_be_less else max(known, rise)
