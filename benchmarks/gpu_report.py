@@ -53,8 +53,8 @@ class Part(NamedTuple):
 
 PARTS = (
     Part("`memfit check`", "-m memfit check --device cuda", 130),
-    Part("Real sizes", f"benchmarks/gpu_report.py {JOBS}", 380),
-    Part("Device tests", f"-m pytest -q --tb=line --device cuda {TESTS}", 470),
+    Part("Real sizes", f"benchmarks/gpu_report.py {JOBS}", 370),
+    Part("Device tests", f"-m pytest -q -n 4 --tb=line --device cuda {TESTS}", 460),
 )
 
 

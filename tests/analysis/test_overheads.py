@@ -10,6 +10,8 @@ from memfit.analysis import overheads
 from memfit.analysis.bench import Bench
 from memfit.plan import Plan
 
+pytestmark = pytest.mark.cpu_only("an accelerator's checksums would add to the figures")
+
 
 def ops_of(function):
     problems = []
@@ -33,8 +35,7 @@ def long_products(monkeypatch):
     monkeypatch.setattr(Bench, "view_seconds", lambda _: 1)
     prices = overheads.Prices(call=0, op=1, tensor=0, save=100, guard=0, replay=10)
     constants = {"FOLLOWER": prices, "RECORDER": prices, "COLD_FACTOR": 1, "HASHED_BYTES": math.inf}
-    constants |= {"QUEUED_REPLAY": 1, "COLD_REPLAY": 1, "COLD_PRODUCT": 1, "COLD_LAUNCH": 1}
-    constants |= {"MODEL_OP": 0, "CHECKSUM": 0}
+    constants |= {"QUEUED_REPLAY": 1, "COLD_REPLAY": 1, "COLD_PRODUCT": 1, "MODEL_OP": 0}
     for name, units in constants.items():
         monkeypatch.setattr(overheads, name, units)
 

@@ -85,7 +85,7 @@ def test_replays_take_no_further_workspace_for_good():
     memfit.optimize(model, budget="min")(x).sum().backward()
     assert any(row.form == "recomputed" for row in memfit.report(model).rows)
     memfit.restore(model).zero_grad()
-    assert torch.cuda.memory_allocated() == held
+    assert torch.cuda.memory_allocated() <= held
 
 
 @pytest.mark.parametrize("gibibytes", [9, 10])

@@ -90,9 +90,9 @@ class Costs:
         return result
 
     def copy_seconds(self, nbytes: int, device: torch.device) -> float:
-        return self._remembered((nbytes, device), self._copies, 1, nbytes, device).seconds
+        return self._remembered((nbytes, device), self.copies, 1, nbytes, device).seconds
 
-    def _copies(self, count: int, nbytes: int, device: torch.device) -> Cost:
+    def copies(self, count: int, nbytes: int, device: torch.device) -> Cost:
         """Scaled from a sample. An accelerator's pace shows only in one that outlasts a launch."""
         is_queued = backend_of(device).is_asynchronous
         sample = 2 ** min(max(nbytes.bit_length() - 2, 16), 25) if is_queued else 2**16
@@ -141,7 +141,7 @@ class Costs:
         nbytes = sum(self.state.tape.values[value].nbytes for value in op.outputs)
         largest = max([nbytes, *(layout.nbytes for layout in read)])
         workspace = 2 * self.counted(largest, device) + self._index_bytes(read) if may_run else 0
-        return self._copies(2, nbytes, device)._replace(workspace=workspace)
+        return self.copies(2, nbytes, device)._replace(workspace=workspace)
 
     def _measured_op(self, op: OpRecord, key: tuple[Hashable, ...]) -> Cost | None:
         refs, info = _read_by(op), op_info(op.func)

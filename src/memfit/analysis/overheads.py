@@ -8,7 +8,7 @@ which the device has to wait is counted: see `delays`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from memfit.analysis.bench import Cost
 from memfit.device import HOST
@@ -16,6 +16,9 @@ from memfit.ops import kinds, op_info
 from memfit.runtime.native.extension import extension
 from memfit.runtime.trace import Trace
 from memfit.tape.records import OpRecord
+
+if TYPE_CHECKING:
+    from memfit.analysis.costs import Costs
 
 
 class Prices(NamedTuple):
@@ -35,9 +38,9 @@ PYTHON_STEP = 12
 """A step that the follower hands to Python."""
 FOREIGN_STEP = 55
 """One that runs a kernel from outside ATen, and notes what its replay will need."""
-CHECKSUM = 11
-"""A weight's guard on an accelerator, where torch has no hook for the follower to wait on."""
-MODEL_OP = 2.5
+PYTHON_GUARD, CHECKSUM = 6, 11
+"""For a weight on an accelerator, where torch has no hook that the follower could wait on."""
+MODEL_OP = 3.5
 """The model's own Python and autograd around an op, which a plain step has too."""
 TRANSFER = 25
 """Starting a copy to or from the host, and letting it land."""
@@ -64,7 +67,6 @@ def recording_units(trace: Trace) -> list[float]:
     for pack in trace.packs:
         saves[min(pack.steps_before, len(saves) - 1)] += 1
 
-    takes_checksums = not (trace.is_slow or (extension() and extension().has_pointer_hook))
     units, unguarded = [], set(trace.guarded)
     for index, (op, saved) in enumerate(zip(trace.steps, saves, strict=True)):
         guarded = [layout for value, layout, _ in op.call[2] if value in unguarded]
@@ -76,8 +78,6 @@ def recording_units(trace: Trace) -> list[float]:
         if op.rerun:
             is_native = index in trace.shared_reruns and not trace.is_slow
             count += PYTHON_STEP if is_native else FOREIGN_STEP
-        if takes_checksums:
-            count += CHECKSUM * sum(layout.device != HOST for layout in guarded)
         # Once in the forward pass, and once before it is replayed from.
         hashed = 2 * sum(layout.nbytes for layout in guarded if layout.device == HOST)
         units.append(count * _coldness_after(trace, op) + hashed / HASHED_BYTES)
@@ -85,10 +85,30 @@ def recording_units(trace: Trace) -> list[float]:
     return units
 
 
+def added_work(trace: Trace, costs: Costs) -> list[Cost]:
+    """For each op of the forward pass. As in any `Cost`, the slack is the device's alone."""
+    unit = costs.bench.view_seconds()
+    has_hook = not trace.is_slow and extension() and extension().has_pointer_hook
+    found, unguarded = [], set() if has_hook else set(trace.guarded)
+    for op, units in zip(trace.steps, recording_units(trace), strict=True):
+        seconds, slack = unit * units, 0.0
+        for value, layout, requires_grad in op.call[2]:
+            if value not in unguarded or layout.device == HOST:
+                continue
+            unguarded.remove(value)
+            seconds += unit * PYTHON_GUARD
+            # A frozen weight keeps its checksum, unless backward takes a pointer to it.
+            if requires_grad or op.rerun:
+                sums = costs.copies(2, layout.nbytes // 2, layout.device)
+                seconds, slack = seconds + unit * CHECKSUM + sums.seconds, slack + sums.slack
+        found.append(Cost(seconds, 0, slack=slack))
+    return found
+
+
 def delays(
-    ops: Sequence[OpRecord], costs: Sequence[Cost], added: Sequence[float], unit: float
+    ops: Sequence[OpRecord], costs: Sequence[Cost], added: Sequence[Cost], unit: float
 ) -> list[float]:
-    """How much longer the forward pass takes at each op, if the host has `added` seconds more.
+    """How much longer the forward pass takes at each op, with this work added.
 
     The host runs ahead of an accelerator during long kernels, and lives on that lead during short
     ones. So more work delays nothing until the lead is used up:
@@ -97,13 +117,15 @@ def delays(
         device            long kernel...................  short   short
     """
     found, plain_lead, lead = [], 0.0, 0.0
-    for op, cost, seconds in zip(ops, costs, added, strict=True):
+    for op, cost, more in zip(ops, costs, added, strict=True):
         # How short a kernel is does not show beside its launch, so it is taken to need no time.
         gain = (cost.slack or -cost.seconds) - MODEL_OP * unit
         plain_lead, lead = plain_lead + gain, lead + gain
         # A plain step may leave the device waiting too, and that is not memfit's doing.
-        found.append(max(seconds - max(lead, 0), 0) + min(plain_lead, 0) - min(lead, 0))
-        plain_lead, lead = max(plain_lead, 0), max(lead - seconds, 0)
+        waiting, lead = min(plain_lead, 0) - min(lead, 0), max(lead, 0)
+        on_host = more.seconds - more.slack
+        found.append(waiting + max(on_host - lead, 0) + more.slack)
+        plain_lead, lead = max(plain_lead, 0), max(lead - on_host, 0) + more.slack
         info = op_info(op.func)
         if info.has_data_dependent_shape or (info.returns_a_number and not op.outputs):
             plain_lead = lead = 0.0  # the host waits for its result

@@ -68,8 +68,7 @@ def costed_problem(
     pairs = zip(records, replays, strict=True)
     first_runs = [next(longer) if op.shortcut else again for op, again in pairs]
     ops, unit, sweeps = [], costs.bench.view_seconds(), {}
-    recording = [unit * count for count in overheads.recording_units(trace)]
-    delays = overheads.delays(records, first_runs, recording, unit)
+    delays = overheads.delays(records, first_runs, overheads.added_work(trace, costs), unit)
     for index, (op, first, again) in enumerate(zip(records, first_runs, replays, strict=True)):
         bare = uncosted_op(state, op)
         cold = overheads.replay_factor(trace, op) * again.seconds

@@ -23,6 +23,7 @@ def check(device: options.Device = None, as_json: options.AsJson = False) -> Non
     """Try memfit on this device: equal numbers, budgets, autocast, codecs and time."""
     target, start = usage.parse_device(device), time.perf_counter()
     about = environment.describe(target)
+    backend_of(target).take_lasting_workspaces(target)  # or the first plain step would count them
     with options.progress(as_json) as announce, backend_of(target).fork_rng(target):
         outcomes = _run_all(Checks(target), announce)
     seconds = round(time.perf_counter() - start, 1)
