@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from accelerators import is_real
 from compiling import (
     assert_keeps_budget,
     assert_near,
@@ -25,7 +26,9 @@ pytestmark = [needs_inductor, pytest.mark.filterwarnings("error:memfit")]
 def test_the_budget_holds_and_the_graph_can_be_retained():
     model, x = tower(nn.Tanh, depth=4), rows()
     expected = run_step(model, model, x, backward_twice)[2]
-    compiled = assert_keeps_budget(model, partial(compile_optimized, backend="inductor"), 0.6, x)
+    prepare = partial(compile_optimized, backend="inductor")
+    # On a card, Inductor tunes its kernels in the second step.
+    compiled = assert_keeps_budget(model, prepare, 0.6, x, warm_ups=1 + is_real())
     with pytest.warns(UserWarning, match="over its budget"):  # a retained graph frees nothing
         assert_near(run_step(model, compiled, x, backward_twice)[2], expected, 1e-4)
 

@@ -20,7 +20,7 @@ from __future__ import annotations
 import statistics
 import threading
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -47,9 +47,12 @@ FAULTS_PER_SECOND = 20_000
 """So many page faults take about a twentieth of a run's time. One with more is timed again."""
 FEWEST_QUEUED, MOST_QUEUED = 2, 6
 """The runs before one wait, on an accelerator."""
+VIEWS_PER_LAUNCH = 2.2
+"""About so many views take as long as launching a copy does."""
 
 _cache: OrderedDict[Hashable, _Measured] = OrderedDict()
-_view_samples: deque[float] = deque(maxlen=256)
+_view_samples = defaultdict[str, deque[float]](lambda: deque(maxlen=256))
+"""By the type of device."""
 _lock = threading.Lock()
 
 
@@ -137,18 +140,23 @@ class Bench:
             return self._unwatched(measure) if backend_of(device).is_host else measure()
 
     def view_seconds(self) -> float:
-        """How long Python takes to make a view.
+        """How long Python takes to make a view, which is the unit of `overheads.py`.
 
         A shared machine changes its pace by the second, so this is sampled beside each kernel.
         """
         with _lock:
-            if not _view_samples:
+            if not _view_samples[self._device.type]:
                 self._sample_view()
-            samples = sorted(_view_samples)
+            samples = sorted(_view_samples[self._device.type])
         return statistics.fmean(samples[: len(samples) - len(samples) // 8])
 
     def _sample_view(self) -> None:
-        _view_samples.append(self._unwatched(_view_seconds))
+        seconds = self._unwatched(_view_seconds)
+        if backend_of(self._device).is_asynchronous:
+            # A loop of views stays in the host's caches, and a step's Python does not. Launches
+            # show better how slow a server's processor is at that.
+            seconds = max(seconds, _launch_seconds(self._device) / VIEWS_PER_LAUNCH)
+        _view_samples[self._device.type].append(seconds)
 
     def _unwatched(self, work: Callable[[], Result]) -> Result:
         return self._worker.run(work) if self._is_watched else _leaving_no_profiler(work)
@@ -261,6 +269,11 @@ def _queued_runs(run: Callable[[], Any], count: int, device: torch.device) -> tu
     latency = time.perf_counter() - ended
     launch = statistics.median_low(end - start for start, end in pairwise(launched))
     return launch, (ended - latency - launched[1]) / count
+
+
+@_bare()
+def _launch_seconds(device: torch.device) -> float:
+    return _queued_runs(torch.zeros(1, device=device).clone, MOST_QUEUED, device)[0]
 
 
 @_bare()
