@@ -11,6 +11,7 @@ import pytest
 import real_size
 import torch
 import workloads
+from compiling import backprop, compile_optimized
 from nullcard import measure
 from torch import nn
 
@@ -99,6 +100,14 @@ def test_larger_tiles_are_tried_only_if_there_is_room_to_measure_them(gibibytes,
     for _ in range(4):
         work.clear()
         assert measure(work.step).rise <= budget
+
+
+def test_a_compiled_model_is_planned_once():
+    with torch.device("cuda"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(8)))
+        x = torch.ones(2**15, 64)
+    compiled = compile_optimized(model, budget="60MiB")
+    assert [backprop(compiled, x) for _ in range(4)] == [False, True, True, True]
 
 
 def test_an_earlier_peak_changes_no_plan_and_stays():

@@ -6,7 +6,7 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
-from accelerators import capacity, replaced_kernel
+from accelerators import capacity, is_real, replaced_kernel
 from meter import MIB, peak_bytes
 from oracle import assert_identical, backprop, loss_of, rows, snapshot, step_peak, tower, train
 from torch import nn
@@ -89,8 +89,9 @@ def test_auto_uses_most_of_what_is_free(device, mebibytes):
     widths = 12 * [(64, 256), (256, 96), (96, 64)]
     model = nn.Sequential(*(nn.Sequential(nn.Linear(*w), nn.Tanh()) for w in widths))
     step, x = memfit.optimize(lambda x: loss_of(model(x)), budget="auto"), torch.randn(12000, 64)
-    with capacity(mebibytes * MIB, device):
-        free = mebibytes * MIB - accelerator.memory_allocated()
+    size = mebibytes * MIB + is_real() * accelerator.memory_allocated()  # cuBLAS holds up to 66 MiB
+    with capacity(size, device):
+        free = size - accelerator.memory_allocated()
         peaks = [peak_bytes(lambda: step(x).backward()) for _ in range(4)]
     assert peaks[-1] >= 0.6 * free
 

@@ -23,6 +23,7 @@ from memfit.analysis.observed import note_rise
 from memfit.analysis.occupancy import Findings, Occupancy
 from memfit.device import HOST, backend_of
 from memfit.device.gauge import Stats
+from memfit.device.threads import wait_for_autograd
 from memfit.runner.checking.meter import meter_for
 from memfit.runner.checking.step import StepCheck
 from memfit.runner.notices import Notices
@@ -123,6 +124,7 @@ class Checker:
         if self._limit.has_figure and not backend_of(device).is_host:
             before = Stats(device).current
             backend_of(device).take_lasting_workspaces(device)
+            wait_for_autograd(device)  # or the tensors of that pass would count as workspaces
             taken = max(Stats(device).current - before, 0)
             # They are part of this step's rise. The other limits go by what is held or free.
             if not (self._limit.adapts_to_the_device or self._limit.share):
