@@ -116,7 +116,7 @@ _CUDNN_ALLOWS_TF32 = _older_precision("cudnn_allow_tf32", _CONV[0], _RNN[0])
 @contextmanager
 def with_agreeing_cudnn_precision() -> Iterator[None]:
     """`torch.export` reads the older switch. If that raises, it leaves oneDNN switched off."""
-    newer = _CONV[0], _RNN[0]
+    newer = (_CONV[0], _RNN[0]) if _CUDNN_ALLOWS_TF32.get() is None else ()
     with _keeping(newer):
         for precision in ("tf32", "ieee"):
             if _CUDNN_ALLOWS_TF32.get() is None:
