@@ -184,13 +184,15 @@ def test_under_torchrun_a_resumed_run_under_a_budget_ends_as_a_plain_one(data, t
 
 
 RUNS = """
-import contextlib, sys
+import contextlib, gc, sys
 import torch.distributed as dist
+import torch.distributed.nn
 from memfit import MemfitError
 from memfit.cli.app import app
 from memfit.cli.train.display import Display
 
 dist.init_process_group("gloo")
+destroy = dist.destroy_process_group
 dist.init_process_group = dist.destroy_process_group = lambda *_: None
 
 def train(name, *options):
@@ -207,6 +209,27 @@ try:
 except MemfitError as error:
     print(error)
 train("broken", "--resume")
+destroy()
+gc.collect()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads' names from /proc")
+def test_under_torchrun_no_thread_of_gloo_outlives_the_run(data, tmp_path):
+    (script := tmp_path / "run.py").write_text(THREADS)
+    result = torchrun(script, *SMALL, "--data", data, "--save", tmp_path / "run", "--epochs", 1)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert result.stdout.count("threads:") == 2
+    assert "gloo" not in result.stdout
+
+
+THREADS = """
+import pathlib, sys
+from memfit.cli.app import app
+
+app(["train", *sys.argv[1:]], standalone_mode=False)
+print("threads:", [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")])
 """
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -32,6 +33,9 @@ class Ranks:
         if not backend_of(self.device).is_host and self.device.index is not None:
             torch.accelerator.set_device_index(self.device)
         if self.is_launched:
+            # Imported any later, it would hold the group for good in its default arguments. The
+            # group's threads would then outlive the run, and could abort the process as it ends.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group(dist.get_default_backend_for_device(self.device))
         return self
 
